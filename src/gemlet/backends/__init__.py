@@ -1,0 +1,1 @@
+"""Private: implementations of the ops protocol."""

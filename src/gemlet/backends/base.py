@@ -1,0 +1,75 @@
+"""What the engine asks of a back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemlet.checkpoint.stored import StoredTensor
+from gemlet.model.spec import LayerSpec, ModelSpec
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+PAGE_TOKENS = 64
+
+# The two kinds of layer. Each has its own pages, because local ones can let go of theirs.
+GLOBAL, LOCAL = 0, 1
+
+# Keys and values of PAGE_TOKENS positions, for all layers of one kind. Opaque; freed with its last reference.
+Page = Any
+
+# A definition `block(ops, *inputs) -> value` that needs no tokens, such as one layer of a vision tower.
+Block = Callable[..., Any]
+
+
+def kind_of(layer: LayerSpec) -> int:
+    return LOCAL if layer.window else GLOBAL
+
+
+class PageRun(NamedTuple):
+    """Consecutive pages of one sequence: `pages[i]` starts at position `(first + i) * PAGE_TOKENS`."""
+
+    first: int
+    pages: Sequence[Page]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one step, from any number of sequences, those that go deepest first."""
+
+    tokens: Ints  # [rows]
+    positions: Ints  # [rows]
+    owners: Ints  # [rows], indices into `tables`
+    key_ranges: Ints  # [kind, 2, rows]: in layers of that kind a row sees the positions [low, high)
+    tables: Sequence[Sequence[PageRun]]  # [sequence][kind]; no pages for a kind that the model lacks
+    survivors: Sequence[int]  # [layers]: the leading rows that need each layer's output; never increases
+    supplied_rows: Ints | None = None  # [rows]: the row of `supplied` that replaces a token's embedding, or -1
+    supplied: Floats | None = None  # [any, width]
+
+
+class BlockRunner(Protocol):
+    def run(self, block: Block, *inputs: Floats) -> Floats:
+        """Apply `block` to arrays of `[rows, width]`. In its attention, every row sees every row."""
+
+
+class Backend(Protocol):
+    """Not thread-safe: the engine makes one call at a time."""
+
+    spec: ModelSpec
+    description: str  # for people, such as "native avx2, 2 threads"
+    step_rows: int  # how many rows in a step use this back end well
+
+    def new_page(self, kind: int) -> Page: ...
+
+    def copy_page(self, kind: int, page: Page) -> Page: ...
+
+    def forward(self, batch: Batch) -> Floats:
+        """Write the rows' keys and values; return the final hidden states of the `survivors[-1]` leading rows."""
+
+    def logits(self, hidden: Floats) -> Floats: ...
+
+    def block_runner(self, tensors: Mapping[str, StoredTensor]) -> BlockRunner:
+        """Run other definitions on the same device. Each weight is read when a block first uses it, and kept."""

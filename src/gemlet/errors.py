@@ -1,0 +1,21 @@
+"""The exceptions that gemlet raises for causes a user can act on. Each message is one sentence."""
+
+
+class GemletError(Exception):
+    """Base of every error below, and the error for bad arguments."""
+
+
+class CheckpointError(GemletError):
+    """A model's files are missing, damaged or of a kind that gemlet does not run."""
+
+
+class HubError(GemletError):
+    """The hub refused a repository or could not be reached."""
+
+
+class ContextError(GemletError):
+    """A prompt is longer than the model's context."""
+
+
+class NumericalError(GemletError):
+    """The model computed NaN or infinity."""

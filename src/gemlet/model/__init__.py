@@ -1,0 +1,1 @@
+"""Private: the maths of the models, written once against the ops protocol."""
