@@ -1,0 +1,132 @@
+"""From a path to a checked `Checkpoint`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gemlet.checkpoint import naming
+from gemlet.checkpoint.config_spec import spec_from_config, text_config
+from gemlet.checkpoint.fields import Fields
+from gemlet.checkpoint.files import names_in, read_json
+from gemlet.checkpoint.gguf import read_gguf
+from gemlet.checkpoint.gguf_spec import spec_from_gguf
+from gemlet.checkpoint.safetensors import read_safetensors
+from gemlet.checkpoint.stored import StoredTensor
+from gemlet.checkpoint.weights import gguf_weights, safetensors_weights
+from gemlet.errors import CheckpointError
+from gemlet.model.spec import ModelSpec
+
+# Our name, which is also generation_config.json's -> (GGUF's name, least, most).
+_SAMPLING = {
+    "temperature": ("temp", 0, 100),
+    "top_k": ("top_k", 0, 1 << 24),
+    "top_p": ("top_p", 1e-6, 1),
+    "min_p": ("min_p", 0, 1),
+    "repetition_penalty": ("penalty_repeat", 1e-2, 100),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path  # the GGUF file (its first part, if it is split), or the folder of safetensors
+    spec: ModelSpec = field(repr=False)
+    tensors: dict[str, StoredTensor] = field(repr=False)  # exactly the names and shapes of `spec.shapes()`
+    raw_tensors: dict[str, StoredTensor] = field(repr=False)  # all that are floats or quantised, by the files' names
+    metadata: Mapping[str, Any] = field(repr=False)  # GGUF's, or config.json
+    is_gguf: bool
+    sampling: dict[str, float]  # those of temperature, top_k (an int), top_p, min_p and repetition_penalty it gives
+    eos_ids: tuple[int, ...]
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Open a GGUF file or any part of one, a folder of safetensors, or a folder that holds one GGUF model.
+
+    Only headers are read. Every tensor is known to lie inside its file.
+    """
+    path = model_path(Path(path))
+    return _open_safetensors(path) if path.is_dir() else _open_gguf(path)
+
+
+def model_path(path: Path) -> Path:
+    """The GGUF file, or the folder of safetensors, that `path` stands for."""
+    try:
+        if path.is_file() and (path.suffix == ".safetensors" or path.name in ("config.json", naming.SAFETENSORS_INDEX)):
+            path = path.parent
+        elif not path.is_dir():
+            return path
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from None
+
+    names = names_in(path)
+    has_safetensors = bool(naming.safetensors_files(names)) or naming.SAFETENSORS_INDEX in names
+    if has_safetensors and "config.json" in names:
+        return path
+    models = naming.gguf_models(names)
+    if len(models) == 1:
+        return path / models[0]
+    if models:
+        raise CheckpointError(f"{path} holds several models, so name one of them: {naming.listed(models)}.")
+    if has_safetensors:
+        raise CheckpointError(f"{path} has safetensors but no config.json to describe them.")
+    if "adapter_config.json" in names:
+        raise CheckpointError(f"{path} holds a LoRA adapter, not a model.")
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+        raise CheckpointError(f"{path} has only pickled PyTorch weights; save them as safetensors or convert to GGUF.")
+    raise CheckpointError(f"{path} holds no model: no GGUF file of one, and no safetensors.")
+
+
+def _open_gguf(path: Path) -> Checkpoint:
+    file = read_gguf(path)
+    if "split.count" in file.metadata:
+        path = path.with_name(naming.split_parts(path.name)[0])
+    spec = spec_from_gguf(file, str(path))
+    keys = Fields(file.metadata, str(path))
+    sampling = {name: keys.get("general.sampling." + key) for name, (key, _, _) in _SAMPLING.items()}
+    stops = ["eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id"]
+    return Checkpoint(
+        path=path,
+        spec=spec,
+        tensors=gguf_weights(spec, file.tensors, str(path)),
+        raw_tensors=file.tensors,
+        metadata=file.metadata,
+        is_gguf=True,
+        sampling=_sampling(sampling),
+        eos_ids=_token_ids([keys.get("tokenizer.ggml." + key) for key in stops], spec),
+    )
+
+
+def _open_safetensors(folder: Path) -> Checkpoint:
+    source, generation_file = folder / "config.json", folder / "generation_config.json"
+    config = read_json(source)
+    spec = spec_from_config(config, str(source))
+    files = read_safetensors(folder)
+    spec, tensors = safetensors_weights(spec, files, str(folder))
+    generation = read_json(generation_file) if generation_file.exists() else {}
+    settings = (config, text_config(Fields(config, str(source))).values, generation)
+    return Checkpoint(
+        path=folder,
+        spec=spec,
+        tensors=tensors,
+        raw_tensors=files.tensors,
+        metadata=config,
+        is_gguf=False,
+        sampling=_sampling(generation),
+        eos_ids=_token_ids([values.get("eos_token_id") for values in settings], spec),
+    )
+
+
+def _sampling(given: Mapping[str, Any]) -> dict[str, float]:
+    """These are only advice, so one that is out of range (top_k of -1 means "off" to some tools) is left out."""
+    fields, sampling = Fields(given, "The sampling defaults"), {}
+    for name, (_, least, most) in _SAMPLING.items():
+        value = given.get(name)
+        if isinstance(value, int | float) and not isinstance(value, bool) and least <= value <= most:
+            sampling[name] = int(value) if name == "top_k" else fields.number(name, low=least, high=most)
+    return sampling
+
+
+def _token_ids(values: list[Any], spec: ModelSpec) -> tuple[int, ...]:
+    """Each value is an id or a list of them. Files use -1 for "none"."""
+    ids = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return tuple(dict.fromkeys(item for item in ids if type(item) is int and 0 <= item < spec.vocab_size))
