@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from gemlet.model.spec import LayerSpec, ModelSpec
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+
+KvType = Literal["f16", "q8"]  # 16 bits a value (the back end's own float type on torch), or 8 with a scale per 32
 
 PAGE_TOKENS = 64
 
@@ -61,6 +63,7 @@ class Backend(Protocol):
     spec: ModelSpec
     description: str  # for people, such as "native avx2, 2 threads"
     step_rows: int  # how many rows in a step use this back end well
+    page_bytes: list[int]  # by kind; 0 for a kind that the model lacks
 
     def new_page(self, kind: int) -> Page: ...
 

@@ -1,0 +1,70 @@
+// The kernels of one instruction set. They trust their arguments: `Program` has checked them.
+#pragma once
+
+#include "layout.h"
+
+namespace gemlet {
+
+// Functions of one row. `x` and `y` are the operands, `a` and `b` constants. Those up to `Silu` may work in place.
+enum class RowFunction {
+    Add,
+    Multiply,
+    MultiplyByFirst,  // x * y[0]
+    Scale,            // x * a
+    Clamp,            // to [a, b]
+    Tanh,
+    Gelu,
+    Silu,
+    Centre,
+    Sparsify,        // max(0, x - mean - a * deviation)
+    RmsNorm,         // of each `group` columns, with epsilon a, times y[:group]
+    MatchMagnitude,  // to that of y, with floor a
+    Rope,            // y: `y_width` cosines and sines
+    Quantise,
+};
+
+struct RowCall {
+    RowFunction function;
+    int width, y_width, group;
+    float a, b;
+};
+
+// `count` rows, `stride` bytes apart.
+struct Rows {
+    uint8_t* data;
+    size_t stride;
+    int count;
+};
+
+constexpr int QUERY_TILE = 6;
+
+// Up to QUERY_TILE queries against one head of one page.
+struct PageCall {
+    KvType type;
+    const uint8_t* head;
+    const float* queries;  // [count][dim], already scaled
+    int count, dim;
+    const int *low, *high;  // [count]: the page's slots that each query sees; may be empty
+    float cap;
+    float* partials;  // [count][partial_floats(dim)]
+};
+
+struct Kernels {
+    const char* name;
+
+    // out[t][r - first] = matrix[r] . in[t] for rows r in [first, last), both multiples of PAD. `in` holds
+    // `Quantised` blocks if the matrix is quantised, else floats. The bits of a result depend on nothing else.
+    void (*multiply)(const Strips& matrix, int first, int last, Rows in, Rows out);
+
+    // Rows [first, first + out.count) of a matrix as floats.
+    void (*decode)(const Strips& matrix, int first, Rows out);
+
+    // Operands are padded to PAD floats.
+    void (*row)(const RowCall& call, void* out, const float* x, const float* y);
+
+    void (*store_kv)(KvType type, uint8_t* head, int slot, const float* key, const float* value, int dim);
+    void (*attend_page)(const PageCall& call);
+    void (*merge)(float* total, const float* partial, int dim);
+};
+
+}  // namespace gemlet

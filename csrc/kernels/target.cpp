@@ -1,0 +1,30 @@
+// Compiled once for each instruction set. Everything but the table has internal linkage and the standard library's
+// templates are not used, so that the linker cannot hand one CPU's code to another.
+#include "../kernels.h"
+
+#if defined(TARGET_AVX2) || defined(TARGET_AVX512)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define QUOTED(name) #name
+#define NAME_OF(name) QUOTED(name)
+
+namespace gemlet::TARGET {
+namespace {
+
+// Each needs those before it.
+#include "simd.h"
+#include "dot.h"
+#include "blocks.h"
+#include "matmul.h"
+#include "rows.h"
+#include "attention.h"
+
+}  // namespace
+
+extern const Kernels KERNELS;
+const Kernels KERNELS = {NAME_OF(TARGET), multiply, decode, row, store_kv, attend_page, merge};
+
+}  // namespace gemlet::TARGET

@@ -1,0 +1,74 @@
+// How weights, quantised activations and KV pages lie in memory. The same on every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gemlet {
+
+// Static, because kernel objects built for different CPUs must not share any function.
+static constexpr size_t round_up(size_t n, size_t step) { return (n + step - 1) / step * step; }
+
+// A matrix is kept as strips of 16 rows, in as many bytes as in the file. Each block of a strip holds the 16 rows'
+// raw blocks transposed: first a plane per 32-bit word (64 bytes), then a plane per 16-bit half (32 bytes). A vector
+// lane thus owns a row, no product needs a horizontal sum, and decode reads one sequential stream.
+constexpr int STRIP = 16;
+
+// Rows of matrices and columns of values are padded to this, so that no kernel has a partial tile.
+constexpr int PAD = 32;
+
+enum class Type { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
+
+struct Format {
+    const char* name;
+    int values, bytes;      // of one raw block
+    int words_at, words;    // byte offset and count of its 32-bit words
+    int halves_at, halves;  // and of its 16-bit halves
+};
+
+constexpr Format FORMATS[] = {
+    {"F32", 1, 4, 0, 1, 0, 0},         {"F16", 1, 2, 0, 0, 0, 1},         {"BF16", 1, 2, 0, 0, 0, 1},
+    {"Q4_0", 32, 18, 2, 4, 0, 1},      {"Q4_1", 32, 20, 4, 4, 0, 2},      {"Q5_0", 32, 22, 2, 5, 0, 1},
+    {"Q5_1", 32, 24, 4, 5, 0, 2},      {"Q8_0", 32, 34, 2, 8, 0, 1},      {"IQ4_NL", 32, 18, 2, 4, 0, 1},
+    {"Q2_K", 256, 84, 0, 20, 80, 2},   {"Q3_K", 256, 110, 0, 27, 108, 1}, {"Q4_K", 256, 144, 4, 35, 0, 2},
+    {"Q5_K", 256, 176, 4, 43, 0, 2},   {"Q6_K", 256, 210, 0, 52, 208, 1}, {"IQ4_XS", 256, 136, 4, 33, 0, 2},
+};
+
+static constexpr const Format& format_of(Type type) { return FORMATS[static_cast<int>(type)]; }
+static constexpr bool is_quantised(Type type) { return format_of(type).values > 1; }
+
+struct Strips {
+    Type type;
+    const uint8_t* data;
+    size_t strip_bytes;
+    int columns;
+};
+
+// 32 activations as the integer kernels read them. The scale is float32 because Gemma overflows float16.
+struct Quantised {
+    int8_t q[32];  // never -128
+    float scale;
+    float total;        // scale * sum(q), for formats with a minimum
+    int32_t lead;       // -16 * sum(q), in the form of the instruction set's accumulator
+    int32_t half_lead;  // -32 * sum(q[:16]), likewise
+};
+
+static constexpr size_t float_row_bytes(size_t width) { return round_up(width, PAD) * sizeof(float); }
+static constexpr size_t quantised_row_bytes(size_t width) { return round_up(width, 32) / 32 * sizeof(Quantised); }
+
+// One head of one layer in a page, with `dim` padded: keys as [4][dim][16 tokens], then values as
+// [dim / 16][64 tokens][16]. Both are strips, so one kernel serves both products and float weights too.
+// The 8-bit form adds a float32 scale per token and 32 dimensions: for keys, then for values, each [dim / 32][64].
+constexpr int PAGE = 64;
+
+enum class KvType { F16, Q8 };
+
+static constexpr size_t kv_head_bytes(KvType type, size_t dim) {
+    const size_t values = 2 * PAGE * round_up(dim, PAD);
+    return type == KvType::F16 ? values * 2 : values + values / 32 * sizeof(float);
+}
+
+// Attention over some keys, not yet normalised: [padded dim] weighted values, the greatest score, the sum of weights.
+static constexpr size_t partial_floats(size_t dim) { return round_up(dim, PAD) + 16; }
+
+}  // namespace gemlet

@@ -1,0 +1,128 @@
+#include "matrix.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace gemlet {
+namespace {
+
+Type type_named(const std::string& name) {
+    for (const Format& format : FORMATS) {
+        if (name == format.name) return Type(&format - FORMATS);
+    }
+    throw std::invalid_argument("unknown tensor type " + name);
+}
+
+// Moves bit 4j + b to bit 8b + j, where one shift and one mask reach it.
+uint32_t regroup_fifth_bits(uint32_t bits) {
+    const auto swap = [&](uint32_t mask, int distance) {
+        const uint32_t differing = (bits ^ bits >> distance) & mask;
+        bits ^= differing | differing << distance;
+    };
+    // Each exchanges two digits of the bits' five-digit positions; together they rotate the position by two.
+    swap(0x0a0a0a0a, 3);
+    swap(0x00cc00cc, 6);
+    swap(0x0000f0f0, 12);
+    swap(0x0000ff00, 8);
+    return bits;
+}
+
+template <class Unit> void transpose(uint8_t* planes, const uint8_t* raw, int units, size_t row_bytes, int rows) {
+    for (int unit = 0; unit < units; ++unit) {
+        for (int row = 0; row < rows; ++row) {
+            std::memcpy(planes + (unit * STRIP + row) * sizeof(Unit), raw + row * row_bytes + unit * sizeof(Unit),
+                        sizeof(Unit));
+        }
+    }
+}
+
+template <int ROWS> void pack(Type type, uint8_t* strip, const uint8_t* raw, size_t row_bytes) {
+    const Format format = format_of(type);
+    if (type == Type::F32) return transpose<uint32_t>(strip, raw, int(row_bytes / 4), row_bytes, ROWS);
+    if (!is_quantised(type)) return transpose<uint16_t>(strip, raw, int(row_bytes / 2), row_bytes, ROWS);
+    for (size_t at = 0; at < row_bytes; at += format.bytes) {
+        uint8_t* block = strip + at * STRIP;
+        transpose<uint32_t>(block, raw + at + format.words_at, format.words, row_bytes, ROWS);
+        transpose<uint16_t>(block + 4 * STRIP * format.words, raw + at + format.halves_at, format.halves, row_bytes,
+                            ROWS);
+        if (type == Type::Q5_0 || type == Type::Q5_1) {
+            uint32_t* fifth = reinterpret_cast<uint32_t*>(block);
+            for (int row = 0; row < ROWS; ++row) fifth[row] = regroup_fifth_bits(fifth[row]);
+        }
+    }
+}
+
+}  // namespace
+
+Matrix::Matrix(Source source) : source_(std::move(source)), type_(type_named(source_.type)) {
+    const Format& format = format_of(type_);
+    require(rows() > 0 && rows() <= MAX_WIDTH && columns() > 0 && columns() <= MAX_WIDTH, "matrix size out of range");
+    require(slices() > 0 && slices() <= 1 << 16, "expert count out of range");
+    require(columns() % format.values == 0, "a matrix row is not a whole number of blocks");
+    require(source_.row_order.empty() || source_.row_order.size() == size_t(rows()), "row order has the wrong length");
+    for (int row : source_.row_order) require(row >= 0 && row < rows(), "row order out of range");
+    row_bytes_ = size_t(columns()) / format.values * format.bytes;
+    loaded_.resize(slices());
+}
+
+size_t Matrix::loaded_bytes() const {
+    size_t bytes = 0;
+    for (const Buffer& slice : loaded_) bytes += slice.size();
+    return bytes;
+}
+
+void Matrix::read(uint8_t* to, size_t bytes, uint64_t offset) const {
+    while (bytes) {
+        const ssize_t got = pread(source_.descriptor, to, bytes, off_t(source_.offset + offset));
+        if (got < 0 && errno == EINTR) continue;
+        if (got <= 0) throw ReadError(got ? std::strerror(errno) : "the file has become shorter");
+        to += got, bytes -= got, offset += got;
+    }
+}
+
+void Matrix::read_strip(uint8_t* to, int slice, int first_row) const {
+    const int count = std::min(STRIP, rows() - first_row);
+    const uint64_t start = slice * source_.slice_stride;
+    std::memset(to + count * row_bytes_, 0, (STRIP - count) * row_bytes_);
+    if (source_.row_order.empty()) return read(to, count * row_bytes_, start + first_row * row_bytes_);
+    for (int row = 0; row < count; ++row) {
+        read(to + row * row_bytes_, row_bytes_, start + source_.row_order[first_row + row] * row_bytes_);
+    }
+}
+
+Strips Matrix::load(Pool& pool, int slice) {
+    const size_t strip_bytes = STRIP * row_bytes_;
+    if (!loaded_[slice].data()) {
+        Buffer packed(round_up(rows(), PAD) * row_bytes_);
+        packed.prefer_huge_pages();
+        // Tasks of about a huge page each, so that two threads seldom fault on the same one.
+        const size_t strips = round_up(rows(), STRIP) / STRIP;
+        const size_t share = std::clamp<size_t>((2 << 20) / strip_bytes, 1, strips / pool.threads() + 1);
+        pool.run(round_up(strips, share) / share, [&](size_t task, int) {
+            std::vector<uint8_t> raw(strip_bytes);
+            for (size_t strip = task * share; strip < std::min(strips, (task + 1) * share); ++strip) {
+                read_strip(raw.data(), slice, int(strip * STRIP));
+                pack<STRIP>(type_, packed.data() + strip * strip_bytes, raw.data(), row_bytes_);
+            }
+        });
+        loaded_[slice] = std::move(packed);
+    }
+    return {type_, loaded_[slice].data(), strip_bytes, columns()};
+}
+
+void Matrix::read_row(const Kernels& kernels, int row, int first, int count, float* out, Buffer& scratch) const {
+    const Format& format = format_of(type_);
+    const size_t skipped = first / format.values, blocks = round_up(first + count, format.values) / format.values - skipped;
+    const size_t bytes = blocks * format.bytes, columns = blocks * format.values;
+    const size_t floats_at = round_up(bytes, 64), strip_at = floats_at + float_row_bytes(columns);
+    uint8_t* raw = scratch.reserve(strip_at + STRIP * bytes);
+    read(raw, bytes, row * row_bytes_ + skipped * format.bytes);
+    pack<1>(type_, raw + strip_at, raw, bytes);
+    kernels.decode({type_, raw + strip_at, 0, int(columns)}, 0, {raw + floats_at, 0, 1});
+    std::memcpy(out, raw + floats_at + first % format.values * sizeof(float), count * sizeof(float));
+}
+
+}  // namespace gemlet

@@ -1,0 +1,64 @@
+// Weights, read from a file into strips. They are read and not mapped, so they exist once in memory and a file that
+// shrinks gives an error instead of a signal.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "buffer.h"
+#include "kernels.h"
+#include "pool.h"
+
+namespace gemlet {
+
+struct ReadError : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+inline void require(bool condition, const char* what) {
+    if (!condition) throw std::invalid_argument(what);
+}
+
+constexpr int MAX_WIDTH = 1 << 24;
+
+// `slices` matrices (experts) of one shape in a file that the caller keeps open.
+struct Source {
+    int descriptor;
+    uint64_t offset;
+    std::string type;
+    int rows, columns;
+    int slices;
+    uint64_t slice_stride;
+    std::vector<int> row_order;  // the stored row of each row; empty if they are the same
+};
+
+class Matrix {
+  public:
+    // Reads nothing yet.
+    explicit Matrix(Source source);
+
+    int rows() const { return source_.rows; }
+    int columns() const { return source_.columns; }
+    int slices() const { return source_.slices; }
+    bool quantised() const { return is_quantised(type_); }
+    size_t input_bytes() const { return quantised() ? quantised_row_bytes(columns()) : float_row_bytes(columns()); }
+    size_t loaded_bytes() const;
+
+    // Reads the slice unless it is in memory already.
+    Strips load(Pool& pool, int slice = 0);
+
+    // Columns [first, first + count) of one row, straight from the file. For tables too large to be worth loading.
+    void read_row(const Kernels& kernels, int row, int first, int count, float* out, Buffer& scratch) const;
+
+  private:
+    void read(uint8_t* to, size_t bytes, uint64_t offset) const;
+    void read_strip(uint8_t* to, int slice, int first_row) const;
+
+    Source source_;
+    Type type_;
+    size_t row_bytes_;
+    std::vector<Buffer> loaded_;  // by slice
+};
+
+}  // namespace gemlet

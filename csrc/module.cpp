@@ -1,0 +1,131 @@
+// The Python face of the executor: `gemlet.backends.native._core`.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "executor.h"
+#include "targets.h"
+
+namespace nb = nanobind;
+using namespace gemlet;
+using namespace nb::literals;
+
+namespace {
+
+template <class T> using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+template <class T> using Optional = std::optional<Array<const T>>;
+using Tables = std::vector<std::array<std::pair<int, std::vector<Buffer*>>, KINDS>>;
+
+template <class T> Span<T> span(const Optional<T>& array) { return array ? Span<T>{array->data(), array->size()} : Span<T>{}; }
+
+const Kernels& kernels_named(const std::string& name) {
+    for (const Kernels* kernels : supported_kernels()) {
+        if (name == kernels->name) return *kernels;
+    }
+    throw std::invalid_argument("this CPU cannot run the kernels " + name);
+}
+
+void run(Executor& executor, const Program& program, Array<float> result, std::vector<int> counts,
+         const std::vector<Array<const float>>& inputs, Optional<int32_t> tokens, Optional<int32_t> positions,
+         Optional<int32_t> owners, Optional<int32_t> key_ranges, Tables tables, Optional<int32_t> supplied_rows,
+         Optional<float> supplied) {
+    Step step{std::move(counts), span(tokens), span(positions), span(owners), span(key_ranges), {},
+              span(supplied_rows), span(supplied), {}};
+    for (auto& [global, local] : tables) {
+        step.tables.push_back({{{global.first, std::move(global.second)}, {local.first, std::move(local.second)}}});
+    }
+    for (const auto& input : inputs) step.inputs.push_back({input.data(), input.size()});
+    step.check(program);
+    require(result.size() == size_t(step.counts.back()) * program.result_width, "result does not fit");
+    nb::gil_scoped_release released;
+    executor.run(program, step, result.data());
+}
+
+void bind_ops(nb::module_& module) {
+#define VALUE(Enum, name) .value(#name, Enum::name)
+    nb::enum_<KvType>(module, "KvType") VALUE(KvType, F16) VALUE(KvType, Q8);
+    nb::enum_<Code>(module, "Code")
+        VALUE(Code, Function) VALUE(Code, Input) VALUE(Code, Embed) VALUE(Code, Lookup) VALUE(Code, Turns)
+        VALUE(Code, Columns) VALUE(Code, Route) VALUE(Code, KvWrite) VALUE(Code, Linear) VALUE(Code, Gated)
+        VALUE(Code, Attend) VALUE(Code, Experts);
+    nb::enum_<RowFunction>(module, "Function")
+        VALUE(RowFunction, Add) VALUE(RowFunction, Multiply) VALUE(RowFunction, MultiplyByFirst)
+        VALUE(RowFunction, Scale) VALUE(RowFunction, Clamp) VALUE(RowFunction, Tanh) VALUE(RowFunction, Gelu)
+        VALUE(RowFunction, Silu) VALUE(RowFunction, Centre) VALUE(RowFunction, Sparsify) VALUE(RowFunction, RmsNorm)
+        VALUE(RowFunction, MatchMagnitude) VALUE(RowFunction, Rope) VALUE(RowFunction, Quantise);
+
+    nb::class_<KvPlace>(module, "KvPlace")
+        .def(nb::init<int, size_t, int, int, KvType>(), "kind"_a, "offset"_a, "heads"_a, "dim"_a, "type"_a);
+
+#define FIELD(name) .def_rw(#name, &Op::name)
+    nb::class_<Op>(module, "Op").def(nb::init<>())
+        FIELD(code) FIELD(function) FIELD(level) FIELD(out) FIELD(x) FIELD(y) FIELD(width) FIELD(y_width) FIELD(group)
+        FIELD(start) FIELD(a) FIELD(b) FIELD(quantise) FIELD(matrices) FIELD(kv)
+        .def("set_constants", [](Op& op, Array<const float> values) {
+            op.constants.assign(values.data(), values.data() + values.size());
+        });
+
+    nb::class_<Program>(module, "Program")
+        .def(nb::init<std::vector<size_t>, std::vector<Stage>, int, int, int>(), "slot_bytes"_a, "stages"_a, "levels"_a,
+             "result"_a, "result_width"_a)
+        .def_ro("result_width", &Program::result_width);
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+    nb::set_leak_warnings(false);
+    nb::exception<ReadError>(module, "ReadError", PyExc_OSError);
+    bind_ops(module);
+
+    module.def("float_row_bytes", [](size_t width) { return float_row_bytes(width); });
+    module.def("quantised_row_bytes", [](size_t width) { return quantised_row_bytes(width); });
+    module.def("kv_head_bytes", [](KvType type, size_t dim) { return kv_head_bytes(type, dim); });
+    module.def("supported_kernels", [] {
+        std::vector<std::string> names;
+        for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+        return names;
+    });
+
+    nb::class_<Buffer>(module, "Buffer", nb::is_weak_referenceable())
+        .def(nb::init<size_t>())
+        .def("bytes", [](Buffer& buffer) { return nb::ndarray<nb::numpy, uint8_t>(buffer.data(), {buffer.size()}); },
+             nb::rv_policy::reference_internal);
+
+    nb::class_<Matrix>(module, "Matrix")
+        .def("__init__",
+             [](Matrix* self, int descriptor, uint64_t offset, std::string type, int rows, int columns, int slices,
+                uint64_t slice_stride, std::vector<int> row_order) {
+                 new (self) Matrix({descriptor, offset, std::move(type), rows, columns, slices, slice_stride,
+                                    std::move(row_order)});
+             })
+        .def_prop_ro("rows", &Matrix::rows)
+        .def_prop_ro("columns", &Matrix::columns)
+        .def_prop_ro("quantised", &Matrix::quantised)
+        .def_prop_ro("loaded_bytes", &Matrix::loaded_bytes);
+
+    nb::class_<Executor>(module, "Executor")
+        .def("__init__",
+             [](Executor* self, const std::string& kernels, int threads) {
+                 require(threads > 0 && threads <= 1024, "thread count out of range");
+                 new (self) Executor(kernels_named(kernels), threads);
+             })
+        .def("load", &Executor::load, nb::call_guard<nb::gil_scoped_release>())
+        .def("decode",
+             [](Executor& executor, Matrix& matrix, Array<float> out) {
+                 require(out.size() == size_t(matrix.rows()) * matrix.columns(), "result does not fit");
+                 nb::gil_scoped_release released;
+                 executor.decode(matrix, out.data());
+             },
+             "matrix"_a, "out"_a.noconvert())
+        .def("run", &run, "program"_a, "result"_a.noconvert(), "counts"_a, "inputs"_a, "tokens"_a = nb::none(),
+             "positions"_a = nb::none(), "owners"_a = nb::none(), "key_ranges"_a = nb::none(), "tables"_a = Tables{},
+             "supplied_rows"_a = nb::none(), "supplied"_a = nb::none());
+}

@@ -1,0 +1,80 @@
+"""A model on the native executor."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gemlet.backends.base import Batch, Floats, KvType, kind_of
+from gemlet.backends.cores import usable_cores
+from gemlet.backends.native import _core
+from gemlet.backends.native.blocks import NativeBlockRunner
+from gemlet.backends.native.recorder import Recorder
+from gemlet.backends.native.targets import choose_kernels
+from gemlet.backends.native.weights import Weights, reading_weights
+from gemlet.checkpoint.stored import StoredTensor
+from gemlet.errors import CheckpointError
+from gemlet.model.decoder import decode, head
+from gemlet.model.spec import ModelSpec
+
+
+class NativeBackend:
+    # Enough rows to make unpacking the weights negligible, few enough that a step is short and stays in cache.
+    step_rows = 192
+
+    def __init__(
+        self, spec: ModelSpec, tensors: Mapping[str, StoredTensor], threads: int | None = None, kv_type: KvType = "f16"
+    ) -> None:
+        kernels, threads = choose_kernels(), threads or usable_cores()
+        self.spec = spec
+        self.description = f"native {kernels}, {threads} thread{'s' * (threads > 1)}"
+        self.page_bytes = [0, 0]
+        self._kv_type = _core.KvType[kv_type.upper()]
+        self._executor = _core.Executor(kernels, threads)
+        self.weights = Weights(tensors, self._executor)
+        try:
+            recorder = Recorder(self.weights, self._place_kv)
+            self._decoder = recorder.program(decode(recorder, spec), levels=len(spec.layers) + 1)
+            recorder = Recorder(self.weights)
+            self._head = recorder.program(head(recorder, spec, recorder.input(spec.width)))
+        except ValueError as error:
+            raise CheckpointError(f"The native back end cannot run this model: {error}.") from None
+
+    def new_page(self, kind: int) -> _core.Buffer:
+        return _core.Buffer(self.page_bytes[kind])
+
+    def copy_page(self, kind: int, page: _core.Buffer) -> _core.Buffer:
+        copy = self.new_page(kind)
+        copy.bytes()[:] = page.bytes()
+        return copy
+
+    def forward(self, batch: Batch) -> Floats:
+        hidden = np.empty((batch.survivors[-1], self.spec.width), np.float32)
+        with reading_weights():
+            self._executor.run(
+                self._decoder,
+                hidden,
+                [len(batch.tokens), *batch.survivors],
+                [],
+                batch.tokens,
+                batch.positions,
+                batch.owners,
+                batch.key_ranges,
+                batch.tables,
+                batch.supplied_rows,
+                batch.supplied,
+            )
+        return hidden
+
+    def logits(self, hidden: Floats) -> Floats:
+        logits = np.empty((len(hidden), self.spec.vocab_size), np.float32)
+        self._executor.run(self._head, logits, [len(hidden)], [hidden])
+        return logits
+
+    def block_runner(self, tensors: Mapping[str, StoredTensor]) -> NativeBlockRunner:
+        return NativeBlockRunner(tensors, self._executor)
+
+    def _place_kv(self, layer: int, heads: int, dim: int) -> _core.KvPlace:
+        kind = kind_of(self.spec.layers[layer])
+        place = _core.KvPlace(kind, self.page_bytes[kind], heads, dim, self._kv_type)
+        self.page_bytes[kind] += heads * _core.kv_head_bytes(self._kv_type, dim)
+        return place

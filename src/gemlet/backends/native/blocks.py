@@ -1,0 +1,47 @@
+"""Running definitions that take arrays instead of tokens."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gemlet.backends.base import GLOBAL, PAGE_TOKENS, Block, Floats
+from gemlet.backends.native import _core
+from gemlet.backends.native.recorder import Recorder
+from gemlet.backends.native.weights import Weights, reading_weights
+from gemlet.checkpoint.stored import StoredTensor
+
+
+class NativeBlockRunner:
+    def __init__(self, tensors: Mapping[str, StoredTensor], executor: _core.Executor) -> None:
+        self._executor = executor
+        self.weights = Weights(tensors, executor)
+
+    def run(self, block: Block, *inputs: Floats, kv_type: _core.KvType = _core.KvType.F16, fuse: bool = True) -> Floats:
+        page_bytes = 0
+
+        def place_kv(layer: int, heads: int, dim: int) -> _core.KvPlace:
+            nonlocal page_bytes
+            offset, page_bytes = page_bytes, page_bytes + heads * _core.kv_head_bytes(kv_type, dim)
+            return _core.KvPlace(GLOBAL, offset, heads, dim, kv_type)
+
+        # Recording a block costs microseconds, so nothing but the weights is kept between runs.
+        recorder = Recorder(self.weights, place_kv)
+        program = recorder.program(block(recorder, *(recorder.input(x.shape[1]) for x in inputs)), fuse=fuse)
+
+        rows = len(inputs[0])
+        pages = [_core.Buffer(page_bytes) for _ in range(0, rows, PAGE_TOKENS)]
+        key_ranges = np.zeros((2, 2, rows), np.int32)
+        key_ranges[:, 1] = rows
+        result = np.empty((rows, program.result_width), np.float32)
+        with reading_weights():
+            self._executor.run(
+                program,
+                result,
+                [rows],
+                [np.ascontiguousarray(x, np.float32) for x in inputs],
+                positions=np.arange(rows, dtype=np.int32),
+                owners=np.zeros(rows, np.int32),
+                key_ranges=key_ranges,
+                tables=[[(0, pages), (0, [])]],
+            )
+        return result

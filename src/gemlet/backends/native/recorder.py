@@ -1,0 +1,159 @@
+"""The ops protocol, implemented by writing down what was asked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from gemlet.backends.base import Floats
+from gemlet.backends.native import _core
+from gemlet.backends.native._core import Code, Function
+from gemlet.backends.native.graph import Node, build_program
+from gemlet.backends.native.weights import Weights
+from gemlet.model.spec import Activation
+
+_ACTIVATIONS = {"gelu": Function.Gelu, "silu": Function.Silu}
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    node: Node
+    level: int = 0  # 0 for all rows of a step, i + 1 for those that need the output of layer i
+
+    @property
+    def width(self) -> int:
+        return self.node.width
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A definition cannot branch on a value: it is recorded once and replayed.")
+
+
+# (layer, KV heads, head size) -> where that layer's keys and values go
+PlaceKv = Callable[[int, int, int], _core.KvPlace]
+
+
+class Recorder:
+    def __init__(self, weights: Weights, place_kv: PlaceKv | None = None) -> None:
+        self._weights, self._place_kv = weights, place_kv
+        self._nodes: list[Node] = []
+        self._quantised: dict[Node, Node] = {}
+        self._places: dict[int, _core.KvPlace] = {}
+
+    def program(self, result: Traced, levels: int = 1, *, fuse: bool = True) -> _core.Program:
+        return build_program(self._nodes, result.node, levels, fuse=fuse)
+
+    def input(self, width: int) -> Traced:
+        """The next of the arrays that a run is given."""
+        return self._record(Code.Input, width, start=sum(node.code is Code.Input for node in self._nodes))
+
+    def embed(self, scale: float) -> Traced:
+        table = self._weights.matrix("embedding")
+        return self._record(Code.Embed, table.columns, matrices=(table,), a=scale)
+
+    def lookup(self, table: str, start: int, count: int) -> Traced:
+        return self._record(Code.Lookup, count, matrices=(self._weights.matrix(table, load=False),), start=start)
+
+    def take_rows(self, x: Traced, layer: int) -> Traced:
+        return Traced(x.node, max(x.level, layer + 1))
+
+    def columns(self, x: Traced, start: int, count: int) -> Traced:
+        assert start + count <= x.width
+        return self._record(Code.Columns, count, x, start=start)
+
+    def linear(self, x: Traced, weight: str) -> Traced:
+        matrix = self._weights.matrix(weight)
+        return self._record(Code.Linear, matrix.rows, self._input_for(matrix, x), matrices=(matrix,))
+
+    def add(self, x: Traced, y: Traced) -> Traced:
+        assert x.width == y.width
+        return self._apply(Function.Add, x, y)
+
+    def mul(self, x: Traced, y: Traced) -> Traced:
+        assert y.width in (1, x.width)
+        return self._apply(Function.Multiply if y.width == x.width else Function.MultiplyByFirst, x, y)
+
+    def scale(self, x: Traced, factor: float) -> Traced:
+        return self._apply(Function.Scale, x, a=factor)
+
+    def gain(self, x: Traced, weight: str) -> Traced:
+        gain = self._weights.vector(weight)
+        return self.scale(x, float(gain[0])) if gain.size == 1 else self._apply(Function.Multiply, x, constants=gain)
+
+    def bias(self, x: Traced, weight: str) -> Traced:
+        return self._apply(Function.Add, x, constants=self._weights.vector(weight))
+
+    def clamp(self, x: Traced, low: float, high: float) -> Traced:
+        return self._apply(Function.Clamp, x, a=low, b=high)
+
+    def tanh(self, x: Traced) -> Traced:
+        return self._apply(Function.Tanh, x)
+
+    def activate(self, x: Traced, kind: Activation) -> Traced:
+        return self._apply(_ACTIVATIONS[kind], x)
+
+    def sparsify(self, x: Traced, cutoff: float) -> Traced:
+        return self._apply(Function.Sparsify, x, a=cutoff)
+
+    def rms_norm(self, x: Traced, weight: str | None, eps: float, group: int | None = None) -> Traced:
+        group = group or x.width
+        gain = self._weights.vector(weight) if weight else np.ones(group, np.float32)
+        return self._apply(Function.RmsNorm, x, constants=gain, group=group, a=eps)
+
+    def layer_norm(self, x: Traced, weight: str, eps: float) -> Traced:
+        return self.rms_norm(self._apply(Function.Centre, x), weight, eps)
+
+    def match_magnitude(self, x: Traced, like: Traced, floor: float) -> Traced:
+        return self._apply(Function.MatchMagnitude, x, like, a=floor)
+
+    def turns(self, frequencies: tuple[float, ...]) -> Traced:
+        return self._record(Code.Turns, 2 * len(frequencies), constants=np.array(frequencies, np.float32))
+
+    def rope(self, x: Traced, turns: Traced, group: int) -> Traced:
+        return self._apply(Function.Rope, x, turns, group=group, y_width=turns.width)
+
+    def kv_write(self, k: Traced, v: Traced, layer: int, head_dim: int) -> None:
+        assert self._place_kv
+        self._places[layer] = self._place_kv(layer, k.width // head_dim, head_dim)
+        self._record(Code.KvWrite, k.width, k, v, kv=self._places[layer])
+
+    def attend(self, q: Traced, layer: int, scale: float, cap: float = 0.0) -> Traced:
+        return self._record(Code.Attend, q.width, q, kv=self._places[layer], a=scale, b=cap)
+
+    def route(self, scores: Traced, chosen: int, gain: str) -> Traced:
+        return self._record(Code.Route, 2 * chosen, scores, constants=self._weights.vector(gain))
+
+    def experts(self, x: Traced, routes: Traced, gate: str, up: str, down: str, kind: Activation) -> Traced:
+        matrices = tuple(self._weights.matrix(name, load=False) for name in (gate, up, down))
+        x = self._input_for(matrices[0], x)
+        function = _ACTIVATIONS[kind]
+        return self._record(
+            Code.Experts, matrices[2].rows, x, routes, function=function, matrices=matrices, y_width=routes.width
+        )
+
+    def _input_for(self, matrix: _core.Matrix, x: Traced) -> Traced:
+        """`x` in the form that `matrix` multiplies, quantised once for all the matrices that share it."""
+        assert matrix.columns == x.width
+        if not matrix.quantised:
+            return x
+        if x.node not in self._quantised:
+            self._quantised[x.node] = self._apply(Function.Quantise, x).node
+        return Traced(self._quantised[x.node], x.level)
+
+    def _apply(self, function: Function, *inputs: Traced, **settings: Any) -> Traced:
+        return self._record(Code.Function, inputs[0].width, *inputs, function=function, **settings)
+
+    def _record(
+        self,
+        code: Code,
+        width: int,
+        *inputs: Traced,
+        function: Function = Function.Add,
+        matrices: tuple[_core.Matrix, ...] = (),
+        constants: Floats | None = None,
+        **settings: object,
+    ) -> Traced:
+        level = max((x.level for x in inputs), default=0)
+        node = Node(code, width, tuple(x.node for x in inputs), function, matrices, constants, settings, level)
+        self._nodes.append(node)
+        return Traced(node, level)

@@ -1,0 +1,64 @@
+"""Stored tensors as the executor wants them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from gemlet.backends.base import Floats
+from gemlet.backends.cores import usable_cores
+from gemlet.backends.native import _core
+from gemlet.checkpoint.stored import StoredTensor
+from gemlet.errors import CheckpointError
+
+
+@contextmanager
+def reading_weights() -> Iterator[None]:
+    try:
+        yield
+    except _core.ReadError as error:
+        raise CheckpointError(f"The model's weights could not be read: {error}.") from None
+
+
+def _as_matrix(tensor: StoredTensor) -> _core.Matrix:
+    """Valid while `tensor`, which holds the file open, is alive."""
+    *leading, rows, columns = tensor.shape
+    return _core.Matrix(
+        tensor.file.descriptor,
+        tensor.offset,
+        tensor.type,
+        rows,
+        columns,
+        math.prod(leading),
+        tensor.expert_stride or rows * tensor.row_bytes,
+        tensor.row_order() or [],
+    )
+
+
+def dequantise(tensor: StoredTensor) -> Floats:
+    """The values of a matrix of any type."""
+    values = np.empty(tensor.shape, np.float32)
+    with reading_weights():
+        _core.Executor("portable", usable_cores()).decode(_as_matrix(tensor), values)
+    return values
+
+
+class Weights:
+    """One matrix per name, however many programs use it."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor], executor: _core.Executor) -> None:
+        self._tensors, self._executor = tensors, executor
+        self.matrices: dict[str, _core.Matrix] = {}
+
+    def vector(self, name: str) -> Floats:
+        return self._tensors[name].floats().ravel()
+
+    def matrix(self, name: str, *, load: bool = True) -> _core.Matrix:
+        """Without `load`, only the parts that a step uses are ever read."""
+        if name not in self.matrices:
+            self.matrices[name] = _as_matrix(self._tensors[name])
+        if load:
+            with reading_weights():
+                self._executor.load(self.matrices[name])
+        return self.matrices[name]
