@@ -37,6 +37,7 @@ class Matrix {
   public:
     // Reads nothing yet.
     explicit Matrix(Source source);
+    Matrix(const Matrix&) = delete;
 
     int rows() const { return source_.rows; }
     int columns() const { return source_.columns; }

@@ -12,6 +12,7 @@ from gemlet.model.spec import LayerSpec, ModelSpec
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+Bytes = NDArray[np.uint8]
 
 KvType = Literal["f16", "q8"]  # 16 bits a value (the back end's own float type on torch), or 8 with a scale per 32
 
@@ -62,12 +63,18 @@ class Backend(Protocol):
 
     spec: ModelSpec
     description: str  # for people, such as "native avx2, 2 threads"
+    numerics: str  # equal for two back ends only if one may go on from the other's pages
     step_rows: int  # how many rows in a step use this back end well
     page_bytes: list[int]  # by kind; 0 for a kind that the model lacks
 
     def new_page(self, kind: int) -> Page: ...
 
     def copy_page(self, kind: int, page: Page) -> Page: ...
+
+    def export_page(self, kind: int, page: Page) -> Bytes:
+        """`page_bytes[kind]` bytes, which may be a view of the page."""
+
+    def import_page(self, kind: int, data: Bytes) -> Page: ...
 
     def forward(self, batch: Batch) -> Floats:
         """Write the rows' keys and values; return the final hidden states of the `survivors[-1]` leading rows."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gemlet.backends.base import Batch, Floats, KvType, kind_of
+from gemlet.backends.base import Batch, Bytes, Floats, KvType, kind_of
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
 from gemlet.backends.native.blocks import NativeBlockRunner
@@ -27,6 +27,7 @@ class NativeBackend:
         kernels, threads = choose_kernels(), threads or usable_cores()
         self.spec = spec
         self.description = f"native {kernels}, {threads} thread{'s' * (threads > 1)}"
+        self.numerics = f"native {kernels} {kv_type}"
         self.page_bytes = [0, 0]
         self._kv_type = _core.KvType[kv_type.upper()]
         self._executor = _core.Executor(kernels, threads)
@@ -43,9 +44,15 @@ class NativeBackend:
         return _core.Buffer(self.page_bytes[kind])
 
     def copy_page(self, kind: int, page: _core.Buffer) -> _core.Buffer:
-        copy = self.new_page(kind)
-        copy.bytes()[:] = page.bytes()
-        return copy
+        return self.import_page(kind, page.bytes())
+
+    def export_page(self, kind: int, page: _core.Buffer) -> Bytes:
+        return page.bytes()
+
+    def import_page(self, kind: int, data: Bytes) -> _core.Buffer:
+        page = self.new_page(kind)
+        page.bytes()[:] = data
+        return page
 
     def forward(self, batch: Batch) -> Floats:
         hidden = np.empty((batch.survivors[-1], self.spec.width), np.float32)

@@ -1,0 +1,131 @@
+"""Text to token ids and back. Control ids are reachable only by name, never through text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gemlet.checkpoint.vocabulary import BYTE, CONTROL, NORMAL, SPACE, Vocabulary, read_vocabulary, reading_tokenizer
+from gemlet.errors import GemletError
+from gemlet.text.encoders import build_encoder
+
+if TYPE_CHECKING:
+    from gemlet.checkpoint import Checkpoint
+
+# Found by name because the ids differ between generations and files often list only some of them.
+_STOP_NAMES = (
+    *("<eos>", "<end_of_turn>", "<start_function_response>", "<turn|>", "<|tool_response>"),
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+)
+
+# GPT-2's alphabet: a printable byte stands for itself, and the others follow one another from U+0100.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+    """None when the checkpoint has no vocabulary."""
+    vocabulary = read_vocabulary(checkpoint)
+    return None if vocabulary is None else Tokenizer(vocabulary, checkpoint.eos_ids)
+
+
+def check_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise GemletError(f"Text must be a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        code, at = ord(text[error.start]), error.start
+        raise GemletError(f"The text is not valid Unicode: character {at} is the lone surrogate U+{code:X}.") from None
+    return text
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary, eos_ids: Iterable[int] = ()) -> None:
+        with reading_tokenizer(vocabulary.path):
+            self._encode = build_encoder(vocabulary)
+        self._names = vocabulary.names
+        self._kinds = vocabulary.kinds.tobytes()
+        self._byte_level = vocabulary.byte_level
+        self.controls: Mapping[str, int] = vocabulary.controls
+        self.bos_id = vocabulary.bos_id
+        self.eos_id = vocabulary.eos_id
+        self.add_bos = vocabulary.add_bos
+        self.template = vocabulary.template
+        stops = (self.eos_id, *eos_ids, *map(self.control_id, _STOP_NAMES))
+        self.stop_ids = frozenset(token for token in stops if token is not None)
+
+        # <unk> stands for characters that a vocabulary without byte tokens cannot spell.
+        self._forbidden = frozenset(np.flatnonzero(vocabulary.kinds == CONTROL).tolist()) - {self.control_id("<unk>")}
+        self._space_prefix = b"".join(map(self.piece, self._encode("a"))) == b" a"
+        # U+2581 in the text itself would come back as a space, unless it is spelled in bytes.
+        byte_ids = {self.piece(token)[0]: token for token in np.flatnonzero(vocabulary.kinds == BYTE).tolist()}
+        spellable = len(byte_ids) == 256 and not self._space_prefix
+        self._low_block = [byte_ids[byte] for byte in SPACE.encode()] if spellable else None
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def encode(self, text: str) -> list[int]:
+        """No BOS. The name of a control token is text like any other."""
+        check_text(text)
+        if self._low_block is None or SPACE not in text:
+            return self._encode_plain(text)
+        first, *others = text.split(SPACE)
+        ids = self._encode_plain(first)
+        for other in others:
+            ids += self._low_block + self._encode_plain(other)
+        return ids
+
+    def _encode_plain(self, text: str) -> list[int]:
+        ids = self._encode(text)
+        if self._forbidden.isdisjoint(ids):
+            return ids
+        # A vocabulary trained on text that held its own markers has merges that lead to them.
+        spelled: list[int] = []
+        for token in ids:
+            if token in self._forbidden:
+                letters = [part for letter in self.name(token) for part in self._encode(letter)]
+                spelled += [part for part in letters if part not in self._forbidden]
+            else:
+                spelled.append(token)
+        return spelled
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A raw prompt, with one BOS if the model takes one. The text may spell that BOS out at its start."""
+        if self.bos_id is None or not self.add_bos:
+            return self.encode(text)
+        return [self.bos_id, *self.encode(check_text(text).removeprefix(self.name(self.bos_id)))]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The inverse of `encode`. Control ids are left out; bytes that form no character become U+FFFD."""
+        text = b"".join(map(self.piece, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._space_prefix else text
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to the text, which may be part of a character."""
+        if not 0 <= token < len(self._names) or self._kinds[token] == CONTROL:
+            return b""
+        name, kind = self._names[token], self._kinds[token]
+        if kind == BYTE:
+            return bytes([int(name[3:5], 16)])
+        if not self._byte_level:
+            return name.replace(SPACE.encode(), b" ")
+        return name.decode().translate(_TO_LATIN1).encode("latin-1", "replace") if kind == NORMAL else name
+
+    def name(self, token: int) -> str:
+        """A token for display: its text, a control token's name, or "<0xE4>" for each byte of a partial character."""
+        if not 0 <= token < len(self._names):
+            return f"<id {token}>"
+        if self._kinds[token] == CONTROL:
+            return self._names[token].decode()
+        piece = self.piece(token)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "".join(f"<0x{byte:02X}>" for byte in piece)
+
+    def control_id(self, name: str) -> int | None:
+        return self.controls.get(name)
