@@ -1,0 +1,5 @@
+"""`python -m gemlet`."""
+
+from gemlet.cli import main
+
+raise SystemExit(main())

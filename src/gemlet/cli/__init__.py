@@ -1,0 +1,94 @@
+"""The `gemlet` command: finds the module of a subcommand and turns failures into one sentence and an exit status."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from gemlet.cli.terminal import describe, notice, prepare_streams
+from gemlet.errors import GemletError
+
+# Each is the function `command` of the module of that name. The summaries are here so that --help imports none.
+COMMANDS = {
+    "run": "Answer one prompt.",
+    "chat": "Hold a conversation.",
+    "pull": "Download a model.",
+    "models": "List known and downloaded models.",
+    "cache": "List or clear stored prompts.",
+    "bench": "Measure a model's speed.",
+    "plan": "Work out the memory that a model needs.",
+}
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command line and returns its exit status."""
+    prepare_streams()
+    try:
+        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments) or ["--help"])
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return PIPE_CLOSED
+    except typer.TyperException as error:
+        notice(f"Error: {' '.join(error.format_message().split())}")
+        return error.exit_code
+    except (GemletError, OSError, MemoryError) as error:
+        notice(f"Error: {describe(error)}")
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return 1
+    return status
+
+
+def _dispatch(arguments: list[str]) -> int:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_root)
+    for name, summary in COMMANDS.items():
+        function = importlib.import_module(f"{__name__}.{name}").command if name == arguments[0] else _not_chosen
+        app.command(name, short_help=summary)(function)
+    group = typer.main.get_command(app)
+    try:
+        with group.make_context("gemlet", arguments) as context:
+            group.invoke(context)
+    except typer.Exit as end:
+        return end.exit_code
+    return 0
+
+
+def _not_chosen() -> None:
+    raise GemletError("The command must come first, as in `gemlet run PROMPT`.")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            print(f"gemlet {version('gemlet')}")
+        except PackageNotFoundError:
+            print("gemlet (a source tree that is not installed)")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Run Google's Gemma models on your own hardware."""
+
+
+def _discard_output() -> None:
+    """Keeps Python from failing again when it flushes stdout on the way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

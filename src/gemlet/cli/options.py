@@ -1,0 +1,91 @@
+"""The options that several commands share, and loading a model from them.
+
+A command gives each its default: `model: ModelOption = None, threads: ThreadsOption = None, device: DeviceOption =
+"auto", dtype: DtypeOption = None, context: ContextOption = None, kv_type: KvTypeOption = "f16", draft: DraftOption =
+None`, and `False` for the switches.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from gemlet.cli.terminal import notice
+from gemlet.errors import GemletError, HubError
+
+if TYPE_CHECKING:
+    from gemlet.api import Model
+
+Device = Literal["auto", "cpu", "cuda", "mps", "torch-cpu"]
+Dtype = Literal["bfloat16", "float32"]
+KvType = Literal["f16", "q8"]
+
+ModelOption = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help="An alias, a hub repository with an optional :QUANT, a folder or a GGUF file.  [default: gemma-4-e2b]",
+    ),
+]
+ThreadsOption = Annotated[
+    int | None, typer.Option("--threads", min=1, metavar="N", help="CPU threads.  [default: one per usable core]")
+]
+DeviceOption = Annotated[Device, typer.Option("--device", help="Where to compute.")]
+DtypeOption = Annotated[Dtype | None, typer.Option("--dtype", help="The number type of the PyTorch back end.")]
+ContextOption = Annotated[
+    int | None, typer.Option("--context", min=1, metavar="N", help="The most tokens in a prompt and its reply.")
+]
+KvTypeOption = Annotated[KvType, typer.Option("--kv-type", help="How keys and values are stored.")]
+NoCacheOption = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write stored prompts on disk.")]
+ExactHeadOption = Annotated[bool, typer.Option("--exact-head", help="Score every token instead of a shortlist.")]
+DraftOption = Annotated[
+    str | None, typer.Option("--draft", metavar="MODEL", help="A smaller model that proposes tokens.")
+]
+NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Propose no tokens, not even from the prompt.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def load_model(
+    model: str | None,
+    *,
+    threads: int | None = None,
+    device: Device = "auto",
+    dtype: Dtype | None = None,
+    context: int | None = None,
+    kv_type: KvType = "f16",
+    no_cache: bool = False,
+    exact_head: bool = False,
+    draft: str | None = None,
+    no_draft: bool = False,
+    fallback: bool = False,
+) -> "Model":
+    """Loads `model`, or the default one. With `fallback`, a small model replaces a default that the hub refuses."""
+    if draft is not None and no_draft:
+        raise GemletError("Give either --draft or --no-draft, not both.")
+
+    from gemlet.api import load
+    from gemlet.checkpoint import hub
+
+    if model is None:
+        model = hub.DEFAULT_MODEL
+        if fallback:
+            # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
+            try:
+                hub.resolve(model, progress=True)
+            except HubError as error:
+                notice(f"The default model, {model}, is not available. {error}")
+                notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
+                model = hub.FALLBACK_MODEL
+    return load(
+        model,
+        threads=threads,
+        device=device,
+        dtype=dtype,
+        context=context,
+        kv_type=kv_type,
+        # Memory is kept so that a chat still reads each turn once; it ends with the process.
+        cache="memory" if no_cache else True,
+        exact_head=exact_head,
+        draft=not no_draft if draft is None else draft,
+    )

@@ -1,0 +1,43 @@
+"""The standard streams: their encoding, and keeping other people's text from steering a terminal."""
+
+import io
+import os
+import re
+import sys
+from pathlib import Path
+
+# The C0 and C1 controls and DEL, except tab and newline. Every escape sequence starts with one of them.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def prepare_streams() -> None:
+    """Files and pipes get UTF-8 in any locale; a terminal keeps its encoding and shows `?` for what that lacks."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # Started with the descriptor closed.
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            keep = stream.isatty() and stream.encoding != "ascii"
+            stream.reconfigure(encoding=stream.encoding if keep else "utf-8", errors="replace")
+
+
+def printable(text: str) -> str:
+    """`text` without carriage returns, and with other control characters spelled out (`\\x1b`).
+
+    It works character by character, so a sequence split between two calls is as harmless as a whole one.
+    """
+    return _CONTROL.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+
+
+def notice(message: str) -> None:
+    """One line on stderr."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def describe(error: BaseException) -> str:
+    """The sentence that tells a user about `error`."""
+    if isinstance(error, MemoryError):
+        return "Out of memory: try a smaller model or a shorter --context."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
+    return str(error)
