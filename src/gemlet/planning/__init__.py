@@ -1,0 +1,5 @@
+"""Private: what a model costs in memory, worked out before anything is loaded."""
+
+from gemlet.planning.fit import Fit, check_fits
+
+__all__ = ["Fit", "check_fits"]

@@ -1,0 +1,38 @@
+"""The check that loading makes, so that a model too large is refused and not killed halfway."""
+
+import math
+from typing import NamedTuple
+
+from gemlet.backends.base import KvType
+from gemlet.checkpoint import Checkpoint
+from gemlet.errors import GemletError
+from gemlet.planning.footprint import MOST_TOKENS, Footprint
+from gemlet.planning.machine import available_memory
+from gemlet.planning.sizes import format_size
+from gemlet.planning.weights import resident_bytes, stored_sizes
+
+MINIMAL_CONTEXT = 256
+
+
+class Fit(NamedTuple):
+    spare_bytes: int  # left for keys and values once the weights and the fixed costs are in memory
+    longest_context: int  # of one stream, by memory alone: it may exceed the model's own limit
+
+
+def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: str | None = None) -> Fit:
+    """Call before reading any weight. `device` is the one chosen; `dtype` matters only to torch-cpu."""
+    memory = available_memory()
+    if device.startswith(("cuda", "mps")):
+        return Fit(memory, MOST_TOKENS)  # a GPU's back end checks its own memory
+    if device == "torch-cpu":
+        each = 2 if dtype == "bfloat16" else 4
+        sizes = {name: each * math.prod(tensor.shape) for name, tensor in checkpoint.tensors.items()}
+    else:
+        sizes = dict(stored_sizes(checkpoint.tensors))
+    footprint = Footprint(checkpoint.spec, resident_bytes(sizes), memory, kv_type)
+    if (needed := footprint.total(min(MINIMAL_CONTEXT, checkpoint.spec.context))) > memory:
+        raise GemletError(
+            f"{checkpoint.path.name} needs at least {format_size(needed)} of memory but {format_size(memory)} is "
+            "available; use a smaller model or quantisation, or set GEMLET_MEMORY if there is more."
+        )
+    return Fit(footprint.spare, footprint.longest_context())

@@ -1,0 +1,117 @@
+"""The arithmetic: peak memory as a function of context. It mirrors the engine and the native back end."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, KvType, kind_of
+from gemlet.model.spec import LayerSpec, ModelSpec
+from gemlet.planning.sizes import GIB, MIB
+
+STEP_ROWS = 192
+MOST_TOKENS = 1 << 30
+
+# The prefix store's budget, and the resume points that one long prompt leaves in it.
+_STORE_MOST, _STORE_SHARE = GIB, 4
+_RESUME_INTERVAL, _RESUME_MOST, _RESUME_AT_END = 2048, 8, 3
+
+# Measured: the interpreter with its libraries, and the tokenizer for each entry of the vocabulary.
+_INTERPRETER, _PER_VOCABULARY_ENTRY = 40 * MIB, 330
+
+
+def token_bytes(layer: LayerSpec, kv_type: KvType) -> int:
+    """One position's keys and values. Heads are padded to 32 values, which in 8 bits share a float32 scale."""
+    blocks = 2 * layer.kv_heads * -(-layer.head_dim // 32)
+    return blocks * (64 if kv_type == "f16" else 36)
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Parts(NamedTuple):
+    """Bytes that add up to the peak."""
+
+    weights: int
+    global_pages: int
+    local_pages: int
+    prefix_store: int
+    workspace: int
+    runtime: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    spec: ModelSpec
+    weights: int  # resident bytes
+    memory: int  # what the process may use; the prefix store sizes itself by it
+    kv_type: KvType = "f16"
+    streams: int = 1  # each at the full context, sharing nothing
+    step_rows: int = STEP_ROWS
+
+    @cached_property
+    def bytes_per_token(self) -> list[int]:
+        """By kind. Layers that read another's keys and values add nothing."""
+        sizes = [0, 0]
+        for index in self.spec.kv_owners:
+            sizes[kind_of(self.spec.layers[index])] += token_bytes(self.spec.layers[index], self.kv_type)
+        return sizes
+
+    @cached_property
+    def _window(self) -> int:
+        return self.spec.window or 0
+
+    def kv(self, context: int) -> list[int]:
+        """By kind, the keys and values that the next token can see, before any rounding to pages."""
+        tokens = {GLOBAL: context, LOCAL: min(context, self._window)}
+        return [self.streams * size * tokens[kind] for kind, size in enumerate(self.bytes_per_token)]
+
+    def kv_without_windows(self, context: int) -> int:
+        return self.streams * sum(self.bytes_per_token) * context
+
+    @cached_property
+    def runtime(self) -> int:
+        return _INTERPRETER + _PER_VOCABULARY_ENTRY * self.spec.vocab_size
+
+    @cached_property
+    def workspace(self) -> int:
+        """A step's activations and logits. Layers of one shape reuse each other's slots."""
+        spec = self.spec
+        shapes = {(layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim) for layer in spec.layers}
+        floats = 5 * spec.width + sum(3 * queries + 4 * keys for queries, keys in shapes)
+        floats += sum({layer.ffn for layer in spec.layers})
+        if spec.altup:
+            floats += 3 * spec.altup.streams * spec.width
+        if spec.experts:
+            floats += spec.experts.chosen * (2 * spec.width + spec.experts.ffn)
+        return 4 * (max(self.step_rows, self.streams) * floats + (self.streams + 2) * spec.vocab_size)
+
+    @cached_property
+    def spare(self) -> int:
+        """What the weights and the fixed costs leave for keys and values; negative if they do not fit."""
+        return self.memory - self.weights - self.workspace - self.runtime
+
+    def parts(self, context: int) -> Parts:
+        per_page = [size * PAGE_TOKENS for size in self.bytes_per_token]
+        whole = _pages(context)
+        # A step's rows are written before the window moves, and neither need start at a page's edge.
+        held = min(whole, _pages(self._window + self.step_rows) + 1)
+        resume_points = min(context // _RESUME_INTERVAL, _RESUME_MOST) + _RESUME_AT_END
+        pinned = min(whole - held, resume_points * (_pages(self._window) + 1))
+        budget = min(_STORE_MOST, max(0, self.spare) // _STORE_SHARE)
+        return Parts(
+            weights=self.weights,
+            global_pages=self.streams * whole * per_page[GLOBAL],
+            local_pages=self.streams * held * per_page[LOCAL],
+            prefix_store=min(budget, self.streams * pinned * per_page[LOCAL]),
+            workspace=self.workspace,
+            runtime=self.runtime,
+        )
+
+    def total(self, context: int) -> int:
+        return sum(self.parts(context))
+
+    def longest_context(self, most: int = MOST_TOKENS) -> int:
+        """The most tokens a stream, up to `most`, that fit in `memory`; 0 if none do."""
+        return bisect_right(range(1, most + 1), self.memory, key=self.total)

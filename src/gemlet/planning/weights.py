@@ -1,0 +1,67 @@
+"""The size of a model's weights: counted, read from headers, or estimated for a type."""
+
+import math
+from collections.abc import Mapping
+
+from gemlet.checkpoint.stored import BLOCKS, StoredTensor
+from gemlet.errors import GemletError
+from gemlet.model.spec import ModelSpec
+
+# Read a row at a time, and so never in memory.
+PER_LAYER_TABLE = "per_layer_embedding"
+
+_TABLES = ("embedding", "head", PER_LAYER_TABLE)
+
+# What llama.cpp's quantiser uses when a row is not a whole number of 256-value blocks.
+_NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+
+Sizes = Mapping[str, int]  # bytes, by the names of `ModelSpec.shapes`
+
+
+def stored_sizes(tensors: Mapping[str, StoredTensor]) -> Sizes:
+    return {name: tensor.nbytes for name, tensor in tensors.items()}
+
+
+def estimated_sizes(spec: ModelSpec, weight_type: str) -> Sizes:
+    """Matrices in `weight_type`, and the tables at no less than 6 bits, as in published GGUF files."""
+    kind = weight_type.upper()
+    # These mixes put about half of the V and down matrices in Q6_K.
+    mixed = kind in ("Q4_K_M", "Q5_K_M")
+    kind = kind.removesuffix("_M") if mixed else kind
+    if kind not in BLOCKS:
+        raise GemletError(f"The weight type {weight_type[:40]!r} is not one of {', '.join(BLOCKS)}, Q4_K_M and Q5_K_M.")
+
+    def size(name: str, shape: tuple[int, ...]) -> int:
+        if len(shape) == 1:
+            return 4 * shape[0]
+        if name in _TABLES:
+            return max(_matrix_bytes(shape, kind), _matrix_bytes(shape, "Q6_K"))
+        if mixed and name.endswith((".v", "down")):
+            return (_matrix_bytes(shape, kind) + _matrix_bytes(shape, "Q6_K")) // 2
+        return _matrix_bytes(shape, kind)
+
+    return {name: size(name, shape) for name, shape in spec.shapes().items()}
+
+
+def _matrix_bytes(shape: tuple[int, ...], kind: str) -> int:
+    values, size = next(BLOCKS[k] for k in (kind, _NARROW.get(kind, kind), "F16") if shape[-1] % BLOCKS[k][0] == 0)
+    return math.prod(shape) // values * size
+
+
+def resident_bytes(sizes: Sizes) -> int:
+    """Experts load when first chosen, but a page of text chooses nearly all of them."""
+    return sum(sizes.values()) - sizes.get(PER_LAYER_TABLE, 0)
+
+
+def parameters(spec: ModelSpec) -> tuple[int, int]:
+    """All of the text decoder's, and those that one token uses: not per-layer tables, nor experts it did not choose."""
+    counts = {name: math.prod(shape) for name, shape in spec.shapes().items()}
+    idle = counts.get(PER_LAYER_TABLE, 0)
+    if experts := spec.experts:
+        pooled = sum(count for name, count in counts.items() if name.endswith(("s_gate", "s_up", "s_down")))
+        idle += pooled // experts.count * (experts.count - experts.chosen)
+    return sum(counts.values()), sum(counts.values()) - idle
+
+
+def shortlist_bytes(spec: ModelSpec) -> int:
+    return spec.vocab_size * spec.width // 4
