@@ -47,7 +47,8 @@ struct FiveBits : Planes {
 template <> struct Block<Type::Q5_0> : FiveBits, Traits<16, 1, false> {};
 
 template <> struct Block<Type::Q5_1> : FiveBits, Traits<16, 1, true> {
-    INLINE vf offset(int) const { return half(1) + 16.0f * half(0); }
+    INLINE vf minimum() const { return half(1); }
+    INLINE vf offset(int) const { return minimum() + 16.0f * half(0); }
 };
 
 template <> struct Block<Type::Q8_0> : Planes, Traits<SIGNED, 1, false> {
@@ -106,7 +107,8 @@ template <> struct Block<Type::Q5_K> : SixBitScales, Traits<16, 1, true> {
     INLINE vu quad(int j) const {
         return fields(11 + 8 * (sub >> 1) + j, 4 * (sub & 1), 4) | fields(3 + j, sub, 1) << 4;
     }
-    INLINE vf offset(int) const { return 16.0f * scale(0) - half(1) * unpacked(1); }
+    INLINE vf minimum() const { return -half(1) * unpacked(1); }
+    INLINE vf offset(int) const { return minimum() + 16.0f * scale(0); }
 };
 
 template <> struct Block<Type::Q6_K> : Planes, Traits<32, 2, false> {

@@ -166,9 +166,12 @@ template <Type TYPE, class Emit> INLINE void decode_panel(const Strips& matrix, 
             const int j = column / 4 % 8, half = j * B::GROUPS / 8;
             const vu bytes = block.quad(j);
             for (int i = 0; i < 4; ++i) {
-                const vi level = ((vi)(bytes << (24 - 8 * i)) >> 24) - (B::BIAS == SIGNED ? 0 : B::BIAS);
+                // An offset that includes the bias has been rounded, so exact values start from the stored minimum.
+                constexpr int BIAS = B::BIAS == SIGNED || B::HAS_OFFSET ? 0 : B::BIAS;
+                const vi level = ((vi)(bytes << (24 - 8 * i)) >> 24) - BIAS;
                 vf weights = to_float(level) * block.scale(half);
-                if constexpr (B::HAS_OFFSET) weights += block.offset(half);
+                if constexpr (B::HAS_OFFSET && B::BIAS != 0) weights += block.minimum();
+                if constexpr (B::HAS_OFFSET && B::BIAS == 0) weights += block.offset(half);
                 emit(column + i, weights);
             }
         }
