@@ -1,7 +1,7 @@
 """The GGUF container: metadata and the places of tensors. The format is in llama.cpp's `ggml/include/gguf.h`."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, overload
@@ -76,10 +76,10 @@ class GgufFile:
     tensors: dict[str, StoredTensor]
 
 
-def read_gguf(path: Path) -> GgufFile:
+def read_gguf(path: Path, opener: Callable[[Path], OpenFile] = open_file) -> GgufFile:
     """Read a file's header, or those of all the parts if `path` is any part of a split file."""
     path = Path(path)
-    given = _read_part(path)
+    given = _read_part(opener(path))
     count = given.metadata.get("split.count", 0)
     if not isinstance(count, int) or count <= 1:
         return given
@@ -91,9 +91,9 @@ def read_gguf(path: Path) -> GgufFile:
     parts = []
     for number, name in enumerate(names):
         other = path.with_name(name)
-        if not other.exists():
+        if opener is open_file and not other.exists():
             raise CheckpointError(f"Part {number + 1} of {count} of the model is missing: there is no {other}.")
-        parts.append(given if other == path else _read_part(other))
+        parts.append(given if other == path else _read_part(opener(other)))
         if quoted(parts[-1].metadata.get("split.no")) != str(number):
             raise CheckpointError(f"{other} is not part {number + 1} of {count}, although it is named so.")
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
@@ -102,8 +102,8 @@ def read_gguf(path: Path) -> GgufFile:
     return GgufFile(parts[0].metadata, tensors)
 
 
-def _read_part(path: Path) -> GgufFile:
-    header = _Header(open_file(path))
+def _read_part(file: OpenFile) -> GgufFile:
+    path, header = file.path, _Header(file)
     if header.file.size < len(MAGIC) or header.take(len(MAGIC)) != MAGIC:
         raise CheckpointError(f"{path} is not a GGUF file.")
     if (version := header.number("I")) not in (2, 3):

@@ -1,0 +1,156 @@
+"""From the name that a user gives a model to its files on disk. A stored model needs no network, nor its libraries."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gemlet.checkpoint import naming, picking
+from gemlet.checkpoint.files import names_in, quoted
+from gemlet.checkpoint.opening import model_path
+from gemlet.checkpoint.outline import Outline, local_outline, remote_outline
+from gemlet.checkpoint.shelf import Shelf, StoredModel, shelves
+from gemlet.errors import CheckpointError, HubError
+
+if TYPE_CHECKING:
+    from gemlet.checkpoint.remote import Repository
+
+DEFAULT_MODEL = "gemma-4-e2b"
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# All are instruction-tuned. Where Google's own repository is gated and ggml-org has a copy, the copy is named.
+ALIASES = {
+    "gemma-4-e2b": "google/gemma-4-E2B-it-qat-q4_0-gguf",
+    "gemma-4-e4b": "google/gemma-4-E4B-it-qat-q4_0-gguf",
+    "gemma-4-12b": "google/gemma-4-12B-it-qat-q4_0-gguf",
+    "gemma-4-26b-a4b": "google/gemma-4-26B-A4B-it-qat-q4_0-gguf",
+    "gemma-4-31b": "google/gemma-4-31B-it-qat-q4_0-gguf",
+    "gemma-3n-e2b": "ggml-org/gemma-3n-E2B-it-GGUF",
+    "gemma-3n-e4b": "ggml-org/gemma-3n-E4B-it-GGUF",
+    "gemma-3-270m": "ggml-org/gemma-3-270m-it-GGUF",
+    "gemma-3-1b": "ggml-org/gemma-3-1b-it-GGUF",
+    "gemma-3-4b": "ggml-org/gemma-3-4b-it-qat-GGUF",
+    "gemma-3-12b": "ggml-org/gemma-3-12b-it-qat-GGUF",
+    "gemma-3-27b": "ggml-org/gemma-3-27b-it-GGUF",
+    "functiongemma-270m": "google/functiongemma-270m-it",
+    "gemma-2-2b": "google/gemma-2-2b-it",
+    "gemma-2-9b": "google/gemma-2-9b-it",
+    "gemma-2-27b": "google/gemma-2-27b-it",
+    "gemma-1-2b": "google/gemma-2b-it",
+    "gemma-1-7b": "google/gemma-7b-it",
+    "smollm2-135m": FALLBACK_MODEL,
+}
+
+_SITE = re.compile(r"(https://)?(huggingface\.co|hf\.co)/")
+_REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_FILE_ENDINGS = (".gguf", ".safetensors", ".json", ".bin")
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    shelf: Shelf
+    quant: str  # or the name of a GGUF file; empty for the repository's default
+
+    def stored(self) -> Path | None:
+        found = self.shelf.find(self.quant)
+        return self.shelf.path(found) if found else None
+
+
+def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: bool = False) -> Path:
+    """What to give `open_checkpoint` for a file, a folder, an alias or `OWNER/NAME[:QUANT]`, downloaded if need be.
+
+    `refresh` asks the hub even for a stored model, and replaces the files that have changed there.
+    """
+    wanted = _parse(name)
+    if isinstance(wanted, Path):
+        return wanted
+    if (stored := wanted.stored()) and not (refresh and not is_offline()):
+        return stored
+    with _connect(wanted.shelf) as repository:
+        from gemlet.checkpoint.download import download
+
+        choice = picking.choose(repository.names, wanted.quant, repository.name)
+        download(repository, wanted.shelf, choice.files, progress=progress, choice=choice)
+    return wanted.shelf.path(choice)
+
+
+def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool = False) -> Path | None:
+    """The `mmproj` file of a GGUF model: the one beside it, or that of its repository, downloaded if need be."""
+    path = model_path(Path(checkpoint_path))
+    if path.is_dir():
+        return None
+    if located := Shelf.locate(path):
+        shelf, choice = located
+        if not choice.projector:
+            return None
+        if not shelf.has([choice.projector]) or (refresh and not is_offline()):
+            with _connect(shelf, "The image projector of ") as repository:
+                from gemlet.checkpoint.download import download
+
+                download(repository, shelf, [choice.projector], progress=progress)
+        return shelf.folder / choice.projector
+    name = picking.projector_beside(path.name, names_in(path.parent), str(path.parent))
+    return path.with_name(name) if name else None
+
+
+def fetch_config(name: str | os.PathLike[str]) -> Outline:
+    """A model's shape and size without its weights. `name` may also be a lone config.json. Nothing is stored."""
+    wanted = _parse(name)
+    if isinstance(wanted, Path):
+        return local_outline(wanted)
+    if stored := wanted.stored():
+        return local_outline(stored)
+    with _connect(wanted.shelf) as repository:
+        return remote_outline(repository, picking.choose(repository.names, wanted.quant, repository.name))
+
+
+def stored_models() -> list[StoredModel]:
+    """The models that are whole on disk."""
+    return [model for shelf in shelves() for model in shelf.models()]
+
+
+def is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
+
+
+def _parse(name: str | os.PathLike[str]) -> Path | _Wanted:
+    """What exists on disk wins. What looks like a mistyped path is never sent to the hub."""
+    text = os.fspath(name)
+    if not text.strip():
+        raise CheckpointError("The model's name is empty.")
+    # os.path, unlike pathlib, answers False for a name that is too long or not allowed.
+    path = os.path.expanduser(text)  # noqa: PTH111
+    if os.path.lexists(path):
+        return Path(path)
+    site = _SITE.match(text)
+    repository, _, quant = text[site.end() if site else 0 :].partition(":")
+    alias = ALIASES.get(repository.lower())
+    if isinstance(name, str) and (alias or _REPOSITORY.fullmatch(repository)):
+        wanted = _Wanted(Shelf(alias or repository), quant)
+        pathlike = repository.endswith(_FILE_ENDINGS) or os.path.isdir(repository.partition("/")[0])  # noqa: PTH112
+        if alias or site or not pathlike or wanted.stored():
+            return wanted
+        if not repository.endswith(_FILE_ENDINGS):
+            raise CheckpointError(f"There is no such file or folder: {text} (for the hub, write hf.co/{text}).")
+    if "://" in text or site:
+        raise CheckpointError(f"{quoted(text)} is not a model's name; write OWNER/NAME, with :QUANT or :FILE after it.")
+    if isinstance(name, str) and "/" not in text and not text.endswith(_FILE_ENDINGS):
+        from difflib import get_close_matches
+
+        close = get_close_matches(repository.lower(), ALIASES, n=1)
+        advice = f"did you mean {close[0]}?" if close else "`gemlet models` lists the aliases."
+        raise CheckpointError(f"There is no file, folder or alias called {quoted(text)}; {advice}")
+    raise CheckpointError(f"There is no such file or folder: {text if text.isprintable() else quoted(text)}.")
+
+
+@contextmanager
+def _connect(shelf: Shelf, part: str = "") -> Iterator["Repository"]:
+    if is_offline():
+        raise HubError(f"{part}{shelf.repository} is not on disk as asked for, and HF_HUB_OFFLINE forbids a download.")
+    from gemlet.checkpoint.remote import connect
+
+    with connect(shelf.repository) as repository:
+        yield repository
