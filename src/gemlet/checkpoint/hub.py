@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gemlet.checkpoint import naming, picking
+from gemlet.checkpoint import picking
 from gemlet.checkpoint.files import names_in, quoted
 from gemlet.checkpoint.opening import model_path
 from gemlet.checkpoint.outline import Outline, local_outline, remote_outline
