@@ -28,7 +28,7 @@ LLAMA_CPP_WANTED = (
     "convert_hf_to_gguf.py",
     "conversion/",
     "gguf-py/gguf/",
-    "models/ggml-vocab-gemma-4.gguf",
+    *(f"models/ggml-vocab-{name}.gguf" for name in ("gemma-4", "gpt-2", "llama-bpe", "llama-spm")),
     "LICENSE",
 )
 
@@ -62,7 +62,7 @@ def gemma_270m() -> Path:
 
 
 def llama_cpp_source() -> Path:
-    """llama.cpp's converter, its own `gguf` package, and Gemma 4's vocabulary with its test cases."""
+    """llama.cpp's converter, its own `gguf` package, and four vocabularies with their test cases."""
     target = _folder() / f"llama.cpp-{LLAMA_CPP_VERSION}-converter"
     if not target.exists():
         with _staged(target) as staged:

@@ -14,8 +14,7 @@ STRICT = """{{ bos_token }}{% for m in messages %}
 {% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Wrong order.') }}{% endif %}
 <start_of_turn>{{ loop.cycle('user', 'model') }}
 {{ (m.content + '') | trim }}<end_of_turn>
-{% endfor %}<start_of_turn>model
-"""
+{% endfor %}{{ '<start_of_turn>model\n' }}"""
 # Like Gemma 3's: parts are trimmed one by one, and only the first of the system message's is read.
 PARTS = """{{ bos_token }}{% set system = messages[0].content if messages[0].role == 'system' else '' %}
 {% for m in messages if m.role != 'system' %}
@@ -24,8 +23,12 @@ PARTS = """{{ bos_token }}{% set system = messages[0].content if messages[0].rol
 {% if system and loop.first %}{{ (system if system is string else system[0].text) ~ '\n\n' }}{% endif %}
 {% for p in ([{'text': m.content}] if m.content is string else m.content) %}
 {{ '<start_of_image>' if p.type == 'image' else p.text | trim }}{% endfor %}<end_of_turn>
-{% endfor %}<start_of_turn>model
-"""
+{% endfor %}{{ '<start_of_turn>model\n' }}"""
+# Like FunctionGemma's: the system message is a turn of its own, under another name.
+DEVELOPER = """{{ bos_token }}{% for m in messages %}
+<start_of_turn>{{ {'system': 'developer', 'assistant': 'model'}.get(m.role, m.role) }}
+{{ m.content | trim }}<end_of_turn>
+{% endfor %}{{ '<start_of_turn>model\n' }}"""
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -102,8 +105,19 @@ def test_roles_out_of_order_before_gemma_4(gemma3, template):
     )
 
 
+def test_function_gemma_keeps_its_developer_turn(gemma3):
+    chat = ChatFormat(with_template(gemma3, DEVELOPER), "gemma3")
+    for role in ("system", "developer"):
+        assert show(gemma3, chat.render([say(role, "S"), say("user", "<escape>A")])) == (
+            "⟦<bos>⟧⟦<start_of_turn>⟧developer\nS⟦<end_of_turn>⟧\n"
+            "⟦<start_of_turn>⟧user\n<escape>A⟦<end_of_turn>⟧\n⟦<start_of_turn>⟧model\n"
+        )
+
+
 def test_own_gemma_4_template_equals_the_real_one(gemma4):
-    own, real = ChatFormat(with_template(gemma4, None), "gemma4"), ChatFormat(gemma4, "gemma4")
+    # This file has the first release's template; later ones end the line after <|think|>.
+    revised = gemma4.template.replace("'<|think|>'", "'<|think|>\\n'")
+    own, real = (ChatFormat(with_template(gemma4, template), "gemma4") for template in (None, revised))
     for messages in ORDINARY:
         assert own.render(messages, thinking=True) == real.render(messages, thinking=True)
         # The real template is a large model's, which ends with an empty thought.

@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 
 from gemlet.errors import GemletError
+from gemlet.text import scored
 from tests.text.vocabularies import from_gguf, write_vocabulary
 
 RUNS = [blank * count + "x" for blank in "\t \n" for count in range(1, 41)] + [" " * 100, "\n" * 63, "你好，world"]
@@ -16,6 +17,7 @@ FRAGMENTS = [
     *(" ", "  ", "\n", "\n\n", "\t", "\r\n", " " * 17, "\n" * 16, ".", "..", "-", "---", "=", "*", "a", "aa", "ab"),
     *("the", "ing", "The", "'s", "'LL", "2024", "3.14", "你好", "法律", "，", "한국어", "é", "𠮷", "🙂", "> </", "/*"),
 ]
+NEXT_CASE = "\n__ggml_vocab_test__\n"
 GEMMAS = ["gemma3", "gemma4", "gemma4_json"]
 
 
@@ -25,7 +27,7 @@ def mixtures(count):
 
 
 def published_cases(path):
-    texts = path.with_name(path.name + ".inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_name(path.name + ".inp").read_bytes().decode().removesuffix(NEXT_CASE).split(NEXT_CASE)
     lines = path.with_name(path.name + ".out").read_text().splitlines()
     return [(text, [int(token) for token in line.split()]) for text, line in zip(texts, lines, strict=True)]
 
@@ -54,6 +56,16 @@ def test_ids_equal_transformers(source, reference4, request):
     """Gemma 3 and 4 have the same ordinary tokens, so Gemma 4's merges are a reference for Gemma 3's scores too."""
     tokenizer = request.getfixturevalue(source)
     for text in RUNS + mixtures(2000):
+        assert tokenizer.encode(text) == reference4.encode(text, add_special_tokens=False), text
+
+
+@pytest.mark.parametrize("source", ["gemma3", "gemma4"])
+def test_short_texts_need_only_a_part_of_the_vocabulary(source, gemma_270m, gemma4_vocab, reference4, monkeypatch):
+    """A fresh tokenizer splits its first texts with models made for them."""
+    monkeypatch.setattr(scored, "_SHORT_TEXTS", 10**6)
+    monkeypatch.delattr(scored.ScoredEncoder, "_whole")
+    tokenizer = from_gguf(gemma_270m if source == "gemma3" else gemma4_vocab)
+    for text in [*RUNS[::7], *mixtures(100), "\0", "internationalization", "中华人民共和国民法典" * 200]:
         assert tokenizer.encode(text) == reference4.encode(text, add_special_tokens=False), text
 
 

@@ -158,8 +158,8 @@ def test_derived_scores_are_cached_by_content_and_checked(tmp_path, monkeypatch)
 
 def test_gemma_4_merges_become_scores(gemma4_vocab):
     """Otherwise it would load ten times slower, with the same ids."""
-    metadata = read_gguf(gemma4_vocab).metadata
-    scores = merge_scores.merge_scores(metadata["tokenizer.ggml.tokens"].raw(), metadata["tokenizer.ggml.merges"])
+    vocabulary = gguf_vocabulary(gemma4_vocab, read_gguf(gemma4_vocab).metadata, gemma=True)
+    scores = merge_scores.merge_scores(vocabulary.names, vocabulary.rules.pairs)
     assert scores is not None and scores.shape == (262144,)
 
 

@@ -64,9 +64,13 @@ class StringArray(Sequence[str]):
     def __repr__(self) -> str:
         return f"<{len(self)} strings>"
 
-    def raw(self) -> list[bytes]:
+    def packed(self) -> tuple[bytes, NDArray[np.int64]]:
+        """The strings as the file holds them, and their bounds in those bytes."""
         bounds = self._bounds - self._bounds[0]
-        data = self._file.read(int(self._bounds[0]), int(bounds[-1]))
+        return self._file.read(int(self._bounds[0]), int(bounds[-1])), bounds
+
+    def raw(self) -> list[bytes]:
+        data, bounds = self.packed()
         return [data[start:end] for start, end in zip((bounds[:-1] + 8).tolist(), bounds[1:].tolist(), strict=True)]
 
 

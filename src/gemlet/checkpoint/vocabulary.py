@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.checkpoint.gguf import StringArray
+from gemlet.checkpoint.token_names import TokenNames
 from gemlet.errors import CheckpointError, GemletError
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Merges:
 @dataclass
 class Vocabulary:
     path: Path
-    names: list[bytes]
+    names: TokenNames
     kinds: NDArray[np.uint8]
     rules: Scores | Merges | tokenizers.Tokenizer
     byte_level: bool = False  # normal tokens are named in GPT-2's alphabet of one character for each byte
@@ -97,7 +98,7 @@ def gguf_vocabulary(path: Path, metadata: Mapping[str, Any], *, gemma: bool) -> 
         model = metadata.get("tokenizer.ggml.model", "none")
         if model in ("none", "no_vocab"):
             return None
-        names = _strings(metadata, "tokenizer.ggml.tokens").raw()
+        names = TokenNames.from_gguf(_strings(metadata, "tokenizer.ggml.tokens"))
         kinds = np.array(metadata.get("tokenizer.ggml.token_type", np.full(len(names), NORMAL)), np.uint8)
         if kinds.shape != (len(names),):
             raise ValueError(f"{len(names)} tokens have {kinds.size} types")
@@ -105,8 +106,10 @@ def gguf_vocabulary(path: Path, metadata: Mapping[str, Any], *, gemma: bool) -> 
         pre_tokenizer = rules.pre_tokenizer if isinstance(rules, Merges) else None
         if pre_tokenizer is None:
             # The converter writes the runs of spaces among user-defined tokens as plain spaces.
-            for token in np.flatnonzero(kinds == USER_DEFINED):
-                names[token] = names[token].replace(b" ", SPACE.encode())
+            whole = np.flatnonzero(kinds == USER_DEFINED).tolist()
+            names = names.renamed(
+                {token: names[token].replace(b" ", SPACE.encode()) for token in whole if b" " in names[token]}
+            )
         vocabulary = Vocabulary(
             path,
             names,
@@ -128,9 +131,7 @@ def _strings(metadata: Mapping[str, Any], key: str) -> StringArray:
     return value
 
 
-def _gguf_rules(
-    path: Path, metadata: Mapping[str, Any], model: str, names: list[bytes], gemma: bool
-) -> Scores | Merges:
+def _gguf_rules(path: Path, metadata: Mapping[str, Any], model: str, names: TokenNames, gemma: bool) -> Scores | Merges:
     if model == "llama":
         scores = np.array(metadata["tokenizer.ggml.scores"], np.float32)
         if scores.shape != (len(names),) or np.isnan(scores).any():
@@ -140,7 +141,7 @@ def _gguf_rules(
         raise CheckpointError(f"{path} has a tokenizer of the kind '{model}', which gemlet does not read.")
     pairs = _strings(metadata, "tokenizer.ggml.merges")
     # The converter labels Gemma 3's own vocabulary "gpt2" when the folder it read had no tokenizer.model.
-    if model == "gemma4" or (gemma and SPACE.encode() in names):
+    if model == "gemma4" or (gemma and names.find(SPACE.encode()) is not None):
         return Merges(pairs, None)
     pre_tokenizer = metadata.get("tokenizer.ggml.pre", "default")
     if pre_tokenizer not in _PRE_TOKENIZERS:
@@ -163,8 +164,8 @@ def folder_vocabulary(folder: Path, *, gemma: bool) -> Vocabulary | None:
         for key in ("bos", "eos"):
             name = config.get(f"{key}_token")
             name = name["content"] if isinstance(name, dict) else name
-            if name and name.encode() in vocabulary.names:
-                setattr(vocabulary, f"{key}_id", vocabulary.names.index(name.encode()))
+            if name and (token := vocabulary.names.find(name.encode())) is not None:
+                setattr(vocabulary, f"{key}_id", token)
         if path.suffix == ".model":
             vocabulary.add_bos = bool(config.get("add_bos_token", True))
         vocabulary.template = template
@@ -209,7 +210,7 @@ def _read_tokenizer_json(path: Path) -> Vocabulary:
     count = max(pipeline.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
     if count > 1 << 24:
         raise ValueError(f"it has the token id {count - 1}")
-    names = [(name or "").encode() for name in map(pipeline.id_to_token, range(count))]
+    names = TokenNames.of((name or "").encode() for name in map(pipeline.id_to_token, range(count)))
     kinds = np.full(count, NORMAL, np.uint8)
     for token, entry in added.items():
         kinds[token] = CONTROL if entry.special else USER_DEFINED
@@ -251,7 +252,7 @@ def _read_tokenizer_model(path: Path, added: Mapping[int, tuple[str, int]]) -> V
     names, scores, kinds = zip(*pieces, strict=True)
     rules = Scores(np.array(scores, np.float32), space_prefix=bool(normalizer.get(3, True)))
     bos, eos = (token if token < len(pieces) else None for token in (trainer.get(41, 1), trainer.get(42, 2)))
-    return Vocabulary(path, list(names), np.array(kinds, np.uint8), rules, bos_id=bos, eos_id=eos)
+    return Vocabulary(path, TokenNames.of(names), np.array(kinds, np.uint8), rules, bos_id=bos, eos_id=eos)
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
@@ -289,20 +290,21 @@ def _settle(vocabulary: Vocabulary, gemma: bool) -> Vocabulary:
     for token in (vocabulary.bos_id, vocabulary.eos_id):
         if token is not None and not (isinstance(token, int) and 0 <= token < len(names)):
             raise ValueError(f"the id {token} of its BOS or EOS is not among its {len(names)} tokens")
-    b"\n".join(names).decode()  # raises unless every name is UTF-8
+    names.data.decode()  # raises unless every name is UTF-8
     kinds[(kinds == UNKNOWN) | (kinds == UNUSED)] = CONTROL
     kinds[kinds == BYTE] = NORMAL
-    for token in [token for token, name in enumerate(names) if b"<" <= name < b"="]:
-        if _MARKER.fullmatch(names[token]):
+    bracketed = np.flatnonzero(names.first_bytes() == ord("<"))
+    for token, name in zip(bracketed.tolist(), names.pick(bracketed), strict=True):
+        if _MARKER.fullmatch(name):
             kinds[token] = CONTROL
-        elif not vocabulary.byte_level and _BYTE.fullmatch(names[token]):
+        elif not vocabulary.byte_level and _BYTE.fullmatch(name):
             kinds[token] = BYTE
-    if gemma and b"<bos>" in names:
-        vocabulary.bos_id = names.index(b"<bos>")
+        if gemma and name == b"<bos>":
+            vocabulary.bos_id = token
     if vocabulary.bos_id is not None:
         kinds[vocabulary.bos_id] = CONTROL
     # Gemma repeats itself without a BOS, and some Gemma 4 files say to add none.
     vocabulary.add_bos = vocabulary.bos_id is not None and (gemma or vocabulary.add_bos)
-    controls = np.flatnonzero(kinds == CONTROL).tolist()
-    vocabulary.controls = {names[token].decode(): token for token in controls if names[token]}
+    controls = np.flatnonzero((kinds == CONTROL) & (names.lengths > 0))
+    vocabulary.controls = dict(zip(map(bytes.decode, names.pick(controls)), controls.tolist(), strict=True))
     return vocabulary

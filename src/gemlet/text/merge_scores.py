@@ -7,8 +7,6 @@ matter, since BPE on a given string passes through only one state of two parts.
 """
 
 import hashlib
-import os
-import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -17,22 +15,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.checkpoint.gguf import StringArray
-from gemlet.checkpoint.home import home
+from gemlet.checkpoint.home import home, write_atomically
+from gemlet.checkpoint.token_names import TokenNames
 
 _VERSION = 1
 _WORTH_CACHING = 20_000  # merges; fewer are checked in under 50 ms
 
 
-def merge_scores(names: list[bytes], pairs: StringArray) -> NDArray[np.float32] | None:
+def merge_scores(names: TokenNames, pairs: StringArray) -> NDArray[np.float32] | None:
     """A score for each token (NaN if no merge yields it), or None when no scores mean the same as these merges."""
     if len(pairs) < _WORTH_CACHING:
-        return _derive(names, pairs.raw())
-    key = hashlib.sha256(b"\xff".join(names))
-    key.update(b"\xff".join(pairs.raw()))
+        return _derive(list(names), pairs.raw())
+    key = hashlib.sha256(names.data)
+    for part in (names.starts.data, names.lengths.data, pairs.packed()[0]):
+        key.update(part)
     path = home() / "tokenizers" / f"{key.hexdigest()[:32]}.scores{_VERSION}"
     scores = _load(path, len(names))
     if scores is None:
-        scores = _derive(names, pairs.raw())
+        scores = _derive(list(names), pairs.raw())
         if scores is not None:
             _store(path, scores)
     return scores
@@ -74,14 +74,7 @@ def _load(path: Path, count: int) -> NDArray[np.float32] | None:
 def _store(path: Path, scores: NDArray[np.float32]) -> None:
     data = scores.tobytes()
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        handle, partial = tempfile.mkstemp(dir=path.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_checksum(data) + data)
-            Path(partial).replace(path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        write_atomically(path, _checksum(data) + data)
 
 
 def _checksum(data: bytes) -> bytes:
