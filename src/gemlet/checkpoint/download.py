@@ -44,8 +44,9 @@ def download(
                     "make room, or set GEMLET_HOME to another disk."
                 )
             with _bar(repository.name, done, total, progress and bool(files)) as advance:
-                for file, partial in partials.items():
-                    _complete(repository, file, partial, advance)
+                # Largest first: a mirror that serves only small files then fails as a refusal.
+                for index, file in enumerate(sorted(files, key=lambda file: -file.version.size)):
+                    _complete(repository, file, partials[file], advance, begun=index > 0)
             _install(shelf, partials, choice)
     except OSError as error:
         raise CheckpointError(
@@ -76,8 +77,8 @@ def _partial(shelf: Shelf, file: RemoteFile) -> Path:
     return partial
 
 
-def _complete(repository: Repository, file: RemoteFile, partial: Path, advance: Advance) -> None:
-    """Its failures are not HubErrors: the hub has agreed to send this model, so no other should stand in for it."""
+def _complete(repository: Repository, file: RemoteFile, partial: Path, advance: Advance, *, begun: bool) -> None:
+    """Once any weights have come, a failure is no HubError: the hub has not refused, so nothing should stand in."""
     size, pauses = file.version.size, iter(_PAUSE_SECONDS)
     with partial.open("r+b") as output:
         digest = hashlib.file_digest(output, "sha256")
@@ -89,15 +90,14 @@ def _complete(repository: Repository, file: RemoteFile, partial: Path, advance: 
                     advance(len(chunk))
             except HubError as error:
                 pauses = iter(_PAUSE_SECONDS) if output.tell() > start else pauses
-                if (pause := next(pauses, None)) is not None:
-                    time.sleep(pause)
-                elif output.tell():
+                if (pause := next(pauses, None)) is None:
+                    if not begun and not output.tell():
+                        raise
                     raise CheckpointError(
                         f"The download of {file.name} broke off at {_size(output.tell())} of {_size(size)}; "
                         "run the command again to go on from there."
                     ) from error
-                else:
-                    raise
+                time.sleep(pause)
         output.flush()
         os.fsync(output.fileno())
     if file.sha256 and digest.hexdigest() != file.sha256:

@@ -54,6 +54,9 @@ class _Wanted:
     shelf: Shelf
     quant: str  # or the name of a GGUF file; empty for the repository's default
 
+    def __str__(self) -> str:
+        return f"{self.shelf.repository}:{self.quant}".removesuffix(":")
+
     def stored(self) -> Path | None:
         found = self.shelf.find(self.quant)
         return self.shelf.path(found) if found else None
@@ -67,9 +70,9 @@ def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: boo
     wanted = _parse(name)
     if isinstance(wanted, Path):
         return wanted
-    if (stored := wanted.stored()) and not (refresh and not is_offline()):
+    if (stored := wanted.stored()) and not (refresh and not _is_offline()):
         return stored
-    with _connect(wanted.shelf) as repository:
+    with _connect(wanted.shelf, str(wanted)) as repository:
         from gemlet.checkpoint.download import download
 
         choice = picking.choose(repository.names, wanted.quant, repository.name)
@@ -86,8 +89,8 @@ def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool
         shelf, choice = located
         if not choice.projector:
             return None
-        if not shelf.has([choice.projector]) or (refresh and not is_offline()):
-            with _connect(shelf, "The image projector of ") as repository:
+        if not shelf.has([choice.projector]) or (refresh and not _is_offline()):
+            with _connect(shelf, f"The image projector of {shelf.repository}") as repository:
                 from gemlet.checkpoint.download import download
 
                 download(repository, shelf, [choice.projector], progress=progress)
@@ -103,8 +106,14 @@ def fetch_config(name: str | os.PathLike[str]) -> Outline:
         return local_outline(wanted)
     if stored := wanted.stored():
         return local_outline(stored)
-    with _connect(wanted.shelf) as repository:
+    with _connect(wanted.shelf, str(wanted)) as repository:
         return remote_outline(repository, picking.choose(repository.names, wanted.quant, repository.name))
+
+
+def on_disk(name: str | os.PathLike[str]) -> Path | None:
+    """What `resolve` gives, if that takes no download."""
+    wanted = _parse(name)
+    return wanted if isinstance(wanted, Path) else wanted.stored()
 
 
 def stored_models() -> list[StoredModel]:
@@ -112,7 +121,7 @@ def stored_models() -> list[StoredModel]:
     return [model for shelf in shelves() for model in shelf.models()]
 
 
-def is_offline() -> bool:
+def _is_offline() -> bool:
     return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
 
 
@@ -128,7 +137,7 @@ def _parse(name: str | os.PathLike[str]) -> Path | _Wanted:
     site = _SITE.match(text)
     repository, _, quant = text[site.end() if site else 0 :].partition(":")
     alias = ALIASES.get(repository.lower())
-    if isinstance(name, str) and (alias or _REPOSITORY.fullmatch(repository)):
+    if isinstance(name, str) and quant.isprintable() and (alias or _REPOSITORY.fullmatch(repository)):
         wanted = _Wanted(Shelf(alias or repository), quant)
         pathlike = repository.endswith(_FILE_ENDINGS) or os.path.isdir(repository.partition("/")[0])  # noqa: PTH112
         if alias or site or not pathlike or wanted.stored():
@@ -147,9 +156,9 @@ def _parse(name: str | os.PathLike[str]) -> Path | _Wanted:
 
 
 @contextmanager
-def _connect(shelf: Shelf, part: str = "") -> Iterator["Repository"]:
-    if is_offline():
-        raise HubError(f"{part}{shelf.repository} is not on disk as asked for, and HF_HUB_OFFLINE forbids a download.")
+def _connect(shelf: Shelf, what: str) -> Iterator["Repository"]:
+    if _is_offline():
+        raise HubError(f"{what} is not on disk, and HF_HUB_OFFLINE forbids downloading it.")
     from gemlet.checkpoint.remote import connect
 
     with connect(shelf.repository) as repository:
