@@ -1,7 +1,9 @@
 #include "pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
+#include <algorithm>
 #include <chrono>
 #include <system_error>
 #include <utility>
@@ -29,6 +31,16 @@ bool relax(unsigned& spins) {
     return false;
 }
 
+// Threads beyond this many could only take turns, and one that lost its turn within a task would hold up the rest.
+int most_at_once(int wanted) {
+#if defined(__linux__)
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return std::min(wanted, CPU_COUNT(&allowed));
+#endif
+    const int all = int(std::thread::hardware_concurrency());
+    return all ? std::min(wanted, all) : wanted;
+}
+
 }  // namespace
 
 Pool::Pool(int threads) : threads_(threads) { start(); }
@@ -40,8 +52,9 @@ void Pool::start() {
     stopping_ = false;
     sleepers_ = 0;
     crew_ = std::make_unique<Crew>();
+    const int count = most_at_once(threads_);
     try {
-        for (int thread = 1; thread < threads_; ++thread) crew_->workers.emplace_back(&Pool::work, this, thread);
+        for (int thread = 1; thread < count; ++thread) crew_->workers.emplace_back(&Pool::work, this, thread);
     } catch (const std::system_error&) {
         // The system allows no more threads. Those that started claim all the tasks.
     }

@@ -110,7 +110,7 @@ void attend_page(const PageCall& call) {
 // A sum of weights of zero marks a partial, or a total, that has seen no key.
 void merge(float* total, const float* partial, int dim) {
     const size_t padded = round_up(dim, PAD);
-    const float *theirs = partial + padded;
+    const float* theirs = partial + padded;
     float* ours = total + padded;
     if (theirs[1] == 0) return;
     if (ours[1] == 0) {
@@ -120,7 +120,9 @@ void merge(float* total, const float* partial, int dim) {
     const bool rises = theirs[0] > ours[0];
     const float shrink = exp(splat(-__builtin_fabsf(theirs[0] - ours[0])))[0];
     const float *lower = rises ? total : partial, *higher = rises ? partial : total;
-    for (int d = 0; d < dim; d += LANES) store(total + d, fma(load<vf>(lower + d), splat(shrink), load<vf>(higher + d)));
+    for (int d = 0; d < dim; d += LANES) {
+        store(total + d, fma(load<vf>(lower + d), splat(shrink), load<vf>(higher + d)));
+    }
     ours[1] = lower[padded + 1] * shrink + higher[padded + 1];
     ours[0] = higher[padded];
 }

@@ -41,7 +41,8 @@ INLINE float round_block(int32_t (&levels)[32], const float* x) {
         peak = select(size > peak, size, peak);
         poison += v - v;
     }
-    const float greatest = max_lanes(peak + poison) + sum_lanes(poison), inverse = greatest > 1e-30f ? 127 / greatest : 0;
+    const float greatest = max_lanes(peak + poison) + sum_lanes(poison);
+    const float inverse = greatest > 1e-30f ? 127 / greatest : 0;
     UNROLL for (int i = 0; i < 32; i += LANES) {
         store(levels + i, (vi)((vu)(load<vf>(x + i) * inverse + ROUNDER) << 24) >> 24);
     }
@@ -91,7 +92,8 @@ void row(const RowCall& call, void* result, const float* x, const float* y) {
             return map(out, x, width, [=](vf v, int) { return v - mean; });
         }
         case RowFunction::Sparsify: {
-            const float mean = moment<false>(x, width), cutoff = mean + a * __builtin_sqrtf(moment<true>(x, width, mean));
+            const float mean = moment<false>(x, width);
+            const float cutoff = mean + a * __builtin_sqrtf(moment<true>(x, width, mean));
             return map(out, x, width, [=](vf v, int) { return select(v < cutoff, vf{}, v - cutoff); });
         }
         case RowFunction::RmsNorm:

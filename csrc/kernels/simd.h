@@ -5,8 +5,6 @@
 constexpr int LANES = 16;
 #elif defined(TARGET_AVX2)
 constexpr int LANES = 8;
-#elif defined(TARGET_LANES)
-constexpr int LANES = TARGET_LANES;
 #else
 constexpr int LANES = 4;
 #endif
@@ -68,7 +66,7 @@ INLINE vi load_i8(const void* from) {
     return __builtin_convertvector(load<narrow>(from), vi);
 }
 
-#if defined(__aarch64__) && !defined(TARGET_LANES)
+#if defined(__aarch64__)
 
 INLINE vf fma(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 INLINE vf load_f16(const void* from) { return (vf)vcvt_f32_f16(load<float16x4_t>(from)); }

@@ -1,8 +1,8 @@
 """Choosing the kernels for this CPU."""
 
+import contextlib
 import functools
 import os
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -12,11 +12,12 @@ from gemlet.backends.base import Floats
 from gemlet.backends.native import _core
 from gemlet.backends.native.blocks import NativeBlockRunner
 from gemlet.backends.native.recorder import Recorder, Traced
+from gemlet.checkpoint.home import atomic_writer, home
 from gemlet.checkpoint.stored import BLOCKS, OpenFile, StoredTensor
 from gemlet.errors import GemletError
 
-# These are compared with independent references on every run of the tests. Others prove themselves at load.
-_ALWAYS_TESTED = ("avx2", "portable")
+# These have passed the tests on real CPUs, and the last is the reference. Others prove themselves at load.
+_TRUSTED = ("avx512", "avx2", "portable")
 
 
 def choose_kernels() -> str:
@@ -25,10 +26,34 @@ def choose_kernels() -> str:
         if forced not in supported:
             raise GemletError(f"GEMLET_KERNELS is {forced!r}, but this CPU runs only {', '.join(supported)}.")
         return forced
-    return next(name for name in supported if name in _ALWAYS_TESTED or passes_self_check(name))
+    return next(name for name in supported if name in _TRUSTED or _proven(name))
 
 
 @functools.cache
+def _proven(kernels: str) -> bool:
+    """The check lies on the way to the first token, so a pass is remembered for this build on this CPU."""
+    build = Path(_core.__file__).stat()
+    record = home() / f"{kernels}.checked"
+    passed = f"1 {build.st_size} {build.st_mtime_ns} {_cpu_model()}\n".encode()
+    with contextlib.suppress(OSError):
+        if record.read_bytes() == passed:
+            return True
+    if not passes_self_check(kernels):
+        return False
+    with contextlib.suppress(OSError), atomic_writer(record, durable=False) as file:
+        file.write(passed)
+    return True
+
+
+def _cpu_model() -> str:
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            lines = file.read(512).splitlines()  # the first CPU's; reading them all is slow on a large machine
+    except OSError:
+        return os.uname().machine
+    return " ".join(" ".join(line.split()) for line in lines if line.startswith(("model name", "CPU part")))
+
+
 def passes_self_check(kernels: str) -> bool:
     """Whether `kernels` agree with the portable ones on every tensor type, tile and KV type."""
     try:
@@ -48,6 +73,8 @@ def _noise(count: int) -> Floats:
 
 
 def _sample_tensors() -> dict[str, StoredTensor]:
+    import tempfile
+
     # With bit 6 of every byte clear, any run of these bytes is a finite number in any float type.
     data = (_noise(64 * 256 * 4) * 128 + 128).astype(np.uint8) & 0xBF
     with tempfile.NamedTemporaryFile() as file:
