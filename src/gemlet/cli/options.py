@@ -46,6 +46,16 @@ NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Propose no toke
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+def one_model(argument: str | None, option: str | None) -> str:
+    """The model named by an argument or by --model, or else the default one."""
+    if argument is not None and option is not None:
+        raise GemletError("Name the model once: as an argument or with --model.")
+
+    from gemlet.checkpoint.hub import DEFAULT_MODEL
+
+    return next(name for name in (argument, option, DEFAULT_MODEL) if name is not None)
+
+
 def load_model(
     model: str | None,
     *,
