@@ -51,7 +51,16 @@ class Matrix:
     quantised: bool
     loaded_bytes: int
     def __init__(
-        self, descriptor: int, offset: int, type: str, rows: int, columns: int, slices: int, stride: int, order: list[int], /
+        self,
+        descriptor: int,
+        offset: int,
+        type: str,
+        rows: int,
+        columns: int,
+        slices: int,
+        stride: int,
+        order: list[int],
+        /,
     ) -> None: ...
 
 class KvPlace:
@@ -92,6 +101,17 @@ class Executor:
         supplied_rows: NDArray[np.int32] | None = None,
         supplied: NDArray[np.float32] | None = None,
     ) -> None: ...
+
+class Shortlist:
+    def __init__(self, head: Matrix, cap: float, inverse_cap: float, benefit: float, /) -> None: ...
+    def read(self, executor: Executor, descriptor: int, offset: int, /) -> int: ...
+    def search(
+        self,
+        executor: Executor,
+        hidden: NDArray[np.float32],
+        wanted: Sequence[tuple[int, int, NDArray[np.int32], NDArray[np.bool_] | None]],
+        /,
+    ) -> list[tuple[NDArray[np.int32], NDArray[np.float32]]]: ...
 
 def float_row_bytes(width: int, /) -> int: ...
 def quantised_row_bytes(width: int, /) -> int: ...

@@ -1,15 +1,16 @@
 """Stored tensors as the executor wants them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from gemlet.backends.base import Floats
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
-from gemlet.checkpoint.stored import StoredTensor
+from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES, StoredTensor
 from gemlet.errors import CheckpointError
 
 
@@ -44,11 +45,26 @@ def dequantise(tensor: StoredTensor) -> Floats:
     return values
 
 
+def dequantise_rows(tensor: StoredTensor, rows: Sequence[int]) -> Floats:
+    """Some rows of a matrix of any type. No others are read."""
+    executor, block = _core.Executor("portable", 1), BLOCKS[tensor.type][0]
+    values = np.empty((len(rows), tensor.shape[1] // block, block), np.float32)
+    with reading_weights():
+        for row, out in zip(rows, values, strict=True):
+            # As a matrix of its blocks, since the executor would pad a single row to a whole strip.
+            blocks = replace(tensor, offset=tensor.offset + row * tensor.row_bytes, shape=out.shape)
+            if tensor.type in FLOAT_TYPES:
+                out[:] = blocks.floats()
+            else:
+                executor.decode(_as_matrix(blocks), out)
+    return values.reshape(len(rows), tensor.shape[1])
+
+
 class Weights:
     """One matrix per name, however many programs use it."""
 
     def __init__(self, tensors: Mapping[str, StoredTensor], executor: _core.Executor) -> None:
-        self._tensors, self._executor = tensors, executor
+        self._tensors, self.executor = tensors, executor
         self.matrices: dict[str, _core.Matrix] = {}
 
     def vector(self, name: str) -> Floats:
@@ -60,5 +76,5 @@ class Weights:
             self.matrices[name] = _as_matrix(self._tensors[name])
         if load:
             with reading_weights():
-                self._executor.load(self.matrices[name])
+                self.executor.load(self.matrices[name])
         return self.matrices[name]

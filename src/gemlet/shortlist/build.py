@@ -1,0 +1,149 @@
+"""Building a model's shortlist, once."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from gemlet.backends.base import Floats
+from gemlet.backends.native import NativeBackend
+from gemlet.backends.native.shortlist import SketchLayout, head_name
+from gemlet.checkpoint import Checkpoint, open_checkpoint
+from gemlet.checkpoint.home import atomic_writer
+from gemlet.engine import Engine
+from gemlet.errors import GemletError
+from gemlet.shortlist import store
+from gemlet.shortlist.check import measure, passes
+from gemlet.shortlist.passages import LONGEST, prompts
+from gemlet.shortlist.search import Shortlist
+from gemlet.shortlist.sketch import sketch_parts
+from gemlet.shortlist.store import Accuracy, Header
+from gemlet.text import load_tokenizer
+
+# Below these, a shortlist saves too little to be worth its build and its memory.
+_LEAST_VOCABULARY = 32_768
+_LEAST_SHARE = 0.1  # of the bytes read for a token
+
+_PROGRESS_TOTAL = 1000
+
+Advance = Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kept: bool  # whether the model now has a shortlist
+    message: str  # one sentence for the user
+    accuracy: Accuracy | None = None  # the check's figures; None if the model was declined without a build
+    built: bool = False  # by this call, rather than an earlier one
+
+
+def ensure_shortlist(
+    path: Path,
+    *,
+    threads: int | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+    force: bool = False,
+) -> Outcome:
+    """Build and check the shortlist of the model at `path`, unless that has been done.
+
+    `on_progress(done, total)` is called only during a build. `force` keeps one that fails its check or cannot pay.
+    """
+    checkpoint = open_checkpoint(path)
+    target = store.path_for(checkpoint)
+    header = store.read_sound_header(target)
+    if header and (header.kept or not force):
+        return _outcome(header, built=False)
+    if reason := _reason_to_decline(checkpoint, force):
+        return Outcome(False, f"This model gets no shortlisted head: {reason}.")
+    try:
+        with atomic_writer(target, durable=False) as file:
+            header = _build(checkpoint, file, threads, _Progress(on_progress), force)
+    except OSError as error:
+        raise GemletError(f"The shortlisted head cannot be stored in {target.parent}: {error.strerror}.") from None
+    store.remove_others(target, header.source)
+    return _outcome(header, built=True)
+
+
+def _reason_to_decline(checkpoint: Checkpoint, force: bool) -> str | None:
+    spec, head = checkpoint.spec, head_name(checkpoint.spec)
+    if not SketchLayout.suits(spec.width):
+        return f"its width of {spec.width} is not supported"
+    if force:
+        return None
+    if spec.vocab_size < _LEAST_VOCABULARY:
+        return "its vocabulary is too small to gain from one"
+    read = 0.0
+    for name, tensor in checkpoint.tensors.items():
+        if name == head or name not in ("embedding", "per_layer_embedding"):
+            used = spec.experts.chosen / spec.experts.count if spec.experts and len(tensor.shape) == 3 else 1
+            read += tensor.nbytes * used
+    return "its head is too small a part of it" if checkpoint.tensors[head].nbytes < _LEAST_SHARE * read else None
+
+
+def _outcome(header: Header, *, built: bool) -> Outcome:
+    accuracy = header.accuracy
+    if passes(accuracy):
+        verdict = "passed its check"
+    else:
+        verdict = "failed its check " + ("but was kept" if header.kept else "and is not used")
+    message = (
+        f"The shortlisted head {verdict}: the same top token at {accuracy.same_top:,} of {accuracy.positions:,} "
+        f"positions, and {accuracy.lost:.1g} of the top-64 probability lost."
+    )
+    return Outcome(header.kept, message, accuracy, built)
+
+
+class _Progress:
+    def __init__(self, report: Callable[[int, int], None] | None) -> None:
+        self._report, self._done = report, 0.0
+
+    def stage(self, weight: float) -> Advance:
+        """For a stage that is `weight` of the build: a function to call with each further share of that stage."""
+
+        def advance(share: float) -> None:
+            self._done += weight * share
+            if self._report:
+                self._report(round(self._done * _PROGRESS_TOTAL), _PROGRESS_TOTAL)
+
+        return advance
+
+
+def _build(checkpoint: Checkpoint, file: BinaryIO, threads: int | None, progress: _Progress, force: bool) -> Header:
+    progress.stage(0)(0)
+    backend, tokenizer = NativeBackend(checkpoint.spec, checkpoint.tensors, threads), load_tokenizer(checkpoint)
+    fit = _hidden_states(backend, prompts(checkpoint, tokenizer, "fit"), progress.stage(0.4))
+    other = _hidden_states(backend, prompts(checkpoint, tokenizer, "check"), progress.stage(0.1))
+
+    checksum = 0
+    for offset, part in sketch_parts(checkpoint.tensors[head_name(checkpoint.spec)], fit, progress.stage(0.35)):
+        file.seek(store.HEADER_BYTES + offset)
+        file.write(part.data)
+        checksum = (checksum + store.checksum(part, offset)) % 2**64
+    file.flush()
+
+    # What is checked is the file itself, through the code that will use it.
+    with Path(file.name).open("rb") as written:
+        shortlist = Shortlist.read(backend, written, checksum)
+    if shortlist is None:
+        raise OSError(0, "the file does not read back as it was written")
+    accuracy = measure(shortlist, backend, other, progress.stage(0.15))
+
+    kept = force or passes(accuracy)
+    source = hashlib.sha256(os.fsencode(checkpoint.path.absolute())).hexdigest()[:32]
+    header = Header(kept, accuracy, checksum if kept else 0, source)
+    store.write_header(file, header)
+    if not kept:
+        file.truncate(store.HEADER_BYTES)
+    return header
+
+
+def _hidden_states(backend: NativeBackend, texts: list[list[int]], advance: Advance) -> Floats:
+    engine, total, states = Engine(backend, context=LONGEST + 1), sum(map(len, texts)), []
+    for ids in texts:
+        states.append(engine.hidden_states(ids))
+        advance(len(ids) / total)
+    return np.concatenate(states)

@@ -1,0 +1,107 @@
+"""The file that holds a model's sketch, or the fact that it was rejected.
+
+magic, version, length and CRC-32 of the JSON | JSON | zeros up to HEADER_BYTES | the sketch, if it was kept
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+import numpy as np
+
+from gemlet.checkpoint.home import home
+from gemlet.checkpoint.identity import fingerprint
+
+if TYPE_CHECKING:
+    from gemlet.backends.base import Bytes
+    from gemlet.checkpoint import Checkpoint
+
+# Raise it when the layout changes, and also when a search keeps fewer rows than those that the check passed.
+VERSION = 1
+HEADER_BYTES = 4096
+
+_MAGIC = b"gemletSL"
+_PREFIX = struct.Struct("<8sIII")
+
+
+class Accuracy(NamedTuple):
+    """The shortlist against the whole head."""
+
+    positions: int
+    same_top: int  # positions at which greedy decoding picks the same token
+    lost: float  # the mean share of the top 64 tokens' probability that belongs to those it missed
+
+
+class Header(NamedTuple):
+    kept: bool
+    accuracy: Accuracy
+    checksum: int  # of the sketch
+    source: str  # the same for every file that has had the model's path
+
+
+def folder() -> Path:
+    return home() / "shortlists"
+
+
+def path_for(checkpoint: Checkpoint) -> Path:
+    return folder() / f"{fingerprint(checkpoint)}.shortlist"
+
+
+def write_header(file: BinaryIO, header: Header) -> None:
+    text = json.dumps(header._asdict()).encode()
+    file.seek(0)
+    file.write((_PREFIX.pack(_MAGIC, VERSION, len(text), zlib.crc32(text)) + text).ljust(HEADER_BYTES, b"\0"))
+
+
+def read_header(file: BinaryIO) -> Header | None:
+    """None if it is damaged or of another version."""
+    data = file.read(HEADER_BYTES)
+    if len(data) < HEADER_BYTES:
+        return None
+    magic, version, length, crc = _PREFIX.unpack_from(data)
+    text = data[_PREFIX.size :][:length]
+    if (magic, version, crc) != (_MAGIC, VERSION, zlib.crc32(text)):
+        return None
+    try:
+        fields = json.loads(text)
+        return Header(**fields | {"accuracy": Accuracy(*fields["accuracy"])})
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def checksum(data: Bytes, offset: int) -> int:
+    """What the bytes at `offset` of a sketch add to its checksum, modulo 2**64. Parts may come in any order.
+
+    The nth 64-bit word counts 2n + 1 times, so a change to any one word shows. This costs far less than reading them.
+    """
+    words = data[: len(data) // 8 * 8].view("<u8")
+    return int((words * (2 * (np.arange(len(words), dtype=np.uint64) + offset // 8) + 1)).sum())
+
+
+def read_sound_header(path: Path) -> Header | None:
+    """The header of a file that is whole."""
+    try:
+        with path.open("rb") as file:
+            header, total, offset = read_header(file), 0, 0
+            while header and (data := file.read(1 << 20)):
+                total += checksum(np.frombuffer(data, np.uint8), offset)
+                offset += len(data)
+    except OSError:
+        return None
+    return header if header and total % 2**64 == header.checksum else None
+
+
+def remove_others(path: Path, source: str) -> None:
+    """Delete the shortlists of files that the model has replaced, which nothing could use again."""
+    for other in set(path.parent.glob("*.shortlist")) - {path}:
+        try:
+            with other.open("rb") as file:
+                header = read_header(file)
+            if header and header.source == source:
+                other.unlink()
+        except OSError:
+            continue
