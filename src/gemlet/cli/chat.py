@@ -1,0 +1,183 @@
+"""`gemlet chat`: a conversation."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gemlet.cli import options
+from gemlet.cli import reply_options as reply
+from gemlet.cli.progress import Progress
+from gemlet.cli.replying import NO_TEMPLATE, note_if_cut, show
+from gemlet.cli.terminal import describe, notice
+from gemlet.errors import ContextError, GemletError
+
+if TYPE_CHECKING:
+    from gemlet.api import Model
+
+_COMMANDS = ("/image", "/think", "/clear", "/help", "/exit")
+_HELP = """\
+/image FILE      Show an image with your next message.
+/think [on|off]  Switch Gemma 4's reasoning on or off.
+/clear           Start a new conversation.
+/help            Show this list.
+/exit            Leave, as Ctrl-D does.
+Ctrl-C stops a reply. Alt-Enter starts a new line. To send a message that looks like a command, start it with //."""
+
+# A path such as /etc/hosts is a message.
+_COMMAND = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)
+
+
+def command(
+    model: options.ModelOption = None,
+    system: reply.System = None,
+    image: reply.Images = None,
+    image_tokens: reply.ImageTokens = None,
+    no_pan_and_scan: reply.NoPanAndScan = False,
+    think: reply.Think = None,
+    think_budget: reply.ThinkBudget = None,
+    max_tokens: reply.MaxTokens = None,
+    temperature: reply.Temperature = None,
+    top_k: reply.TopK = None,
+    top_p: reply.TopP = None,
+    min_p: reply.MinP = None,
+    repetition_penalty: reply.RepetitionPenalty = None,
+    presence_penalty: reply.PresencePenalty = None,
+    frequency_penalty: reply.FrequencyPenalty = None,
+    seed: reply.Seed = None,
+    stop: reply.Stop = None,
+    no_history: Annotated[bool, typer.Option("--no-history", help="Do not keep typed lines on disk.")] = False,
+    threads: options.ThreadsOption = None,
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = None,
+    context: options.ContextOption = None,
+    kv_type: options.KvTypeOption = "f16",
+    no_cache: options.NoCacheOption = False,
+    exact_head: options.ExactHeadOption = False,
+    draft: options.DraftOption = None,
+    no_draft: options.NoDraftOption = False,
+) -> None:
+    """Hold a conversation. /help lists its commands. With piped input, each line is a message."""
+    from gemlet.cli.chat_input import is_interactive, piped_lines, typed_lines
+
+    images = [reply.image_part(path) for path in image or ()]
+    settings = reply.chat_options(think, think_budget, image_tokens, no_pan_and_scan) | reply.given(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+        stop=[reply.argument_text(text) for text in stop] if stop else None,
+    )
+    loaded = options.load_model(
+        model,
+        threads=threads,
+        device=device,
+        dtype=dtype,
+        context=context,
+        kv_type=kv_type,
+        no_cache=no_cache,
+        exact_head=exact_head,
+        draft=draft,
+        no_draft=no_draft,
+        fallback=True,
+    )
+    conversation = Conversation(loaded, reply.argument_text(system or ""), settings, images)
+    if not loaded.is_chat:
+        notice(NO_TEMPLATE)
+    interactive, failed = is_interactive(), False
+    if interactive:
+        notice("Type a message. /help lists the commands, and Ctrl-D leaves.")
+    for line in typed_lines(_COMMANDS, keep_history=not no_history) if interactive else piped_lines():
+        try:
+            if not conversation.take(line):
+                break
+        except KeyboardInterrupt:
+            notice("Stopped.")
+        except BrokenPipeError:
+            raise
+        except (GemletError, OSError, MemoryError) as error:
+            advice = " /clear starts a new conversation." if isinstance(error, ContextError) else ""
+            notice(f"Error: {describe(error)}{advice}")
+            failed = True
+    if failed and not interactive:
+        raise typer.Exit(1)
+
+
+class Conversation:
+    def __init__(self, model: Model, system: str, settings: dict[str, Any], images: list[dict[str, Any]]) -> None:
+        self._model = model
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, Any]] = []
+        self._images = images  # for the next message
+        self._settings = self._checked(settings)
+
+    def take(self, line: str) -> bool:
+        """Acts on one line of the user's. False ends the chat."""
+        found = _COMMAND.fullmatch(line.strip())
+        if not found:
+            if line.strip():
+                self._answer(line[1:] if line.startswith("//") and _COMMAND.fullmatch(line[1:].strip()) else line)
+            return True
+        name, argument = found[1].lower(), found[2] or ""
+        match name:
+            case "/exit" | "/quit" | "/bye":
+                return False
+            case "/help" | "/?":
+                notice(_HELP)
+            case "/clear":
+                self._turns, self._images = [], []
+                notice("The conversation is cleared.")
+            case "/image":
+                self._images.append(reply.image_part(_typed_path(argument)))
+                notice("The image goes with your next message.")
+            case "/think":
+                self._think(argument.lower())
+            case _:
+                raise GemletError(f"There is no command {name}; /help lists them.")
+        return True
+
+    def _answer(self, text: str) -> None:
+        """A turn that fails leaves the conversation as it was. One that is stopped keeps what was shown."""
+        message, self._images = reply.user_message(self._images, text), []
+        progress = Progress(sys.stderr)
+        messages = [*self._opening, *self._turns, message]
+        stream = self._model.chat_stream(messages, on_progress=progress, **self._settings)
+        try:
+            result = show(stream, progress)
+        except KeyboardInterrupt:
+            if stream.reply.text:
+                self._turns += [message, {"role": "assistant", "content": stream.reply.text}]
+            raise
+        self._turns += [message, {"role": "assistant", "content": result.text}]
+        note_if_cut(result, self._model.context)
+
+    def _think(self, argument: str) -> None:
+        if argument not in ("", "on", "off"):
+            raise GemletError("Write /think, /think on or /think off.")
+        thinking = argument == "on" if argument else not self._settings.get("thinking")
+        self._settings = self._checked(self._settings | {"thinking": thinking})
+        notice(f"Thinking is {'on' if thinking else 'off'}.")
+
+    def _checked(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Settings that the model refuses would fail every turn. A stream computes nothing until it is read."""
+        self._model.chat_stream([*self._opening, {"role": "user", "content": "?"}], **settings).close()
+        return settings
+
+
+def _typed_path(text: str) -> Path:
+    """As typed, or as a terminal quotes a file that is dragged onto it."""
+    if not text:
+        raise GemletError("Name a file, as in /image photo.jpg.")
+    forms = (text, text.strip("'\""), re.sub(r"\\(.)", r"\1", text))
+    paths = [Path(os.path.expanduser(form)) for form in forms]  # noqa: PTH111 (Path's own raises for an unknown user)
+    return next((path for path in paths if path.exists()), paths[0])

@@ -1,0 +1,134 @@
+"""Text that arrives on a pipe or from a redirected file."""
+
+import codecs
+import io
+import os
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+
+from gemlet.cli.terminal import notice
+from gemlet.errors import GemletError
+
+_BLOCK = 1 << 16
+_PAUSE = 0.02  # seconds of silence, after which the writer counts as slow
+_PATIENCE = 5.0  # seconds without a first byte, after which the user is told what is being waited for
+_MOST_GATHERED = 1 << 22  # bytes; more than any context holds, and a bound for a writer that never ends
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+class Piped:
+    """Reads a descriptor in the background, so that its writer works on while the model loads."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._blocks: queue.Queue[bytes | OSError] = queue.Queue(maxsize=64)
+        self._decoder = Decoder()
+        self._gathered: list[str] = []
+        self._size = 0
+        self._ended = False
+        threading.Thread(target=self._read, args=(descriptor,), daemon=True).start()
+
+    def whole(self) -> str | None:
+        """All of the text, or None if the writer is still at work."""
+        try:
+            while not self._ended and self._size < _MOST_GATHERED:
+                self._gathered.append(self._next(_PAUSE))
+        except queue.Empty:
+            pass
+        return "".join(self._gathered) if self._ended else None
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._gathered
+        if not (self._size or self._ended):
+            try:
+                yield self._next(_PATIENCE)
+            except queue.Empty:
+                notice("Waiting for text on standard input. If none is coming, run with </dev/null.")
+        while not self._ended:
+            yield self._next(None)
+
+    def _next(self, timeout: float | None) -> str:
+        block = self._blocks.get(timeout=timeout)
+        if isinstance(block, OSError):
+            raise GemletError(f"Standard input cannot be read ({block.strerror}).")
+        self._size += len(block)
+        self._ended = not block
+        return self._decoder.decode(block)
+
+    def _read(self, descriptor: int) -> None:
+        try:
+            for block in blocks(descriptor):
+                self._blocks.put(block)
+        except OSError as error:
+            self._blocks.put(error)
+
+
+def blocks(descriptor: int) -> Iterator[bytes]:
+    """Bytes as soon as they are there, and an empty block at the end."""
+    while True:
+        try:
+            block = os.read(descriptor, _BLOCK)
+        except BlockingIOError:  # The parent process left the pipe non-blocking.
+            import select
+
+            select.select([descriptor], [], [])
+            continue
+        yield block
+        if not block:
+            return
+
+
+def lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Each line, without its end, as soon as it is complete."""
+    started: list[str] = []
+    for piece in pieces:
+        *ends, rest = piece.split("\n")
+        for end in ends:
+            yield "".join([*started, end])
+            started = []
+        started.append(rest)
+    if last := "".join(started):
+        yield last
+
+
+class Decoder:
+    """UTF-8, or what a byte order mark says. Windows line ends become newlines."""
+
+    def __init__(self) -> None:
+        self._start = b""
+        self._encoding = "utf-8"
+        self._decoder: io.IncrementalNewlineDecoder | None = None
+
+    def decode(self, block: bytes) -> str:
+        """An empty block is the end."""
+        final = not block
+        if self._decoder is None:
+            block = self._start = self._start + block
+            if not final and len(block) < 4 and block[0] in b"\x00\xfe\xff":
+                return ""
+            self._encoding = next((name for name, marks in _MARKS.items() if block.startswith(marks)), "utf-8")
+            characters = codecs.getincrementaldecoder(self._encoding.replace("utf-8", "utf-8-sig"))()
+            self._decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+        try:
+            text = self._decoder.decode(block, final)
+        except UnicodeDecodeError as error:
+            if self._encoding == "utf-8" and (b"\0" in block or self._start.startswith(b"%PDF-")):
+                raise _binary() from None
+            if error.reason in ("unexpected end of data", "truncated data"):
+                raise GemletError("Standard input ends in the middle of a character.") from None
+            raise GemletError(
+                f"Standard input is not valid {self._encoding.upper()}; "
+                "convert it first, for Chinese GBK files with `iconv -f gb18030 -t utf-8`."
+            ) from None
+        if "\0" in text:
+            raise _binary()
+        return text
+
+
+def _binary() -> GemletError:
+    return GemletError("Standard input is binary data (or UTF-16 without a byte order mark), but gemlet reads text.")

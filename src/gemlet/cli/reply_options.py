@@ -1,0 +1,76 @@
+"""The options of `run` and `chat` that shape a reply. One that is left out takes the model's own default."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gemlet.errors import GemletError
+
+
+def _number(name: str, metavar: str, text: str, least: float | None = None, most: float | None = None) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, min=least, max=most)
+
+
+System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
+MaxTokens = Annotated[int | None, _number("--max-tokens", "N", "The most tokens in a reply.", 1)]
+Temperature = Annotated[float | None, _number("--temperature", "T", "0 always takes the likeliest token.", 0)]
+TopK = Annotated[int | None, _number("--top-k", "N", "Sample among the N likeliest tokens; 0 for all.", 0)]
+TopP = Annotated[float | None, _number("--top-p", "P", "Sample among the likeliest tokens that add up to P.", 0, 1)]
+MinP = Annotated[float | None, _number("--min-p", "P", "Drop tokens under P times as likely as the best.", 0, 1)]
+RepetitionPenalty = Annotated[
+    float | None, _number("--repetition-penalty", "X", "Above 1, discourages tokens of the prompt and the reply.")
+]
+PresencePenalty = Annotated[
+    float | None, _number("--presence-penalty", "X", "Taken off the logit of each token already in the reply.")
+]
+FrequencyPenalty = Annotated[
+    float | None, _number("--frequency-penalty", "X", "The same, once for every time that it is there.")
+]
+Seed = Annotated[int | None, _number("--seed", "N", "Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option("--stop", metavar="TEXT", help="End before this text. Repeatable.")]
+Images = Annotated[list[Path] | None, typer.Option("--image", metavar="FILE", help="Show an image. Repeatable.")]
+ImageTokens = Annotated[int | None, _number("--image-tokens", "N", "Gemma 4's token budget for each image.", 1)]
+NoPanAndScan = Annotated[bool, typer.Option("--no-pan-and-scan", help="Gemma 3: do not add crops of long images.")]
+Think = Annotated[bool | None, typer.Option("--think/--no-think", help="Gemma 4: reason first, on stderr.")]
+ThinkBudget = Annotated[int | None, _number("--think-budget", "N", "Think, for at most N tokens.", 0)]
+
+
+def given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def chat_options(think: bool | None, budget: int | None, image_tokens: int | None, no_crops: bool) -> dict[str, Any]:
+    if think is False and budget is not None:
+        raise GemletError("Give either --no-think or --think-budget, not both.")
+    return given(
+        thinking=True if budget is not None else think,
+        thinking_budget=budget,
+        image_tokens=image_tokens,
+        pan_and_scan=False if no_crops else None,
+    )
+
+
+def argument_text(argument: str) -> str:
+    """Python escapes the bytes of an argument that its locale cannot decode. They are usually UTF-8."""
+    try:
+        argument.encode()
+    except UnicodeEncodeError:
+        try:
+            return os.fsencode(argument).decode()
+        except UnicodeError:
+            raise GemletError("An argument is neither UTF-8 nor text in this locale's encoding.") from None
+    return argument
+
+
+def image_part(path: Path) -> dict[str, Any]:
+    """Checked here, since a model can take long to load."""
+    if not path.exists() or path.is_dir():
+        raise GemletError(f"There is no image file at {path}.")
+    return {"type": "image", "image": path}
+
+
+def user_message(images: list[dict[str, Any]], text: object) -> dict[str, Any]:
+    """Images go before the text, as in Gemma's training."""
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}

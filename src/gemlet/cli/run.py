@@ -1,0 +1,154 @@
+"""`gemlet run`: one prompt, one reply."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gemlet.cli import options
+from gemlet.cli import reply_options as reply
+from gemlet.cli.piped import Piped
+from gemlet.cli.progress import Progress
+from gemlet.cli.replying import NO_TEMPLATE, note_if_cut, show
+from gemlet.cli.terminal import notice
+from gemlet.errors import GemletError
+
+if TYPE_CHECKING:
+    from gemlet.api import Reply
+
+
+def command(
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Follows any piped text.")] = None,
+    model: options.ModelOption = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without a chat template.")] = False,
+    system: reply.System = None,
+    image: reply.Images = None,
+    image_tokens: reply.ImageTokens = None,
+    no_pan_and_scan: reply.NoPanAndScan = False,
+    think: reply.Think = None,
+    think_budget: reply.ThinkBudget = None,
+    max_tokens: reply.MaxTokens = None,
+    temperature: reply.Temperature = None,
+    top_k: reply.TopK = None,
+    top_p: reply.TopP = None,
+    min_p: reply.MinP = None,
+    repetition_penalty: reply.RepetitionPenalty = None,
+    presence_penalty: reply.PresencePenalty = None,
+    frequency_penalty: reply.FrequencyPenalty = None,
+    seed: reply.Seed = None,
+    stop: reply.Stop = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Carry on past the model's stop tokens.")] = False,
+    logprobs: Annotated[
+        int | None, typer.Option("--logprobs", min=0, metavar="N", help="Log-probabilities, with N alternatives.")
+    ] = None,
+    as_json: options.JsonOption = False,
+    threads: options.ThreadsOption = None,
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = None,
+    context: options.ContextOption = None,
+    kv_type: options.KvTypeOption = "f16",
+    no_cache: options.NoCacheOption = False,
+    exact_head: options.ExactHeadOption = False,
+    draft: options.DraftOption = None,
+    no_draft: options.NoDraftOption = False,
+) -> None:
+    """Answer one prompt. Piped text comes first and PROMPT after it, so a document is read only once:
+
+    \b
+        gemlet run "Who pays for repairs?" < lease.txt
+    """
+    images = [reply.image_part(path) for path in image or ()]
+    chat_options = reply.chat_options(think, think_budget, image_tokens, no_pan_and_scan)
+    needs_chat = bool(system or images or chat_options.get("thinking"))
+    if raw and needs_chat:
+        raise GemletError("--raw uses no chat template, so it cannot go with --system, --image or thinking.")
+    opening = [{"role": "system", "content": reply.argument_text(system)}] if system else []
+    sampling = reply.given(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+        stop=[reply.argument_text(text) for text in stop] if stop else None,
+        ignore_eos=ignore_eos,
+        logprobs=logprobs,
+    )
+    source = _Source(reply.argument_text(prompt or ""), may_be_blank=bool(images) or (raw and prompt is not None))
+    source.text()  # Input that is already there is checked before a model is downloaded for it.
+
+    loaded = options.load_model(
+        model,
+        threads=threads,
+        device=device,
+        dtype=dtype,
+        context=context,
+        kv_type=kv_type,
+        no_cache=no_cache,
+        exact_head=exact_head,
+        draft=draft,
+        no_draft=no_draft,
+        fallback=True,
+    )
+    progress = Progress(sys.stderr)
+    if needs_chat or (loaded.is_chat and not raw):
+        messages = [*opening, reply.user_message(images, source.text())]
+        stream = loaded.chat_stream(messages, on_progress=progress, **sampling, **chat_options)
+        if not loaded.is_chat:
+            notice(NO_TEMPLATE)
+    else:
+        stream = loaded.generate_stream(source.text(), on_progress=progress, **sampling)
+    result = show(stream, progress, silently=as_json)
+    if as_json:
+        _print_json(result)
+    elif logprobs is not None:
+        _print_logprobs(result)
+    note_if_cut(result, loaded.context)
+
+
+class _Source:
+    """The prompt: what is piped in, a blank line, and the question."""
+
+    def __init__(self, question: str, *, may_be_blank: bool) -> None:
+        self._question, self._may_be_blank = question, may_be_blank
+        self._piped = None if sys.stdin is None or sys.stdin.isatty() else Piped(sys.stdin.fileno())
+
+    def text(self) -> str | Iterator[str]:
+        """A string if all of it is there, since only a known length has a time left."""
+        if self._piped is None:
+            return "".join(self._joined([]))
+        whole = self._piped.whole()
+        return self._joined(self._piped) if whole is None else "".join(self._joined([whole]))
+
+    def _joined(self, document: Iterable[str]) -> Iterator[str]:
+        end, blank = "", True
+        for piece in filter(None, document):
+            end, blank = (end + piece[-2:])[-2:], blank and piece.isspace()
+            yield piece
+        if blank and not self._question.strip() and not self._may_be_blank:
+            raise GemletError('Give a prompt, as in `gemlet run "Why is the sky blue?"`, or pipe text in.')
+        if self._question:
+            newlines = len(end) - len(end.rstrip("\n")) if end else 2
+            yield "\n" * (2 - newlines) + self._question
+
+
+def _print_json(result: Reply) -> None:
+    text = json.dumps(asdict(result), ensure_ascii=False)
+    # JSON itself escapes only the controls below U+20, and a terminal may lack the other characters too.
+    unsafe = "[\x7f-\x9f]" if sys.stdout.encoding == "utf-8" else "[^\0-\x7e]"
+    print(re.sub(unsafe, lambda found: json.dumps(found[0])[1:-1], text))
+
+
+def _print_logprobs(result: Reply) -> None:
+    for entry in result.logprobs or ():
+        others = "  ".join(f"{other.token!r} {other.logprob:.3f}" for other in entry.alternatives)
+        notice(f"{entry.logprob:8.3f}  {entry.token!r:16} {others}".rstrip())
