@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gemlet.backends.base import KvType
 from gemlet.checkpoint import Checkpoint
 from gemlet.errors import GemletError
-from gemlet.planning.footprint import MOST_TOKENS, Footprint
+from gemlet.planning.footprint import MOST_TOKENS, Footprint, store_budget
 from gemlet.planning.machine import available_memory
 from gemlet.planning.sizes import format_size
 from gemlet.planning.weights import resident_bytes, stored_sizes
@@ -17,6 +17,11 @@ MINIMAL_CONTEXT = 256
 class Fit(NamedTuple):
     spare_bytes: int  # left for keys and values once the weights and the fixed costs are in memory
     longest_context: int  # of one stream, by memory alone: it may exceed the model's own limit
+
+    @property
+    def store_bytes(self) -> int:
+        """The budget for the prefix store in memory that `longest_context` allows for."""
+        return store_budget(self.spare_bytes)
 
 
 def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: str | None = None) -> Fit:

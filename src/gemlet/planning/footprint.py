@@ -6,15 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, KvType, kind_of
+from gemlet.engine.keeper import INTERVAL, MOST_INTERVALS, REWIND
 from gemlet.model.spec import LayerSpec, ModelSpec
 from gemlet.planning.sizes import GIB, MIB
 
-STEP_ROWS = 192
+STEP_ROWS = 192  # the native back end's, which planning does not load
 MOST_TOKENS = 1 << 30
-
-# The prefix store's budget, and the resume points that one long prompt leaves in it.
-_STORE_MOST, _STORE_SHARE = GIB, 4
-_RESUME_INTERVAL, _RESUME_MOST, _RESUME_AT_END = 2048, 8, 3
 
 # Measured: the interpreter with its libraries, and the tokenizer for each entry of the vocabulary.
 _INTERPRETER, _PER_VOCABULARY_ENTRY = 40 * MIB, 330
@@ -24,6 +21,11 @@ def token_bytes(layer: LayerSpec, kv_type: KvType) -> int:
     """One position's keys and values. Heads are padded to 32 values, which in 8 bits share a float32 scale."""
     blocks = 2 * layer.kv_heads * -(-layer.head_dim // 32)
     return blocks * (64 if kv_type == "f16" else 36)
+
+
+def store_budget(spare: int) -> int:
+    """The memory that the prefix store may hold."""
+    return min(GIB, max(0, spare) // 4)
 
 
 def _pages(tokens: int) -> int:
@@ -49,6 +51,7 @@ class Footprint:
     kv_type: KvType = "f16"
     streams: int = 1  # each at the full context, sharing nothing
     step_rows: int = STEP_ROWS
+    image_workspace: int = 0
 
     @cached_property
     def bytes_per_token(self) -> list[int]:
@@ -85,7 +88,7 @@ class Footprint:
             floats += 3 * spec.altup.streams * spec.width
         if spec.experts:
             floats += spec.experts.chosen * (2 * spec.width + spec.experts.ffn)
-        return 4 * (max(self.step_rows, self.streams) * floats + (self.streams + 2) * spec.vocab_size)
+        return 4 * (self.step_rows * floats + (self.streams + 2) * spec.vocab_size) + self.image_workspace
 
     @cached_property
     def spare(self) -> int:
@@ -93,18 +96,21 @@ class Footprint:
         return self.memory - self.weights - self.workspace - self.runtime
 
     def parts(self, context: int) -> Parts:
-        per_page = [size * PAGE_TOKENS for size in self.bytes_per_token]
+        global_page, local_page = (self.streams * PAGE_TOKENS * self.bytes_per_token[kind] for kind in (GLOBAL, LOCAL))
         whole = _pages(context)
-        # A step's rows are written before the window moves, and neither need start at a page's edge.
-        held = min(whole, _pages(self._window + self.step_rows) + 1)
-        resume_points = min(context // _RESUME_INTERVAL, _RESUME_MOST) + _RESUME_AT_END
-        pinned = min(whole - held, resume_points * (_pages(self._window) + 1))
-        budget = min(_STORE_MOST, max(0, self.spare) // _STORE_SHARE)
+        # A sequence keeps room to rewind, writes a step before the window moves, and need not start at a page's edge.
+        held = min(whole, _pages(self._window + REWIND + self.step_rows) + 1)
+        # A resume point pins as much again: one at each interval, and one where a message or document ends.
+        pinned = local_page * min(whole - held, held * (min(context // INTERVAL, MOST_INTERVALS) + 1))
+        # Points hold the global pages too, which use up the store's budget but are already counted. The last point
+        # that fits the budget stays.
+        budget = store_budget(self.spare)
+        room = max(budget - whole * global_page, min(budget, held * local_page))
         return Parts(
             weights=self.weights,
-            global_pages=self.streams * whole * per_page[GLOBAL],
-            local_pages=self.streams * held * per_page[LOCAL],
-            prefix_store=min(budget, self.streams * pinned * per_page[LOCAL]),
+            global_pages=whole * global_page,
+            local_pages=held * local_page,
+            prefix_store=min(pinned, room),
             workspace=self.workspace,
             runtime=self.runtime,
         )

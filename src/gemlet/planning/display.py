@@ -1,0 +1,88 @@
+"""A plan as lines of text, for a terminal of 80 columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gemlet.planning.sizes import format_size
+
+Report = dict[str, Any]  # from `make_report`
+
+_LAYERS_IN_A_LINE = 64
+_BAR = 36
+
+
+def render(report: Report) -> str:
+    return "\n\n".join("\n".join(section(report)) for section in (_pattern, _memory, _savings, _chart, _verdict))
+
+
+def _pattern(report: Report) -> Iterator[str]:
+    total, active, layers = report["parameters"], report["active_parameters"], report["layers"]
+    yield f"{_count(total)} parameters, {_count(active) if active < total else 'all'} active for each token"
+    yield ""
+    shares = any(layer["kv_source"] != index for index, layer in enumerate(layers))
+    for start in range(0, len(layers), _LAYERS_IN_A_LINE):
+        line = list(enumerate(layers))[start : start + _LAYERS_IN_A_LINE]
+        yield f"{f'{len(layers)} layers' * (not start):12}" + "".join("▂" if x["window"] else "█" for _, x in line)
+        if shares:
+            yield " " * 12 + "".join("^" if x["kv_source"] != index else " " for index, x in line).rstrip()
+    keys = {"local": "▂ local", "global": "█ global"}
+    yield " " * 12 + "   ".join([*(keys[kind] for kind in report["kv"]), *["^ reads an earlier layer's KV"] * shares])
+
+
+def _memory(report: Report) -> Iterator[str]:
+    def row(label: str, size: int, detail: str = "") -> str:
+        return f"  {label:16}{format_size(size):>10}   {detail}".rstrip()
+
+    streams = f" in each of {report['streams']} streams" * (report["streams"] > 1)
+    yield f"Memory at {report['context']:,} tokens{streams}, with {report['kv_type']} keys and values"
+    left = f"; {format_size(report['on_disk_bytes'])} of tables stay on disk" * bool(report["on_disk_bytes"])
+    yield row("Weights", report["weight_bytes"], f"mostly {report['weight_type']}{left}")
+    if report["shortlist_bytes"]:
+        yield row("Head shortlist", report["shortlist_bytes"])
+    if report["image_encoder_bytes"]:
+        yield row("Image encoder", report["image_encoder_bytes"])
+    for name, kind in report["kv"].items():
+        heads = " or ".join(f"{count} × {size}" for count, size in kind["heads"])
+        layers = f"{kind['owners']} of {kind['layers']}" if kind["owners"] < kind["layers"] else kind["layers"]
+        window = f", window {kind['window']:,}" if kind["window"] else ""
+        yield row(f"{name.title()} KV pages", kind["page_bytes"], f"{layers} layers, heads {heads}{window}")
+    budget = format_size(report["prefix_store_budget_bytes"])
+    yield row("Prefix store", report["prefix_store_bytes"], f"up to {budget} as more prompts are read")
+    yield row("Workspace", report["workspace_bytes"])
+    yield row("Runtime", report["runtime_bytes"], "Python and the tokenizer")
+    yield row("Total", report["total_bytes"])
+
+
+def _savings(report: Report) -> Iterator[str]:
+    kv = report["kv_bytes"]
+    yield f"Keys and values in use: {format_size(kv)}"
+    for key, case in (("kv_bytes_all_global", "if every layer were global"), ("kv_bytes_unshared", "without sharing")):
+        if report[key] > kv:
+            yield f"  {format_size(report[key])} {case}: {1 - kv / report[key]:.0%} saved"
+    if report["image_tokens"]:
+        yield f"  images: {report['image_tokens']:,} of the tokens, and up to {format_size(report['image_kv_bytes'])}"
+
+
+def _chart(report: Report) -> Iterator[str]:
+    points, fixed = report["by_context"], report["total_bytes"] - report["kv_page_bytes"] - report["prefix_store_bytes"]
+    scale = _BAR / points[-1]["total_bytes"]
+    yield f"{'Context':>11}  {'█ fixed   ▒ KV and prefix store':{_BAR}}{'Total':>11}{'All-global KV':>15}"
+    for point in points:
+        bar = ("█" * round(fixed * scale)).ljust(round(point["total_bytes"] * scale), "▒")
+        chosen, over = ">" * (point["context"] == report["context"]), point["total_bytes"] > report["memory_bytes"]
+        total, all_global = format_size(point["total_bytes"]), format_size(point["kv_bytes_all_global"])
+        yield f"{chosen:1}{point['context']:10,}  {bar:{_BAR}}{total:>11}{'!' * over:1}{all_global:>14}"
+
+
+def _verdict(report: Report) -> Iterator[str]:
+    memory, longest = format_size(report["memory_bytes"]), report["longest_context"]
+    if not longest:
+        yield f"The model does not fit (!) in {memory} at any context."
+        return
+    limit = ", the model's limit" * (longest == report["model_context"])
+    verdict = "fits" if report["fits"] else "does not fit (!)"
+    yield f"This {verdict} in {memory}. The longest context is {longest:,} tokens{limit}."
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:,.2f}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
