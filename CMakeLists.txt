@@ -27,8 +27,8 @@ endif()
 set(EXACT -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 add_library(executor OBJECT
-    csrc/attend.cpp csrc/executor.cpp csrc/matrix.cpp csrc/pool.cpp csrc/products.cpp csrc/program.cpp csrc/step.cpp
-    csrc/targets.cpp)
+    csrc/attend.cpp csrc/executor.cpp csrc/matrix.cpp csrc/pool.cpp csrc/products.cpp csrc/program.cpp
+    csrc/shortlist.cpp csrc/step.cpp csrc/targets.cpp)
 target_compile_options(executor PRIVATE ${EXACT})
 target_link_libraries(${PRODUCT} PRIVATE executor Threads::Threads)
 

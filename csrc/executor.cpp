@@ -40,8 +40,8 @@ void Executor::decode(Matrix& matrix, float* out) {
     pool_.run(round_up(matrix.rows(), PAD) / PAD, [&](size_t task, int) {
         const int first = int(task * PAD);
         const size_t stride = matrix.columns() * sizeof(float);
-        kernels_.decode(strips, first,
-                        {reinterpret_cast<uint8_t*>(out) + first * stride, stride, std::min(PAD, matrix.rows() - first)});
+        uint8_t* to = reinterpret_cast<uint8_t*>(out) + first * stride;
+        kernels_.decode(strips, first, {to, stride, std::min(PAD, matrix.rows() - first)});
     });
 }
 
@@ -54,7 +54,9 @@ void Executor::run(const Program& program, const Step& step, float* result) {
     for (size_t bytes : program.slot_bytes) total += round_up(bytes * step.rows(), 64);
     uint8_t* next = arena_.reserve(total);
     slots_.clear();
-    for (size_t bytes : program.slot_bytes) slots_.push_back(std::exchange(next, next + round_up(bytes * step.rows(), 64)));
+    for (size_t bytes : program.slot_bytes) {
+        slots_.push_back(std::exchange(next, next + round_up(bytes * step.rows(), 64)));
+    }
 
     for (const Stage& stage : program.stages) {
         const Op& first = stage[0];

@@ -19,6 +19,12 @@ class Executor {
     // `out` is [rows][columns].
     void decode(Matrix& matrix, float* out);
 
+    // For work that is no program: calls `work(kernels, pool)` while nothing else uses them.
+    template <class Work> auto lend(Work work) {
+        std::lock_guard lock(mutex_);
+        return work(kernels_, pool_);
+    }
+
   private:
     // out = first * in, or with `gated` out = activation(first * in) * (second * in).
     struct Product {

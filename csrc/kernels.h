@@ -65,6 +65,12 @@ struct Kernels {
     void (*store_kv)(KvType type, uint8_t* head, int slot, const float* key, const float* value, int dim);
     void (*attend_page)(const PageCall& call);
     void (*merge)(float* total, const float* partial, int dim);
+
+    // Scores the SKETCH_ROWS rows of a tile. Returns a bit for each that reaches `floor`.
+    uint64_t (*scan)(const uint8_t* tile, int columns, const SketchQuery& query, float floor, float* scores);
+
+    // The dot product of a record's levels with `query`, each quarter of which is padded with zeros to 64 bytes.
+    int (*refine)(const uint8_t* levels, int columns, const int8_t* query);
 };
 
 }  // namespace gemlet

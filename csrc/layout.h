@@ -71,4 +71,29 @@ static constexpr size_t kv_head_bytes(KvType type, size_t dim) {
 // Attention over some keys, not yet normalised: [padded dim] weighted values, the greatest score, the sum of weights.
 static constexpr size_t partial_floats(size_t dim) { return round_up(dim, PAD) + 16; }
 
+// A sketch is a coarse copy of the head in another basis, written by backends/native/shortlist.py. A row has a bias,
+// SKETCH_LEAD columns of 8 bits, and `columns` more of a sign bit and a 2-bit level, in multiples of the row's step.
+constexpr int SKETCH_LEAD = 32, SKETCH_ROWS = 64;
+
+// A tile, the part of 64 rows that every search reads, is a 64-byte plane for each 8 columns and then this. In a plane,
+// bit i of byte 4n + b is the sign of row 16b + n in the ith column: widening bytes then leaves the rows in order.
+struct SketchFactors {
+    int8_t lead[SKETCH_LEAD / 4][SKETCH_ROWS][4];
+    float bias[SKETCH_ROWS];
+    uint16_t lead_scale[SKETCH_ROWS], step[SKETCH_ROWS];  // float16
+};
+
+static constexpr size_t sketch_tile_bytes(size_t columns) { return columns / 8 * SKETCH_ROWS + sizeof(SketchFactors); }
+
+// A record is one row's step as a float, then its levels: bits 2q and 2q + 1 of the bytes are the qth quarter of them.
+static constexpr size_t sketch_record_bytes(size_t columns) { return sizeof(float) + columns / 4; }
+
+// A row scores `bias + lead_scale * (lead . query.lead) + step * (unit * sum + offset)`, where `sum` adds the entries
+// that its signs pick from `tables`.
+struct SketchQuery {
+    Quantised lead;
+    const int8_t* tables;  // [columns / 4][16], from 0 to 31
+    float unit, offset;
+};
+
 }  // namespace gemlet

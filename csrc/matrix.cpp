@@ -57,6 +57,15 @@ template <int ROWS> void pack(Type type, uint8_t* strip, const uint8_t* raw, siz
 
 }  // namespace
 
+void read_exactly(int descriptor, uint8_t* to, size_t bytes, uint64_t offset) {
+    while (bytes) {
+        const ssize_t got = pread(descriptor, to, bytes, off_t(offset));
+        if (got < 0 && errno == EINTR) continue;
+        if (got <= 0) throw ReadError(got ? std::strerror(errno) : "the file has become shorter");
+        to += got, bytes -= got, offset += got;
+    }
+}
+
 Matrix::Matrix(Source source) : source_(std::move(source)), type_(type_named(source_.type)) {
     const Format& format = format_of(type_);
     require(rows() > 0 && rows() <= MAX_WIDTH && columns() > 0 && columns() <= MAX_WIDTH, "matrix size out of range");
@@ -75,12 +84,7 @@ size_t Matrix::loaded_bytes() const {
 }
 
 void Matrix::read(uint8_t* to, size_t bytes, uint64_t offset) const {
-    while (bytes) {
-        const ssize_t got = pread(source_.descriptor, to, bytes, off_t(source_.offset + offset));
-        if (got < 0 && errno == EINTR) continue;
-        if (got <= 0) throw ReadError(got ? std::strerror(errno) : "the file has become shorter");
-        to += got, bytes -= got, offset += got;
-    }
+    read_exactly(source_.descriptor, to, bytes, source_.offset + offset);
 }
 
 void Matrix::read_strip(uint8_t* to, int slice, int first_row) const {
@@ -115,7 +119,8 @@ Strips Matrix::load(Pool& pool, int slice) {
 
 void Matrix::read_row(const Kernels& kernels, int row, int first, int count, float* out, Buffer& scratch) const {
     const Format& format = format_of(type_);
-    const size_t skipped = first / format.values, blocks = round_up(first + count, format.values) / format.values - skipped;
+    const size_t skipped = first / format.values;
+    const size_t blocks = round_up(first + count, format.values) / format.values - skipped;
     const size_t bytes = blocks * format.bytes, columns = blocks * format.values;
     const size_t floats_at = round_up(bytes, 64), strip_at = floats_at + float_row_bytes(columns);
     uint8_t* raw = scratch.reserve(strip_at + STRIP * bytes);

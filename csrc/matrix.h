@@ -20,6 +20,9 @@ inline void require(bool condition, const char* what) {
     if (!condition) throw std::invalid_argument(what);
 }
 
+// Throws `ReadError` if the bytes cannot all be had.
+void read_exactly(int descriptor, uint8_t* to, size_t bytes, uint64_t offset);
+
 constexpr int MAX_WIDTH = 1 << 24;
 
 // `slices` matrices (experts) of one shape in a file that the caller keeps open.

@@ -6,11 +6,13 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
 #include "executor.h"
+#include "shortlist.h"
 #include "targets.h"
 
 namespace nb = nanobind;
@@ -23,7 +25,9 @@ template <class T> using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 template <class T> using Optional = std::optional<Array<const T>>;
 using Tables = std::vector<std::array<std::pair<int, std::vector<Buffer*>>, KINDS>>;
 
-template <class T> Span<T> span(const Optional<T>& array) { return array ? Span<T>{array->data(), array->size()} : Span<T>{}; }
+template <class T> Span<T> span(const Optional<T>& array) {
+    return array ? Span<T>{array->data(), array->size()} : Span<T>{};
+}
 
 const Kernels& kernels_named(const std::string& name) {
     for (const Kernels* kernels : supported_kernels()) {
@@ -46,6 +50,42 @@ void run(Executor& executor, const Program& program, Array<float> result, std::v
     require(result.size() == size_t(step.counts.back()) * program.result_width, "result does not fit");
     nb::gil_scoped_release released;
     executor.run(program, step, result.data());
+}
+
+// For each search: the sizes of its two lists, the rows to add, and the allowed rows.
+using Wanted = std::tuple<int, int, Array<const int32_t>, Optional<bool>>;
+
+template <class T> nb::object to_numpy(std::vector<T>& values) {
+    values.reserve(1);  // an empty array needs an address too
+    return nb::ndarray<nb::numpy, T>(values.data(), {values.size()}).cast(nb::rv_policy::copy);
+}
+
+nb::list search(Shortlist& shortlist, Executor& executor, Array<const float> hidden,
+                const std::vector<Wanted>& wanted) {
+    require(hidden.size() == wanted.size() * shortlist.width(), "hidden states do not fit");
+    std::vector<Search> searches;
+    for (const auto& [scanned, refined, also, allowed] : wanted) {
+        require(!allowed || allowed->size() == size_t(shortlist.rows()), "mask does not fit");
+        searches.push_back({scanned, refined, {also.data(), also.data() + also.size()}, span(allowed).data, {}, {}});
+    }
+    {
+        nb::gil_scoped_release released;
+        executor.lend([&](auto& kernels, Pool& pool) { shortlist.search(kernels, pool, hidden.data(), searches); });
+    }
+    nb::list results;
+    for (Search& found : searches) results.append(nb::make_tuple(to_numpy(found.ids), to_numpy(found.logits)));
+    return results;
+}
+
+void bind_shortlist(nb::module_& module) {
+    nb::class_<Shortlist>(module, "Shortlist")
+        .def(nb::init<std::shared_ptr<Matrix>, float, float, float>())
+        .def("read",
+             [](Shortlist& shortlist, Executor& executor, int descriptor, uint64_t offset) {
+                 nb::gil_scoped_release released;
+                 return executor.lend([&](auto&, Pool& pool) { return shortlist.read(pool, descriptor, offset); });
+             })
+        .def("search", &search);
 }
 
 void bind_ops(nb::module_& module) {
@@ -84,6 +124,7 @@ NB_MODULE(_core, module) {
     nb::set_leak_warnings(false);
     nb::exception<ReadError>(module, "ReadError", PyExc_OSError);
     bind_ops(module);
+    bind_shortlist(module);
 
     module.def("float_row_bytes", [](size_t width) { return float_row_bytes(width); });
     module.def("quantised_row_bytes", [](size_t width) { return quantised_row_bytes(width); });

@@ -21,10 +21,11 @@ namespace {
 #include "matmul.h"
 #include "rows.h"
 #include "attention.h"
+#include "sketch.h"
 
 }  // namespace
 
 extern const Kernels KERNELS;
-const Kernels KERNELS = {NAME_OF(TARGET), multiply, decode, row, store_kv, attend_page, merge};
+const Kernels KERNELS = {NAME_OF(TARGET), multiply, decode, row, store_kv, attend_page, merge, scan, refine};
 
 }  // namespace gemlet::TARGET

@@ -1,0 +1,40 @@
+"""Run Google's Gemma models fast on your own hardware.
+
+The names below are the public interface. Every module inside the package is private and may change.
+"""
+
+from typing import TYPE_CHECKING
+
+from gemlet.errors import CheckpointError, ContextError, GemletError, HubError, NumericalError
+
+if TYPE_CHECKING:
+    from gemlet.api import Chunk, Logprob, Model, Reply, Stream, Timings, Usage, load
+
+__all__ = [
+    "CheckpointError",
+    "Chunk",
+    "ContextError",
+    "GemletError",
+    "HubError",
+    "Logprob",
+    "Model",
+    "NumericalError",
+    "Reply",
+    "Stream",
+    "Timings",
+    "Usage",
+    "load",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that `gemlet --help` does not wait for numpy."""
+    if name not in __all__:
+        raise AttributeError(f"module 'gemlet' has no attribute {name!r}")
+    from gemlet import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -19,6 +19,5 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def rig(kernels, tmp_path, monkeypatch):
     if EMULATED:
-        for name in ("Executor", "KvPlace", "Matrix", "Op", "Program", "supported_kernels"):
-            monkeypatch.setattr(_core, name, getattr(remote, name))
+        remote.stand_in(monkeypatch.setattr)
     return Rig(kernels, tmp_path)

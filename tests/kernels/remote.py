@@ -1,6 +1,7 @@
 """Stand-ins for the extension's classes that send the work to driver.cpp, so the same tests judge another CPU.
 
 GEMLET_TEST_DRIVER is the command that starts the driver. Each message is a 64-bit length and that many bytes.
+As a script, this prints the kernel set that gemlet chooses on that CPU.
 """
 
 import atexit
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gemlet.backends.native import _core
+from gemlet.backends.native.targets import choose_kernels
 from tests.kernels.oracles import QUANTISED
 
 
@@ -124,3 +126,13 @@ class Executor:
         _send([number for first, pages in runs for number in (first, len(pages))], *pages)
         for array in (result, *pages):
             _receive(array)
+
+
+def stand_in(replace=setattr) -> None:
+    for thing in (Executor, KvPlace, Matrix, Op, Program, supported_kernels):
+        replace(_core, thing.__name__, thing)
+
+
+if __name__ == "__main__":
+    stand_in()
+    print(choose_kernels())

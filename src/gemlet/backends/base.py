@@ -53,6 +53,10 @@ class Batch:
     supplied: Floats | None = None  # [any, width]
 
 
+# A block that `Backend.attach` has prepared. It takes a step and the block's inputs, and returns all rows.
+Attached = Callable[[Batch, Sequence[Floats]], Floats]
+
+
 class BlockRunner(Protocol):
     def run(self, block: Block, *inputs: Floats) -> Floats:
         """Apply `block` to arrays of `[rows, width]`. In its attention, every row sees every row."""
@@ -83,3 +87,9 @@ class Backend(Protocol):
 
     def block_runner(self, tensors: Mapping[str, StoredTensor]) -> BlockRunner:
         """Run other definitions on the same device. Each weight is read when a block first uses it, and kept."""
+
+    def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
+        """Prepare a block with weights of its own and inputs of `widths`, as part of a draft model.
+
+        It may also `embed` with this model's table and `attend` over this model's layers, counted from the end (-1).
+        """

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,8 +17,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
     """The folders, of cgroup version 1 or 2, whose limits bind this process."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
+    for controllers, group in re.findall(r"^\d+:([^:\n]*):(.*)", _text(root / "proc/self/cgroup"), re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             own = Path(group.lstrip("/"))
@@ -33,6 +33,6 @@ def _quotas(root: Path) -> Iterator[float]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemlet.checkpoint.files import MAX_JSON_BYTES, names_in, open_file, parse_json, quoted, read_json
 from gemlet.checkpoint.naming import SAFETENSORS_INDEX, SINGLE_SAFETENSORS, safetensors_files
-from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES, StoredTensor
+from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES, OpenFile, StoredTensor
 from gemlet.errors import CheckpointError
 
 
@@ -16,6 +16,7 @@ class Safetensors:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # a scalar has the shape (1,)
     # Name -> type of those that are not floats. They are a fault only if the model needs them.
     other_types: dict[str, str] = field(default_factory=dict)
+    other_places: dict[str, tuple[OpenFile, int, int]] = field(default_factory=dict)  # their bytes [begin, end)
 
 
 def read_safetensors(folder: Path) -> Safetensors:
@@ -70,6 +71,7 @@ def _add_file(found: Safetensors, path: Path) -> None:
             found.tensors[name] = StoredTensor(file, begin, entry["dtype"], tuple(entry["shape"]) or (1,))
         else:
             found.other_types[name] = entry["dtype"]
+            found.other_places[name] = file, begin, end
     if needed > file.size:
         raise CheckpointError(f"{path} is truncated: it has {file.size:,} bytes of {needed:,}.")
 

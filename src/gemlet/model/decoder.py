@@ -1,6 +1,7 @@
 """The decoder of every generation."""
 
 import math
+from collections.abc import Mapping
 from typing import Generic
 
 from gemlet.model.altup import AltUp
@@ -18,14 +19,13 @@ def head(ops: Ops[T], spec: ModelSpec, hidden: T) -> T:
 
 def decode(ops: Ops[T], spec: ModelSpec) -> T:
     """Write the step's keys and values, and return the final hidden states of its wanted rows."""
-    return _Decoder(ops, spec).run()
+    embedded = ops.embed(spec.embed_scale)
+    return Decoder(ops, spec, embedded, {rope: ops.turns(rope) for rope in spec.ropes}).run()
 
 
-class _Decoder(Generic[T]):
-    def __init__(self, ops: Ops[T], spec: ModelSpec) -> None:
-        self.ops, self.spec = ops, spec
-        self.embedded = ops.embed(spec.embed_scale)
-        self.turns = {rope: ops.turns(rope) for rope in dict.fromkeys(layer.rope for layer in spec.layers)}
+class Decoder(Generic[T]):
+    def __init__(self, ops: Ops[T], spec: ModelSpec, embedded: T, turns: Mapping[tuple[float, ...], T]) -> None:
+        self.ops, self.spec, self.embedded, self.turns = ops, spec, embedded, turns
 
     def run(self) -> T:
         layers = range(len(self.spec.layers))

@@ -63,6 +63,10 @@ class ModelSpec:
         return next((layer.window for layer in self.layers if layer.window), None)
 
     @property
+    def ropes(self) -> list[tuple[float, ...]]:
+        return list(dict.fromkeys(layer.rope for layer in self.layers))
+
+    @property
     def kv_owners(self) -> list[int]:
         """The layers that write keys and values."""
         return [index for index, layer in enumerate(self.layers) if layer.kv_source == index]

@@ -54,7 +54,9 @@ def fit_basis(head: StoredTensor, hidden: Floats) -> Basis:
     mean_row, row_covariance = _row_moments(head)
     root = np.linalg.cholesky(_hidden_covariance(hidden))
     variances, directions = np.linalg.eigh(root.T @ row_covariance @ root)  # of logits, along each direction; rising
-    variances = np.maximum(variances, 1e-4 * variances[:-LEAD].mean() + 1e-30)
+    if not variances[-1] > 1e-12:
+        raise NumericalError("The model's logits do not depend on its input, so its weights are probably damaged.")
+    variances = np.maximum(variances, 1e-8 * variances[-1])
     basis = (root @ directions / variances**0.25)[:, ::-1]
 
     # A rotation gives the columns of each group one size and a bell shape, so that one scale a row is enough.

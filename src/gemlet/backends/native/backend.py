@@ -1,10 +1,10 @@
 """A model on the native executor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gemlet.backends.base import Batch, Bytes, Floats, KvType, kind_of
+from gemlet.backends.base import Attached, Batch, Block, Bytes, Floats, KvType, kind_of
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
 from gemlet.backends.native.blocks import NativeBlockRunner
@@ -35,6 +35,7 @@ class NativeBackend:
         try:
             recorder = Recorder(self.weights, self._place_kv)
             self._decoder = recorder.program(decode(recorder, spec), levels=len(spec.layers) + 1)
+            self._places = recorder.places
             recorder = Recorder(self.weights)
             self._head = recorder.program(head(recorder, spec, recorder.input(spec.width)))
         except ValueError as error:
@@ -79,6 +80,21 @@ class NativeBackend:
 
     def block_runner(self, tensors: Mapping[str, StoredTensor]) -> NativeBlockRunner:
         return NativeBlockRunner(tensors, self._executor)
+
+    def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
+        weights, layers = Weights(tensors, self._executor), self.spec.layers
+        weights.matrices["embedding"] = self.weights.matrix("embedding")
+        recorder = Recorder(weights)
+        recorder.places = {index - len(layers): self._places[layer.kv_source] for index, layer in enumerate(layers)}
+        program = recorder.program(block(recorder, *map(recorder.input, widths)))
+
+        def run(batch: Batch, inputs: Sequence[Floats]) -> Floats:
+            result = np.empty((len(batch.tokens), program.result_width), np.float32)
+            step = (batch.tokens, batch.positions, batch.owners, batch.key_ranges, batch.tables)
+            self._executor.run(program, result, [len(result)], inputs, *step)
+            return result
+
+        return run
 
     def _place_kv(self, layer: int, heads: int, dim: int) -> _core.KvPlace:
         kind = kind_of(self.spec.layers[layer])

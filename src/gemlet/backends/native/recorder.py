@@ -38,7 +38,7 @@ class Recorder:
         self._weights, self._place_kv = weights, place_kv
         self._nodes: list[Node] = []
         self._quantised: dict[Node, Node] = {}
-        self._places: dict[int, _core.KvPlace] = {}
+        self.places: dict[int, _core.KvPlace] = {}
 
     def program(self, result: Traced, levels: int = 1, *, fuse: bool = True) -> _core.Program:
         return build_program(self._nodes, result.node, levels, fuse=fuse)
@@ -114,11 +114,11 @@ class Recorder:
 
     def kv_write(self, k: Traced, v: Traced, layer: int, head_dim: int) -> None:
         assert self._place_kv
-        self._places[layer] = self._place_kv(layer, k.width // head_dim, head_dim)
-        self._record(Code.KvWrite, k.width, k, v, kv=self._places[layer])
+        self.places[layer] = self._place_kv(layer, k.width // head_dim, head_dim)
+        self._record(Code.KvWrite, k.width, k, v, kv=self.places[layer])
 
     def attend(self, q: Traced, layer: int, scale: float, cap: float = 0.0) -> Traced:
-        return self._record(Code.Attend, q.width, q, kv=self._places[layer], a=scale, b=cap)
+        return self._record(Code.Attend, q.width, q, kv=self.places[layer], a=scale, b=cap)
 
     def route(self, scores: Traced, chosen: int, gain: str) -> Traced:
         return self._record(Code.Route, 2 * chosen, scores, constants=self._weights.vector(gain))

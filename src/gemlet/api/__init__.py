@@ -1,0 +1,8 @@
+"""`load` and the `Model` that it returns. Import their names from `gemlet`; the modules here are private."""
+
+from gemlet.api.loading import load
+from gemlet.api.model import Model
+from gemlet.api.reply import Chunk, Logprob, Reply, Timings, Usage
+from gemlet.api.stream import Stream
+
+__all__ = ["Chunk", "Logprob", "Model", "Reply", "Stream", "Timings", "Usage", "load"]

@@ -1,0 +1,134 @@
+"""Putting a model together: its files, a back end, the prefix store and the means of drafting."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+from gemlet.api.model import Model
+from gemlet.api.options import whole_number
+from gemlet.backends.base import Backend, KvType
+from gemlet.backends.choose import choose_device, open_backend
+from gemlet.checkpoint import Checkpoint, hub, open_checkpoint
+from gemlet.checkpoint.identity import fingerprint
+from gemlet.engine import Engine
+from gemlet.engine.disk import DiskStore
+from gemlet.engine.drafts import Proposer, SmallerModel
+from gemlet.engine.store import PrefixStore
+from gemlet.errors import GemletError
+from gemlet.planning import check_fits
+from gemlet.planning.sizes import GIB, parse_size
+from gemlet.shortlist import load_shortlist
+from gemlet.text import Tokenizer, load_tokenizer
+
+T = TypeVar("T")
+Name = str | os.PathLike[str]
+
+MOST_THREADS = 1024
+DISK_BUDGET = 10 * GIB
+
+
+def load(
+    model: Name = hub.DEFAULT_MODEL,
+    threads: int | None = None,
+    device: str = "auto",
+    adapter: None = None,
+    *,
+    context: int | None = None,
+    kv_type: KvType = "f16",
+    dtype: Literal["bfloat16", "float32"] | None = None,
+    cache: bool | Literal["memory"] = True,
+    exact_head: bool = False,
+    draft: bool | Name = True,
+    progress: bool = True,
+) -> Model:
+    """Load an alias, a hub repository with an optional `:QUANT`, a folder or a GGUF file. See docs/python.md."""
+    if adapter is not None:
+        raise GemletError("gemlet does not load adapters; merge the adapter into its model first.")
+    threads, context = whole_number("threads", threads, 1, MOST_THREADS), whole_number("context", context, 1)
+    cache, chosen = _cache_mode(cache), choose_device(device)
+    checkpoint = open_checkpoint(hub.resolve(model, progress=progress))
+    if context and context > checkpoint.spec.context:
+        raise GemletError(f"A context of {context} is more than the {checkpoint.spec.context} that this model has.")
+    fit = check_fits(checkpoint, kv_type=kv_type, device=chosen, dtype=dtype)
+    if context and context > fit.longest_context:
+        raise GemletError(
+            f"A context of {context} does not fit in memory; the longest that does is {fit.longest_context}."
+        )
+
+    def backend_for(checkpoint: Checkpoint) -> Backend:
+        tensors = checkpoint.tensors
+        return open_backend(checkpoint.spec, tensors, device=device, threads=threads, kv_type=kv_type, dtype=dtype)
+
+    # Reading the weights leaves the interpreter free.
+    tokenizer = _meanwhile(lambda: load_tokenizer(checkpoint))
+    engine = Engine(backend_for(checkpoint), context)
+    if context:
+        engine.context_name = "the context that was set"
+    elif fit.longest_context < engine.context:
+        engine.context, engine.context_name = fit.longest_context, "the longest context that fits in memory"
+    if cache:
+        engine.store = _prefix_store(engine, checkpoint, fit.spare_bytes, on_disk=cache is True)
+    if not exact_head:
+        engine.shortlist = load_shortlist(checkpoint, engine.backend)
+    engine.drafting = bool(draft)
+    if draft and draft is not True:
+        engine.draft_model = _draft_model(hub.resolve(draft, progress=progress), engine, tokenizer(), backend_for)
+    return Model(checkpoint, engine, tokenizer(), progress)
+
+
+def _meanwhile(work: Callable[[], T]) -> Callable[[], T]:
+    """Start `work` on another thread. The function returned waits for its result."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    def wait() -> T:
+        thread.join()
+        if errors:
+            raise errors[0]
+        return results[0]
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    return wait
+
+
+def _cache_mode(asked: object) -> bool | Literal["memory"]:
+    """The stricter of what the caller and the environment allow."""
+    modes: dict[str, bool | Literal["memory"]] = {"off": False, "memory": "memory", "on": True}
+    if (allowed := os.environ.get("GEMLET_CACHE") or "on") not in modes:
+        raise GemletError(f"GEMLET_CACHE must be on, memory or off, not {allowed!r:.40}.")
+    order = list(modes.values())
+    if asked not in order:
+        raise GemletError(f'cache must be True, "memory" or False, not {asked!r:.40}.')
+    return order[min(order.index(modes[allowed]), order.index(asked))]  # type: ignore[arg-type]
+
+
+def _prefix_store(engine: Engine, checkpoint: Checkpoint, spare_bytes: int, *, on_disk: bool) -> PrefixStore:
+    def budget(name: str, default: int) -> int:
+        return parse_size(text, name) if (text := os.environ.get(name)) else default
+
+    disk = None
+    if on_disk:
+        size = budget("GEMLET_CACHE_DISK", DISK_BUDGET)
+        disk = DiskStore(engine.pages, fingerprint(checkpoint), checkpoint.path.name, size)
+    return PrefixStore(budget("GEMLET_CACHE_MEMORY", min(GIB, spare_bytes // 4)), disk)
+
+
+def _draft_model(
+    path: os.PathLike[str], engine: Engine, tokenizer: Tokenizer | None, backend_for: Callable[[Checkpoint], Backend]
+) -> Proposer:
+    checkpoint = open_checkpoint(path)
+    own = load_tokenizer(checkpoint)
+    sample = "Drafts need the same words: 草稿模型需要相同的词表。 for (i = 0; i < 10; ++i)"
+    if own and tokenizer and own.encode(sample) != tokenizer.encode(sample):
+        raise GemletError(f"{checkpoint.path.name} cannot draft for this model, since their vocabularies differ.")
+    check_fits(checkpoint, kv_type="f16", device="cpu")
+    backend = backend_for(checkpoint)
+    return SmallerModel(backend, load_shortlist(checkpoint, backend), engine.backend.spec.vocab_size)

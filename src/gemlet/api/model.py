@@ -1,0 +1,144 @@
+"""The model that Python users hold."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemlet.api.options import ChatOptions, Options, check_names, sampling_from, stop_strings, whole_number
+from gemlet.api.prompts import Arriving, Conversation, find_opening, token_ids
+from gemlet.api.reply import Reply
+from gemlet.api.stream import Stream, Transcript
+from gemlet.checkpoint import Checkpoint
+from gemlet.engine import Engine, Prompt, Request, Thought, View
+from gemlet.errors import CheckpointError
+from gemlet.images import Vision
+from gemlet.text import ChatFormat, GrowingPrompt, Tokenizer, image_parts, thought_markers
+from gemlet.text.messages import Message
+
+RawPrompt = str | Sequence[int] | NDArray[np.integer] | Iterator[str]
+
+
+class Model:
+    """Made by `gemlet.load`. Several threads may use one at once, and their requests are then batched."""
+
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool) -> None:
+        self._checkpoint, self._engine, self._tokenizer = checkpoint, engine, tokenizer
+        self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
+
+    def __repr__(self) -> str:
+        return f"<gemlet.Model {self._checkpoint.path.name}: {self.description}>"
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        return self._engine.context
+
+    @property
+    def vocab_size(self) -> int:
+        return self._checkpoint.spec.vocab_size
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether the model has a chat template of its own. One without is a base model, which continues text."""
+        return bool(self._tokenizer and self._tokenizer.template)
+
+    @property
+    def description(self) -> str:
+        """Where it computes, for people."""
+        return self._engine.backend.description + ", shortlisted head" * bool(self._engine.shortlist)
+
+    def tokenize(self, text: str) -> list[int]:
+        """Without BOS. Text never gives control tokens, even if it spells their names."""
+        return self._vocabulary.encode(text)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._vocabulary.decode(self._ids(token_ids))
+
+    def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
+        """`[tokens, vocabulary]`: after each token, the logits of the next. The ids are used as they are."""
+        return self._logits(self._ids(token_ids))
+
+    def generate(self, prompt: RawPrompt, **options: Unpack[Options]) -> Reply:
+        """Continue text (which gets one BOS), token ids (used as they are), or text that an iterator is yielding."""
+        return _complete(self.generate_stream(prompt, **options))
+
+    def chat(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Reply:
+        """The assistant's next turn after OpenAI-shaped `messages`."""
+        return _complete(self.chat_stream(messages, **options))
+
+    def generate_stream(self, prompt: RawPrompt, **options: Unpack[Options]) -> Stream:
+        check_names(options, Options.__optional_keys__)
+        if isinstance(prompt, Iterator):
+            growing = GrowingPrompt(self._vocabulary.encode_prompt, self._vocabulary)
+            return self._start(Arriving(prompt, growing, lambda ids, complete: Prompt(ids, (), complete)), [], options)
+        ids = self._vocabulary.encode_prompt(prompt) if isinstance(prompt, str) else self._ids(prompt)
+        return self._start(Prompt(ids), ids, options)
+
+    def chat_stream(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Stream:
+        check_names(options, ChatOptions.__optional_keys__)
+        budget = whole_number("thinking_budget", options.get("thinking_budget"), 0)
+        if (thinking := options.get("thinking")) is None:
+            thinking = bool(budget)
+        conversation = Conversation(self._vocabulary, self._chat_format, bool(thinking))
+        opening = find_opening(messages)
+        known = opening.fill("") if opening else messages
+        for part in image_parts(known):
+            size, crops = options.get("image_tokens"), options.get("pan_and_scan")
+            conversation.add_image(self._vision.expand(part, image_tokens=size, pan_and_scan=crops))
+        ids = conversation.render(known)
+        markers = thought_markers(self._vocabulary)
+        thought = Thought(*markers, budget) if markers and budget is not None else None
+        if not opening:
+            return self._start(conversation.prompt(ids, messages), ids, options, thought)
+        growing = GrowingPrompt(lambda text: conversation.render(opening.fill(text)), self._vocabulary)
+        arriving = Arriving(opening.pieces, growing, lambda ids, done: conversation.prompt(ids, known if done else ()))
+        return self._start(arriving, ids, options, thought)
+
+    def _start(
+        self, prompt: Prompt | Arriving, ending: list[int], options: Any, thought: Thought | None = None
+    ) -> Stream:
+        """`ending` ends as the prompt will, which says whether the reply begins inside a thought."""
+        sampling, stop = sampling_from(options, self._checkpoint), stop_strings(options.get("stop"))
+        transcript = Transcript(
+            self._vocabulary if stop else self._tokenizer, ending, stop, sampling.logprobs is not None
+        )
+        stop_ids = self._tokenizer.stop_ids if self._tokenizer else frozenset(self._checkpoint.eos_ids)
+        request = Request(
+            sampling=sampling,
+            max_tokens=whole_number("max_tokens", options.get("max_tokens"), 0),
+            stop_ids=frozenset() if options.get("ignore_eos") else stop_ids,
+            thought=thought,
+            on_token=transcript.take,
+            on_progress=options.get("on_progress"),
+        )
+        job = self._engine.submit(request, prompt if isinstance(prompt, Prompt) else None)
+        stream = Stream(self._engine, job, transcript)
+        if isinstance(prompt, Arriving):
+            prompt.start(self._engine, job)
+        return stream
+
+    def _logits(self, items: Sequence[int | View]) -> NDArray[np.float32]:
+        return self._engine.logits(items)
+
+    def _ids(self, ids: object) -> list[int]:
+        return token_ids(ids, self.vocab_size)
+
+    @property
+    def _vocabulary(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise CheckpointError(f"{self._checkpoint.path} has no tokenizer, so the model takes only token ids.")
+        return self._tokenizer
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self._vocabulary, self._checkpoint.spec.family)
+
+
+def _complete(stream: Stream) -> Reply:
+    with stream:
+        for _ in stream:
+            pass
+    return stream.reply

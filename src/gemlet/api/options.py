@@ -1,0 +1,83 @@
+"""The options of a request, checked and completed with the model's defaults."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, TypedDict
+
+from gemlet.checkpoint import Checkpoint
+from gemlet.engine import Sampling
+from gemlet.errors import GemletError
+from gemlet.text.tokenizer import check_text
+
+MOST_LOGPROBS = 1024
+MOST_STOPS = 256
+
+# What the Gemma team recommends. Other layouts get the same, unless their files say otherwise.
+_DEFAULTS = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
+
+# Name -> (whole numbers only, least, most).
+_RANGES: dict[str, tuple[bool, float, float]] = {
+    "temperature": (False, 0, 100),
+    "top_k": (True, 0, math.inf),
+    "top_p": (False, 1e-9, 1),
+    "min_p": (False, 0, 1),
+    "repetition_penalty": (False, 0.01, 100),
+    "presence_penalty": (False, -100, 100),
+    "frequency_penalty": (False, -100, 100),
+    "seed": (True, -math.inf, math.inf),
+    "logprobs": (True, 0, MOST_LOGPROBS),
+}
+
+
+class Options(TypedDict, total=False):
+    """`None` is the same as leaving an option out. docs/python.md describes them."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    ignore_eos: bool | None
+    on_progress: Callable[[str, int, int | None], None] | None
+
+
+class ChatOptions(Options, total=False):
+    thinking: bool | None
+    thinking_budget: int | None
+    image_tokens: int | None
+    pan_and_scan: bool | None
+
+
+def check_names(options: Mapping[str, object], known: frozenset[str]) -> None:
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"Unknown option {unknown[0]!r}; the options are {', '.join(sorted(known))}.")
+
+
+def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int | None:
+    return None if value is None else int(_number(name, value, True, least, most))
+
+
+def sampling_from(options: Mapping[str, Any], checkpoint: Checkpoint) -> Sampling:
+    given = {name: _number(name, options[name], *_RANGES[name]) for name in _RANGES if options.get(name) is not None}
+    return Sampling(**(_DEFAULTS | checkpoint.sampling | given))  # type: ignore[arg-type]
+
+
+def stop_strings(stop: object) -> list[str]:
+    stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or len(stops) > MOST_STOPS:
+        raise GemletError(f"stop must be a string or a list of at most {MOST_STOPS} strings.")
+    return [check_text(text) for text in stops]
+
+
+def _number(name: str, value: Any, whole: bool, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not least <= value <= most:
+        bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}" * (least > -math.inf)
+        raise GemletError(f"{name} must be a {'whole ' * whole}number{bounds}, not {value!r:.40}.")
+    return int(value) if whole else float(value)

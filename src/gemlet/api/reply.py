@@ -1,0 +1,50 @@
+"""What a model returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's, those that were not computed again
+    completion_tokens: int  # thoughts included, the end-of-turn token not
+
+
+@dataclass(frozen=True)
+class Timings:
+    first_token_seconds: float  # from the call
+    total_seconds: float
+    prompt_tokens_per_second: float  # of those computed
+    completion_tokens_per_second: float  # after the first
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's natural log-probability under the model itself, before penalties and temperature."""
+
+    token_id: int
+    token: str
+    logprob: float
+    alternatives: tuple["Logprob", ...] = ()  # the likeliest tokens at this position, in order
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The next part of a reply. Its text is whole characters, so it may lag behind its tokens."""
+
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length", "cancelled"] | None  # None while a stream is open
+    usage: Usage
+    timings: Timings
+    logprobs: list[Logprob] | None = None

@@ -1,0 +1,110 @@
+"""A reply as it is written."""
+
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Self
+
+from gemlet.api.reply import Chunk, Logprob, Reply, Timings, Usage
+from gemlet.engine import Engine, Job, Token
+from gemlet.text import Delta, ReplyParser, Tokenizer
+
+
+class Transcript:
+    """Turns tokens into chunks inside the engine's step, so that a stop string ends the reply at once."""
+
+    def __init__(self, tokenizer: Tokenizer | None, prompt_ids: Sequence[int], stop: list[str], logprobs: bool) -> None:
+        self._tokenizer = tokenizer
+        self._parser = ReplyParser(tokenizer, prompt_ids, stop) if tokenizer else None
+        self.logprobs = logprobs
+        self.chunks: list[Chunk] = []
+        self.unread: deque[Chunk] = deque()
+
+    def take(self, token: Token) -> bool:
+        logprobs = None
+        if token.scores:
+            alternatives = tuple(Logprob(other, self._name(other), value) for other, value in token.scores.best)
+            logprobs = [Logprob(token.id, self._name(token.id), token.scores.chosen, alternatives)]
+        delta = self._parser.feed(token.id) if self._parser else Delta()
+        self._add(Chunk(delta.text, delta.reasoning, [token.id], logprobs))
+        return bool(self._parser and self._parser.stopped)
+
+    def finish(self) -> None:
+        if self._parser and (delta := self._parser.finish()) != Delta():
+            self._add(Chunk(delta.text, delta.reasoning, [], [] if self.logprobs else None))
+
+    def _add(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+        self.unread.append(chunk)
+
+    def _name(self, token: int) -> str:
+        return self._tokenizer.name(token) if self._tokenizer else ""
+
+
+class Stream:
+    """An iterator of `Chunk`s. Iterating any stream of a model advances all of its open streams, as one batch."""
+
+    def __init__(self, engine: Engine, job: Job, transcript: Transcript) -> None:
+        self._engine, self._job, self._transcript = engine, job, transcript
+        self._ended_at = 0.0
+        weakref.finalize(self, engine.cancel, job)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        job, unread = self._job, self._transcript.unread
+        self._engine.run_until(lambda: unread or job.finish_reason)
+        if not unread and not self._ended_at:
+            self._end()
+            if job.error:
+                raise job.error
+        if unread:
+            return unread.popleft()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop the reply if it has not ended. What has been read so far stays in the prefix store."""
+        if not self._job.finish_reason:
+            self._engine.cancel(self._job)
+            self._engine.run_until(lambda: self._job.finish_reason)
+        if not self._ended_at:
+            self._end()
+        self._transcript.unread.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def reply(self) -> Reply:
+        """All that has been generated so far."""
+        job, chunks = self._job, list(self._transcript.chunks)
+        token_ids = [token for chunk in chunks for token in chunk.token_ids]
+        first = job.first_token_at or job.submitted_at
+        sampled = len(token_ids) + job.met_stop_token
+        return Reply(
+            text="".join(chunk.text for chunk in chunks),
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            token_ids=token_ids,
+            finish_reason=job.finish_reason if self._ended_at else None,
+            usage=Usage(job.prompt_tokens, job.cached_tokens, len(token_ids)),
+            timings=Timings(
+                first_token_seconds=first - job.submitted_at,
+                total_seconds=(self._ended_at or time.perf_counter()) - job.submitted_at,
+                prompt_tokens_per_second=_rate(job.prompt_tokens - job.cached_tokens, job.started_at, first),
+                completion_tokens_per_second=_rate(sampled - 1, first, job.last_token_at),
+            ),
+            logprobs=[one for chunk in chunks for one in chunk.logprobs or ()] if self._transcript.logprobs else None,
+        )
+
+    def _end(self) -> None:
+        self._ended_at = time.perf_counter()
+        self._transcript.finish()
+
+
+def _rate(count: int, start: float, end: float) -> float:
+    return count / (end - start) if count > 0 and end > start > 0 else 0.0

@@ -1,0 +1,148 @@
+"""A model on torch's devices."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, Attached, Batch, Block, Bytes, Floats, KvType, kind_of
+from gemlet.backends.cores import usable_cores
+from gemlet.backends.torch.attention import OpenAttention
+from gemlet.backends.torch.ops import Attention, TorchOps
+from gemlet.backends.torch.paged_attention import PagedAttention
+from gemlet.backends.torch.pages import LayerStore, Page, PagePool, token_bytes
+from gemlet.backends.torch.placement import place
+from gemlet.backends.torch.weights import ON_DISK, Weights
+from gemlet.checkpoint.stored import StoredTensor
+from gemlet.errors import GemletError
+from gemlet.model.decoder import decode, head
+from gemlet.model.spec import ModelSpec
+
+# Not cuDNN's, which plans anew for each number of keys: that is every step.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tensors: Mapping[str, StoredTensor],
+        device: str,
+        *,
+        threads: int | None = None,
+        kv_type: KvType = "f16",
+        dtype: str | None = None,
+    ) -> None:
+        """`device` is one that `choose_device` accepts: cuda, cuda:N, mps or torch-cpu."""
+        dtype = dtype or _default_dtype(device)
+        compute = {"bfloat16": torch.bfloat16, "float32": torch.float32}[dtype]
+        home, *devices = place(spec, device, compute, kv_type)
+        if home.type == "cpu":
+            torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
+        self.spec = spec
+        self.description = f"torch {dtype}, {_describe(home, devices)}"
+        self.numerics = f"torch {home.type} {dtype} {kv_type}"
+        self.step_rows = 1024 if home.type == "cuda" else 256
+
+        self.weights = Weights(tensors, compute, home, devices)
+        with _memory_checked():
+            for name, tensor in tensors.items():
+                if len(tensor.shape) == 2 and name not in ON_DISK:
+                    self.weights.matrix(name)
+
+        self._stores = {i: LayerStore(spec.layers[i], devices[i], compute, kv_type) for i in spec.kv_owners}
+        kinds = [[i for i in spec.kv_owners if kind_of(spec.layers[i]) == kind] for kind in (GLOBAL, LOCAL)]
+        self.pools = [PagePool([self._stores[i] for i in owners]) for owners in kinds]
+        self.page_bytes = [
+            PAGE_TOKENS * sum(token_bytes(spec.layers[i], compute, kv_type) for i in owners) for owners in kinds
+        ]
+
+    def new_page(self, kind: int) -> Page:
+        return self.pools[kind].new()
+
+    def copy_page(self, kind: int, page: Page) -> Page:
+        with _memory_checked():
+            return self.pools[kind].copy(page)
+
+    def export_page(self, kind: int, page: Page) -> Bytes:
+        with _memory_checked():
+            return self.pools[kind].export(page)
+
+    def import_page(self, kind: int, data: Bytes) -> Page:
+        with _memory_checked():
+            return self.pools[kind].restore(data)
+
+    def forward(self, batch: Batch) -> Floats:
+        # On a GPU an index out of range is no exception: it ends the use of that GPU by this process.
+        if not ((batch.tokens >= 0) & (batch.tokens < self.spec.vocab_size)).all():
+            raise ValueError("A step has a token outside the vocabulary.")
+        return _run(lambda ops: decode(ops, self.spec), self.weights, batch, self._attention(batch), [])
+
+    def logits(self, hidden: Floats) -> Floats:
+        return TorchBlockRunner(self.weights).run(lambda ops, x: head(ops, self.spec, x), hidden)
+
+    def block_runner(self, tensors: Mapping[str, StoredTensor]) -> "TorchBlockRunner":
+        return TorchBlockRunner(Weights(tensors, self.weights.dtype, self.weights.home))
+
+    def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
+        weights = Weights(tensors, self.weights.dtype, self.weights.home)
+        weights.matrices["embedding"] = self.weights.matrix("embedding")
+        return lambda batch, inputs: _run(block, weights, batch, self._attention(batch), inputs)
+
+    def _attention(self, batch: Batch) -> PagedAttention:
+        with _memory_checked():
+            for pool in self.pools:
+                pool.prepare()
+        return PagedAttention(self.spec, self._stores, batch)
+
+
+class TorchBlockRunner:
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def run(self, block: Block, *inputs: Floats) -> Floats:
+        rows = len(inputs[0])
+        zeros, ranges = np.zeros(rows, np.int32), np.full((2, 2, rows), [[0], [rows]], np.int32)
+        batch = Batch(zeros, np.arange(rows, dtype=np.int32), zeros, ranges, tables=(), survivors=())
+        return _run(block, self.weights, batch, OpenAttention(self.weights.dtype), inputs)
+
+
+def _run(block: Block, weights: Weights, batch: Batch, attention: Attention, inputs: Sequence[Floats]) -> Floats:
+    with _memory_checked(), sdpa_kernel(_KERNELS):
+        values = [torch.tensor(np.ascontiguousarray(x, np.float32), device=weights.home) for x in inputs]
+        result: Tensor = block(TorchOps(weights, batch, attention), *values)
+        return result.contiguous().cpu().numpy()
+
+
+@contextmanager
+def _memory_checked() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only CUDA has an exception of its own for this.
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+            raise
+        raise GemletError(
+            "The GPU ran out of memory; use a shorter prompt, fewer requests at once, the KV type q8 or a smaller model."
+        ) from None
+
+
+def _default_dtype(device: str) -> str:
+    """bfloat16 where the hardware multiplies it: from NVIDIA's Ampere on, and from macOS 14."""
+    if device.startswith("cuda"):
+        indices = range(torch.cuda.device_count()) if device == "cuda" else [torch.device(device).index]
+        return "bfloat16" if all(torch.cuda.get_device_capability(i)[0] >= 8 for i in indices) else "float32"
+    return "bfloat16" if device == "mps" and torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
+
+
+def _describe(home: torch.device, devices: Sequence[torch.device]) -> str:
+    if home.type == "cpu":
+        threads = torch.get_num_threads()
+        return f"{threads} thread{'s' * (threads > 1)}"
+    if set(devices) == {home}:
+        return str(home)
+    return " + ".join(f"{count} layer{'s' * (count > 1)} on {device}" for device, count in Counter(devices).items())

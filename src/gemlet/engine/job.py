@@ -1,0 +1,167 @@
+"""One request on its way through the engine."""
+
+import time
+from collections.abc import Sequence
+from typing import Literal
+
+from gemlet.backends.base import PAGE_TOKENS, Floats
+from gemlet.engine.drafts import Drafter
+from gemlet.engine.keeper import REWIND, Keeper
+from gemlet.engine.pages import Pages
+from gemlet.engine.points import Keys
+from gemlet.engine.request import Request, Token
+from gemlet.engine.sampling import Logits, Sampler, Want, check_finite
+from gemlet.engine.stepping import Slice, Stepper
+from gemlet.engine.store import PrefixStore
+from gemlet.engine.tape import PlacedView, Tape
+from gemlet.errors import NumericalError
+
+FinishReason = Literal["stop", "length", "cancelled"]
+Arrival = tuple[Keys, list[PlacedView], Sequence[int], bool]  # a `Prompt`, laid out
+
+
+class Job:
+    """Other threads may set `arrival` and `cancelled`, and read. All else happens inside the engine's steps."""
+
+    def __init__(
+        self, request: Request, context: int, pages: Pages, store: PrefixStore | None, drafter: Drafter | None
+    ) -> None:
+        self.arrival: Arrival | None = None  # the latest form of the prompt
+        self.cancelled = False
+        self.finish_reason: FinishReason | None = None
+        self.met_stop_token = False
+        self.error: BaseException | None = None
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
+        self.submitted_at = time.perf_counter()
+        self.started_at = self.first_token_at = self.last_token_at = 0.0
+        self._drafts: list[int] = []
+        self._request, self._context, self._drafter = request, context, drafter
+        self._tape = Tape(pages, REWIND if store else PAGE_TOKENS)
+        self._keeper = Keeper(store, self._tape, request.scope)
+        self._taken: Arrival | None = None
+        self._sampler: Sampler | None = None  # once the prompt is complete
+        self._hidden: Floats | None = None  # that the newest token was sampled from
+        self._thinking, self._thought_tokens = False, 0
+
+    @property
+    def replying(self) -> bool:
+        return self._hidden is not None
+
+    @property
+    def runnable(self) -> bool:
+        return self.arrival is not self._taken or self._sampler is not None or self._tape.done < self._tape.length - 1
+
+    def plan_reading(self, stepper: Stepper, rows: int) -> Slice | None:
+        self._take_arrival()
+        tape, mark = self._tape, self._keeper.next_mark()
+        # The last row of an unfinished prompt waits, as it may turn out to be the wanted one.
+        available = mark if self._sampler else min(mark, len(tape.search().keys))
+        if available <= tape.done:
+            return None
+        end = stepper.end_of(tape, min(rows, available - tape.done))
+        stepper.encode_views(tape, end, lambda done, total: self._report("image", done, total))
+        return Slice(tape, end, int(end == tape.length), mark - 1 - tape.slack)
+
+    def plan_reply(self, most_drafts: int) -> Slice:
+        tape = self._tape
+        tape.truncate(self.prompt_tokens + self.completion_tokens)  # drafts of a step that was interrupted
+        most_drafts = min(most_drafts, self._room() - 1)
+        self._drafts = []
+        if self._drafter and most_drafts > 0:
+            assert self._hidden is not None
+            self._drafts = self._drafter.propose(tape, self._hidden, most_drafts)
+            tape.append(self._drafts)
+        return Slice(tape, tape.length, 1 + len(self._drafts))
+
+    def want(self) -> Want | None:
+        assert self._sampler
+        return self._sampler.want(self._drafts)
+
+    def advance(self, part: Slice, hidden: Floats, logits: Sequence[Logits]) -> FinishReason | None:
+        """Take in a step's results: a row of each for every wanted row of `part`."""
+        tape, start = self._tape, self._tape.done
+        check_finite(hidden)
+        tape.done = part.end
+        if not self.replying:
+            total = self.prompt_tokens if self._sampler else None
+            self._keeper.passed(start, total)
+            self._report("prompt", tape.done, total)
+        if not part.wanted:
+            return None
+        for accepted, row in enumerate(logits):
+            token, reason = self._emit(row)
+            if reason or self._drafts[accepted : accepted + 1] != [token]:
+                break
+        if self._drafter and self._drafts:
+            self._drafter.learn(len(self._drafts), accepted)
+        tape.truncate(tape.length - len(self._drafts) + accepted)
+        tape.append([token])
+        self._hidden = hidden[accepted]
+        return reason
+
+    def finish(self, reason: FinishReason, error: BaseException | None = None, *, consistent: bool = True) -> None:
+        """Leave what was computed to the store and let go of the pages."""
+        try:
+            if isinstance(error, NumericalError):
+                self._keeper.disown()
+            elif consistent:
+                self._keeper.finish()
+        finally:
+            self._tape.resume(None, 0)
+            self._tape.views = []
+            self._keeper = Keeper(None, self._tape, "")
+            self.arrival = self._taken = None
+            self.error, self.finish_reason = error or self.error, reason
+
+    def _take_arrival(self) -> None:
+        if (arrival := self.arrival) is self._taken or arrival is None:
+            return
+        keys, views, boundaries, complete = arrival
+        tape = self._tape
+        self.started_at = self.started_at or time.perf_counter()
+        own = tape.point(self._request.scope)
+        tape.replace(keys, views)
+        try:
+            self.cached_tokens += self._keeper.seek(own, boundaries)
+        except BaseException:
+            tape.resume(None, 0)  # its pages may no longer fit its keys
+            raise
+        self.prompt_tokens, self.cached_tokens = len(keys), min(self.cached_tokens, tape.done)
+        if complete:
+            self._sampler = Sampler(self._request.sampling, keys)
+        self._taken = arrival
+        self._report("prompt", tape.done, len(keys) if complete else None)
+
+    def _report(self, stage: str, done: int, total: int | None) -> None:
+        if self._request.on_progress:
+            self._request.on_progress(stage, done, total)
+
+    def _room(self) -> int:
+        """Tokens that the reply may still take. A prompt that fills the context still gets one."""
+        room, most = max(1, self._context - self.prompt_tokens), self._request.max_tokens
+        return (room if most is None else min(room, most)) - self.completion_tokens
+
+    def _emit(self, logits: Logits) -> tuple[int, FinishReason | None]:
+        request, sampler = self._request, self._sampler
+        assert sampler
+        token = self._within_budget(sampler.choose(logits))
+        self.last_token_at = time.perf_counter()
+        self.first_token_at = self.first_token_at or self.last_token_at
+        if not self._room():
+            return token, "length"
+        if token in request.stop_ids:
+            self.met_stop_token = True
+            return token, "stop"
+        sampler.note(token)
+        self.completion_tokens += 1
+        if request.on_token(Token(token, sampler.scores(logits, token))):
+            return token, "stop"
+        return token, None if self._room() else "length"
+
+    def _within_budget(self, token: int) -> int:
+        if thought := self._request.thought:
+            if self._thinking and self._thought_tokens >= thought.budget:
+                token = thought.closing
+            self._thought_tokens += self._thinking
+            self._thinking = token == thought.opening or (self._thinking and token != thought.closing)
+        return token

@@ -1,0 +1,95 @@
+"""Where one sequence leaves resume points."""
+
+from collections.abc import Sequence
+
+from gemlet.engine.points import Match, Point
+from gemlet.engine.store import PrefixStore
+from gemlet.engine.tape import Tape
+
+# A point can be resumed anywhere in its last so many positions, which is room for an ordinary question.
+REWIND = 256
+
+INTERVAL = 2048
+MOST_INTERVALS = 8  # each pins a local window, so a long read thins them out as it goes
+
+LEAST_ON_DISK = 512  # shorter prompts are quick to read again
+
+_MOST_BOUNDARIES = 3
+_LEAST_REUSE = 8  # fewer positions are not worth copying a page for
+
+
+class Keeper:
+    def __init__(self, store: PrefixStore | None, tape: Tape, scope: str) -> None:
+        self._store, self._tape, self._scope = store, tape, scope
+        self._marks: list[int] = []  # positions, besides the prompt's end, where other prompts will probably branch off
+        self._intervals: list[Point] = []
+        self._spacing = INTERVAL
+        self._prompt_length = 0
+        self._unsaved: list[Point] = []
+        self._touched: list[Point] = []
+
+    def seek(self, own: Point, boundaries: Sequence[int]) -> int:
+        """Bring the tape, which has new keys since `own` was taken, as far as it can get without computing.
+
+        Returns how many positions the store added.
+        """
+        tape, search = self._tape, self._tape.search(self._scope)
+        self._prompt_length = tape.length
+        match = kept = Match().consider(own, search)
+        if self._store:
+            match = self._store.match(search, kept)
+            if match.length < kept.length + _LEAST_REUSE:
+                match = kept._replace(shared=match.shared)
+            marks = {*boundaries[:1], *boundaries[1 - _MOST_BOUNDARIES :], match.shared}
+            # Near the start there is little to save, and near the end the prompt's own point reaches.
+            self._marks = sorted(
+                mark for mark in marks if match.length + REWIND // 4 < mark < tape.length - REWIND // 2
+            )
+        if match.point is not own or match.length < tape.done:
+            tape.resume(match.point, match.length)
+        if match.point and match.point is not own:
+            self._touched.append(match.point)
+        return match.length - kept.length
+
+    def next_mark(self) -> int:
+        return next((mark for mark in self._marks if mark > self._tape.done), self._tape.length)
+
+    def passed(self, start: int, prompt_length: int | None) -> None:
+        """After a step that read the prompt from `start`."""
+        done = self._tape.done
+        if not self._store:
+            return
+        if done == prompt_length or any(start < mark <= done for mark in self._marks):
+            # Written when the reply ends, so that the disk does not delay its first token.
+            self._unsaved.append(self._take(self._store))
+            self._touched.append(self._unsaved[-1])
+        elif start // INTERVAL < done // INTERVAL:
+            self._pass_interval(self._store)
+
+    def finish(self) -> None:
+        if self._store:
+            if self._tape.done and not (self._unsaved and len(self._unsaved[-1].keys) == self._tape.done):
+                self._unsaved.append(self._take(self._store))
+            if self._prompt_length >= LEAST_ON_DISK:
+                self._store.persist(self._unsaved)
+
+    def disown(self) -> None:
+        """The sequence computed NaN, and any point that it used or left may hold the cause."""
+        if self._store:
+            self._store.forget([*self._touched, *self._intervals])
+
+    def _take(self, store: PrefixStore) -> Point:
+        point = self._tape.point(self._scope)
+        store.add(point)
+        return point
+
+    def _pass_interval(self, store: PrefixStore) -> None:
+        """The latest is always kept and written at once, since it is where a killed process goes on from."""
+        latest = self._take(store)
+        store.persist([*self._unsaved, latest])
+        self._unsaved = []
+        while len(latest.keys) // self._spacing > MOST_INTERVALS:
+            self._spacing *= 2
+        kept = [point for point in self._intervals if len(point.keys) % self._spacing < INTERVAL]
+        store.forget(point for point in self._intervals if point not in kept)
+        self._intervals = [*kept, latest]

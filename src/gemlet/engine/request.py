@@ -1,0 +1,51 @@
+"""What the engine is asked, and what it answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gemlet.backends.base import Floats
+from gemlet.engine.sampling import Sampling, Scores
+
+
+@dataclass(frozen=True)
+class View:
+    """A run of positions whose embeddings come from an image."""
+
+    key: bytes  # equal only for equal embeddings
+    count: int
+    encode: Callable[[Callable[[int, int], None]], Floats]  # (report(done, total)) -> [count, width]
+
+
+Item = int | View
+Progress = Callable[[str, int, int | None], None]  # ("image" or "prompt", done, total if it is known)
+
+
+class Token(NamedTuple):
+    id: int
+    scores: Scores | None = None
+
+
+class Thought(NamedTuple):
+    """Once `budget` tokens have been spent between the two markers, the closing one is forced."""
+
+    opening: int
+    closing: int
+    budget: int
+
+
+@dataclass(frozen=True)
+class Request:
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    stop_ids: frozenset[int] = frozenset()
+    thought: Thought | None = None
+    scope: str = ""  # requests share prefixes only within a scope, such as a tenant
+    on_token: Callable[[Token], bool] = lambda token: False  # True ends the reply
+    on_progress: Progress | None = None
+
+
+class Prompt(NamedTuple):
+    items: Sequence[Item]
+    boundaries: Sequence[int] = ()  # where messages and documents end, to within a few tokens
+    complete: bool = True  # otherwise a guess at how the prompt begins

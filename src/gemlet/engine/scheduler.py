@@ -1,0 +1,190 @@
+"""The engine: every open request shares each step.
+
+It has no thread of its own. Whoever waits for a result takes a turn at running steps, for everybody.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from gemlet.backends.base import Backend, Floats
+from gemlet.engine.drafts import MOST_DRAFTED, Drafter, Proposer
+from gemlet.engine.head import Shortlist, logits_for
+from gemlet.engine.job import Job
+from gemlet.engine.pages import Pages
+from gemlet.engine.points import Keys
+from gemlet.engine.request import Item, Prompt, Request
+from gemlet.engine.sampling import check_finite
+from gemlet.engine.stepping import Slice, Stepper
+from gemlet.engine.store import PrefixStore
+from gemlet.engine.tape import PlacedView, Tape, lay_out
+from gemlet.errors import ContextError, GemletError
+
+MOST_RUNNING = 64  # further requests wait, since each running one holds pages and a row of logits
+
+
+class Engine:
+    def __init__(self, backend: Backend, context: int | None = None) -> None:
+        self.backend = backend
+        self.context = context or backend.spec.context
+        self.context_name = "the model's context"  # in errors
+        self.step_rows = backend.step_rows
+        self.pages = Pages(backend)
+        self.store: PrefixStore | None = None
+        self.shortlist: Shortlist | None = None
+        self.drafting = False
+        self.draft_model: Proposer | None = None
+        self._stepper = Stepper(backend)
+        self._jobs: list[Job] = []
+        self._changed = threading.Condition()
+        self._driver: tuple[int, int] | None = None  # the process and thread whose turn it is
+
+    def submit(self, request: Request, prompt: Prompt | None) -> Job:
+        drafter = Drafter(self.draft_model) if self.drafting else None
+        job = Job(request, self.context, self.pages, self.store, drafter)
+        if prompt is not None:
+            self.update(job, prompt)
+        with self._changed:
+            self._jobs = [*self._jobs, job]
+        return job
+
+    def update(self, job: Job, prompt: Prompt) -> None:
+        """Replace the job's prompt, until it is complete. Whatever the two have in common is kept."""
+        keys, views = self._lay_out(prompt.items, prompt.complete)
+        with self._changed:
+            job.arrival = keys, views, prompt.boundaries, prompt.complete
+            self._changed.notify_all()
+
+    def cancel(self, job: Job, error: BaseException | None = None) -> None:
+        """The job ends before the next step."""
+        with self._changed:
+            job.error, job.cancelled = job.error or error, True
+            self._changed.notify_all()
+
+    def run_until(self, ready: Callable[[], object]) -> None:
+        def has_work() -> bool:
+            return any(job.cancelled for job in self._jobs) or any(job.runnable for job in self._jobs[:MOST_RUNNING])
+
+        while not ready():
+            with self._turn(ready, has_work) as mine:
+                if mine:
+                    self._step()
+
+    def hidden_states(self, items: Sequence[Item]) -> Floats:
+        return np.concatenate(list(self._read(items, lambda hidden: hidden)))
+
+    def logits(self, items: Sequence[Item]) -> Floats:
+        rows = sum(getattr(item, "count", 1) for item in items)
+        logits, done = None, 0
+        for part in self._read(items, self.backend.logits):
+            check_finite(part)
+            logits = np.empty((rows, part.shape[1]), np.float32) if logits is None else logits
+            logits[done : done + len(part)] = part
+            done += len(part)
+        assert logits is not None
+        return logits
+
+    def _read(self, items: Sequence[Item], then: Callable[[Floats], Floats]) -> Iterator[Floats]:
+        tape = Tape(self.pages)
+        tape.replace(*self._lay_out(items, complete=True))
+        steps = self._stepper.read(tape, 0, self.step_rows)
+        while tape.done < tape.length:
+            with self._turn():
+                hidden = next(steps)
+                check_finite(hidden)
+                result = then(hidden)
+            yield result
+
+    def _lay_out(self, items: Sequence[Item], complete: bool) -> tuple[Keys, list[PlacedView]]:
+        keys, views = lay_out(items)
+        if complete and not len(keys):
+            raise GemletError("The prompt is empty.")
+        if len(keys) > self.context:
+            count = f"{'' if complete else 'at least '}{len(keys)}"
+            raise ContextError(f"The prompt has {count} tokens, but {self.context_name} is {self.context}.")
+        return keys, views
+
+    @contextmanager
+    def _turn(
+        self, needless: Callable[[], object] = lambda: False, useful: Callable[[], bool] = lambda: True
+    ) -> Iterator[bool]:
+        """Wait for the back end to be free and `useful`; gives False if that became `needless` meanwhile."""
+        me = os.getpid(), threading.get_ident()
+        if self._driver == me:
+            raise GemletError("A model cannot be used from inside one of its own callbacks.")
+        if (driver := self._driver) and driver[0] != me[0]:
+            raise GemletError("This process was forked while another thread was using the model, so load it again.")
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: needless() or (not self._driver and useful()))
+                if not needless():
+                    self._driver = me
+            yield self._driver == me
+        finally:
+            if self._driver == me:
+                with self._changed:
+                    self._driver = None
+                    self._changed.notify_all()
+
+    def _step(self) -> None:
+        try:
+            # A caller who cancels waits for that, and should not have to wait for a step as well.
+            if cancelled := [job for job in self._jobs if job.cancelled]:
+                for job in cancelled:
+                    job.finish("cancelled")
+            elif plan := self._plan():
+                self._carry_out(plan)
+        finally:
+            with self._changed:
+                self._jobs = [job for job in self._jobs if not job.finish_reason]
+
+    def _plan(self) -> dict[Job, Slice]:
+        """A row for each reply, then prompts in the order of their arrival."""
+        running = self._jobs[:MOST_RUNNING]
+        # Drafts use arithmetic that a step would leave idle while it waits for memory. A batch leaves none.
+        most_drafts = (MOST_DRAFTED + 1) // len(running) - 1
+        plan: dict[Job, Slice] = {}
+        rows = self.step_rows
+        for job in sorted(running, key=lambda job: not job.replying):
+            if rows <= 0 and not job.replying:
+                break
+            with _failing(job):
+                if part := job.plan_reply(most_drafts) if job.replying else job.plan_reading(self._stepper, rows):
+                    plan[job] = part
+                    rows -= part.end - part.tape.done
+        return plan
+
+    def _carry_out(self, plan: dict[Job, Slice]) -> None:
+        try:
+            hidden = self._stepper.run(list(plan.values()))
+            wants = [want for job, part in plan.items() if part.wanted for want in [job.want()] * part.wanted]
+            logits = logits_for(self.backend, self.shortlist, hidden, wants)
+        except Exception as error:
+            for job in plan:
+                job.finish("cancelled", error)
+            return
+        # Up to here an interruption costs only the step, which the next turn repeats.
+        first = 0
+        for job, part in plan.items():
+            rows, first = slice(first, first + part.wanted), first + part.wanted
+            try:
+                reason = job.advance(part, hidden[rows], logits[rows])
+            except BaseException as error:
+                job.finish("cancelled", error, consistent=not job.replying)
+                if not isinstance(error, Exception):
+                    raise
+            else:
+                if reason:
+                    job.finish(reason)
+
+
+@contextmanager
+def _failing(job: Job) -> Iterator[None]:
+    """One request's error, such as from its image or its callback, is no concern of the others."""
+    try:
+        yield
+    except Exception as error:
+        job.finish("cancelled", error)

@@ -1,0 +1,69 @@
+"""The prefix store: resume points in memory, and for long prompts on disk too."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain
+
+import numpy as np
+
+from gemlet.engine.disk import DiskStore
+from gemlet.engine.pages import Page
+from gemlet.engine.points import Match, Point, Search
+
+_MOST_POINTS = 1024  # every search looks at each
+
+
+class PrefixStore:
+    def __init__(self, budget: int, disk: DiskStore | None = None) -> None:
+        self._budget, self._disk = budget, disk
+        self._points: dict[Point, None] = {}  # the least recently used first
+        self._holders: Counter[Page] = Counter()  # points share pages, and each counts once
+        self.bytes = 0
+
+    def match(self, search: Search, best: Match) -> Match:
+        """Whatever improves on `best`."""
+        given = best.point
+        for point in reversed(self._points):
+            best = best.consider(point, search)
+        if self._disk:
+            best = self._disk.match(search, best)
+        if best.point and best.point is not given:
+            self.add(best.point)
+        return best
+
+    def add(self, point: Point) -> None:
+        pages = list(chain(*point.pages))
+        if point.keys.nbytes + sum(page.size for page in pages) > self._budget:
+            return
+        for other in [other for other in self._points if _same_prefix(point, other)]:
+            self._remove(other)
+        self._points[point] = None
+        self._holders.update(pages)
+        self.bytes += point.keys.nbytes + sum(page.size for page in pages if self._holders[page] == 1)
+        while self.bytes > self._budget or len(self._points) > _MOST_POINTS:
+            self._remove(next(iter(self._points)))
+
+    def persist(self, points: Iterable[Point]) -> None:
+        if self._disk:
+            for point in points:
+                self._disk.save(point)
+
+    def forget(self, points: Iterable[Point]) -> None:
+        for point in points:
+            if point in self._points:
+                self._remove(point)
+            if self._disk:
+                self._disk.forget(point)
+
+    def _remove(self, point: Point) -> None:
+        del self._points[point]
+        self.bytes -= point.keys.nbytes
+        for page in chain(*point.pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                self.bytes -= page.size
+
+
+def _same_prefix(a: Point, b: Point) -> bool:
+    return len(a.keys) == len(b.keys) and a.scope == b.scope and np.array_equal(a.keys, b.keys)

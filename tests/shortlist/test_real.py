@@ -1,0 +1,54 @@
+"""The real Gemma 3 270M, through the public interface."""
+
+import pytest
+
+import gemlet
+from gemlet.shortlist import Shortlist
+from gemlet.shortlist.build import ensure_shortlist
+
+
+@pytest.fixture(scope="module")
+def models(gemma_270m, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEMLET_HOME", str(tmp_path_factory.mktemp("real")))
+        outcome = ensure_shortlist(gemma_270m)
+        assert outcome.kept, outcome.message
+        return [gemlet.load(gemma_270m, device="cpu", cache=False, exact_head=exact) for exact in (False, True)]
+
+
+@pytest.fixture
+def searches(monkeypatch) -> list[int]:
+    """The rows of each call to a shortlist."""
+    rows, candidates = [], Shortlist.candidates
+
+    def counted(self, hidden, wants):
+        rows.append(len(wants))
+        return candidates(self, hidden, wants)
+
+    monkeypatch.setattr(Shortlist, "candidates", counted)
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options"),
+    [
+        ("The lighthouse keeper climbed the stairs and", {"temperature": 0}),
+        ("one two three, one two three, one two", {"temperature": 0, "repetition_penalty": 1.6}),
+        ("秋天到了，山上的树叶", {"temperature": 1.0, "top_k": 64, "seed": 3, "frequency_penalty": 0.7}),
+        # A negative penalty lifts tokens that no list of the best would hold.
+        ("def mean(values):\n", {"temperature": 0.8, "top_k": 20, "seed": 4, "presence_penalty": -2.0}),
+    ],
+)
+def test_replies_equal_those_of_the_whole_head(models, searches, prompt, options):
+    short, exact = models
+    expected = exact.generate(prompt, max_tokens=24, ignore_eos=True, **options)
+    assert not searches
+    assert short.generate(prompt, max_tokens=24, ignore_eos=True, **options).token_ids == expected.token_ids
+    assert sum(searches) >= 24
+
+
+@pytest.mark.parametrize("options", [{"top_k": 0}, {"top_k": Shortlist.max_top_k + 1}, {"top_k": 8, "logprobs": 2}])
+def test_what_needs_every_logit_uses_the_whole_head(models, searches, options):
+    short, exact = (model.generate("Once", max_tokens=3, temperature=1.0, seed=0, **options) for model in models)
+    assert not searches
+    assert (short.token_ids, short.logprobs) == (exact.token_ids, exact.logprobs)

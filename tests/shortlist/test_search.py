@@ -1,0 +1,127 @@
+"""Candidates against the whole head, and the kernels against the sketch's definition."""
+
+import numpy as np
+import pytest
+
+from gemlet.backends.native import _core, dequantise
+from gemlet.backends.native.shortlist import LEAD, SketchedHead, SketchLayout, head_name
+from gemlet.engine.sampling import Want
+from gemlet.shortlist.sketch import fit_basis, round_rows
+
+NONE = np.empty(0, np.int32)
+
+
+def best(logits, count):
+    return set(np.argsort(-logits, kind="stable")[:count].tolist())
+
+
+def mixed_wants(vocab, count):
+    random = np.random.default_rng(1)
+    return [
+        Want(
+            (1, 64, 5, 128)[row % 4],
+            random.integers(vocab, size=row * 20, dtype=np.int32),
+            random.random(vocab) < 0.3 if row % 3 == 2 else None,
+        )
+        for row in range(count)
+    ]
+
+
+@pytest.mark.parametrize("kernels", _core.supported_kernels())
+def test_lists_the_best_tokens_with_the_bits_of_the_whole_head(built, kernels, monkeypatch):
+    monkeypatch.setenv("GEMLET_KERNELS", kernels)
+    backend, shortlist, hidden = built.load()
+    wants = mixed_wants(backend.spec.vocab_size, len(hidden))
+    for logits, want, (ids, found) in zip(
+        backend.logits(hidden), wants, shortlist.candidates(hidden, wants), strict=True
+    ):
+        assert found.tobytes() == logits[ids].tobytes()
+        assert (np.diff(ids) > 0).all() and len(ids) < 1000
+        allowed = np.ones(len(logits), bool) if want.allowed is None else want.allowed
+        assert allowed[ids].all()
+        assert set(want.also[allowed[want.also]].tolist()) <= set(ids.tolist())
+        others = np.where(allowed, logits, -np.inf)
+        others[want.also] = -np.inf
+        assert best(others, want.top_k) <= set(ids.tolist())
+
+
+def test_penalised_tokens_do_not_crowd_out_the_others(loaded):
+    backend, shortlist, hidden = loaded
+    order = np.argsort(-backend.logits(hidden[:1])[0]).astype(np.int32)
+    [(ids, _)] = shortlist.candidates(hidden[:1], [Want(1, order[:3000], None)])
+    assert set(order[:3001].tolist()) <= set(ids.tolist())
+
+
+@pytest.mark.parametrize("tokens", [[], [0], [7, 63, 64, 20_000, -2, -1]])
+def test_a_narrow_mask_gives_exactly_its_tokens(loaded, tokens):
+    backend, shortlist, hidden = loaded
+    allowed = np.zeros(backend.spec.vocab_size, bool)
+    allowed[tokens] = True
+    [(ids, found)] = shortlist.candidates(hidden[:1], [Want(64, np.array([0, 9, 9], np.int32), allowed)])
+    assert ids.tolist() == np.flatnonzero(allowed).tolist()
+    assert found.tobytes() == backend.logits(hidden[:1])[0, allowed].tobytes()
+
+
+def test_a_row_depends_neither_on_the_batch_nor_on_the_threads(built, loaded):
+    backend, shortlist, hidden = loaded
+    wants = mixed_wants(backend.spec.vocab_size, len(hidden))
+    together = shortlist.candidates(hidden, wants)
+    for other in (built.load(threads=1).shortlist, built.load(threads=5).shortlist):
+        for row, (ids, found) in enumerate(together):
+            [(ids_alone, found_alone)] = other.candidates(hidden[row : row + 1], [wants[row]])
+            assert (ids_alone.tobytes(), found_alone.tobytes()) == (ids.tobytes(), found.tobytes())
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 3e38])
+def test_a_row_that_is_not_finite_gives_nan_and_harms_no_other(loaded, bad):
+    _, shortlist, hidden = loaded
+    wants, spoiled = [Want(8, NONE, None)] * 2, hidden[:2].copy()
+    spoiled[0, 3] = bad
+    (ids, found), (_, beside) = shortlist.candidates(spoiled, wants)
+    assert len(ids) >= 8 and np.isnan(found).all()
+    assert beside.tobytes() == shortlist.candidates(hidden[:2], wants)[1][1].tobytes()
+
+
+def test_arguments_that_do_not_fit_are_refused(loaded):
+    backend, shortlist, hidden = loaded
+    vocab = backend.spec.vocab_size
+    assert shortlist.candidates(hidden[:0], []) == []
+    for wants, message in [
+        ([Want(1, np.array([vocab], np.int32), None)], "token out of range"),
+        ([Want(1, np.array([-1], np.int32), None)], "token out of range"),
+        ([Want(1, NONE, np.ones(vocab - 1, bool))], "mask does not fit"),
+        ([Want(1, NONE, None)] * 2, "hidden states do not fit"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            shortlist.candidates(hidden[:1], wants)
+
+
+@pytest.mark.parametrize("kernels", _core.supported_kernels())
+def test_each_pass_ranks_rows_as_the_sketch_defines(quantised, kernels, monkeypatch, tmp_path):
+    """Long lists would hide a pass that ranks badly, so here each pass decides alone."""
+    monkeypatch.setenv("GEMLET_KERNELS", kernels)
+    backend, _, hidden = quantised.load()
+    tensor = quantised.checkpoint.tensors[head_name(backend.spec)]
+    (vocab, width), benefit = tensor.shape, 2.0
+    random = np.random.default_rng(2)
+    basis = fit_basis(tensor, (random.normal(size=(1000, width)) * np.linspace(0.5, 2, width) + 0.2).astype(np.float32))
+    rows = round_rows(dequantise(tensor) * random.uniform(0.7, 1.3, (vocab, 1)).astype(np.float32), basis)
+    layout, head = SketchLayout(vocab, width), SketchedHead(backend, benefit)
+    parts = [layout.pack_basis(basis.mean, basis.projection), *layout.pack_rows(0, rows)]
+    (tmp_path / "sketch").write_bytes(b"".join(part.tobytes() for _, part in parts))
+    assert (tmp_path / "sketch").stat().st_size == layout.bytes
+    with (tmp_path / "sketch").open("rb") as file:
+        head.read(file.fileno(), 0)
+
+    for state in hidden[:3]:
+        query = basis.projection.astype(np.float32) @ (state - basis.mean)
+        rest, length = query[LEAD:], np.linalg.norm(query[LEAD:])
+        shared = rows.bias + rows.lead_scale * (rows.lead @ query[:LEAD])
+        scanned = shared + rows.step * (np.where(rows.codes >= 4, 2, -2) @ rest + benefit * length)
+        refined = shared + rows.step * ((rows.codes - 3.5) @ rest)
+        for scores, first_list in ((scanned, 200), (refined, vocab)):
+            [(ids, _)] = head.search(state[None], [(first_list, 200, NONE, None)])
+            # Only rows near the edge may differ, by the rounding of the query.
+            assert len(ids) == 200
+            assert best(scores, 100) <= set(ids.tolist()) <= best(scores, 400)
+            assert len(best(scores, 200) & set(ids.tolist())) >= 180
