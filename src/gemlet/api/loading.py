@@ -3,17 +3,20 @@
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal, TypeVar
 
 from gemlet.api.model import Model
 from gemlet.api.options import whole_number
+from gemlet.backends.assistant import open_assistant
 from gemlet.backends.base import Backend, KvType
 from gemlet.backends.choose import choose_device, open_backend
 from gemlet.checkpoint import Checkpoint, hub, open_checkpoint
+from gemlet.checkpoint.assistant import is_assistant
 from gemlet.checkpoint.identity import fingerprint
 from gemlet.engine import Engine
 from gemlet.engine.disk import DiskStore
-from gemlet.engine.drafts import Proposer, SmallerModel
+from gemlet.engine.drafts import AssistantModel, Proposer, SmallerModel
 from gemlet.engine.store import PrefixStore
 from gemlet.errors import GemletError
 from gemlet.planning import check_fits
@@ -122,8 +125,10 @@ def _prefix_store(engine: Engine, checkpoint: Checkpoint, spare_bytes: int, *, o
 
 
 def _draft_model(
-    path: os.PathLike[str], engine: Engine, tokenizer: Tokenizer | None, backend_for: Callable[[Checkpoint], Backend]
+    path: Path, engine: Engine, tokenizer: Tokenizer | None, backend_for: Callable[[Checkpoint], Backend]
 ) -> Proposer:
+    if is_assistant(path):
+        return AssistantModel(open_assistant(path, engine.backend))
     checkpoint = open_checkpoint(path)
     own = load_tokenizer(checkpoint)
     sample = "Drafts need the same words: 草稿模型需要相同的词表。 for (i = 0; i < 10; ++i)"
