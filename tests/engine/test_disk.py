@@ -1,0 +1,196 @@
+"""The store on disk survives a restart, and no fault costs more than a recomputation."""
+
+import errno
+import os
+import random
+import signal
+import stat
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gemlet.backends.base import GLOBAL, LOCAL
+from gemlet.engine import disk, keeper
+from gemlet.engine.disk_format import Folder
+from gemlet.engine.pages import Pages
+from gemlet.engine.points import Match, Search
+from tests.engine.rig import PLENTY, Rig, tokens
+
+DOCUMENT = tokens(700)
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def restart(tiny):
+    return lambda layout="gemma3", disk=PLENTY, **options: Rig(tiny.folder(layout), memory=PLENTY, disk=disk, **options)
+
+
+@pytest.fixture(scope="module")
+def cold(tiny):
+    return Rig(tiny.folder("gemma3"))
+
+
+def files():
+    return sorted(path for path in Folder().root.rglob("*") if path.is_file() and path.name != "lock")
+
+
+def child(tiny, code):
+    prelude = (
+        "import os, signal, sys\nfrom tests.engine.rig import *\nfrom gemlet.engine import disk, keeper\n"
+        f"rig = Rig({str(tiny.folder('gemma3'))!r}, memory=0, disk=3 << 20, step_rows=64)\n"
+    )
+    return subprocess.Popen([sys.executable, "-c", prelude + code], cwd=ROOT)
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+@pytest.mark.parametrize("layout", ["gemma3", "gemma4-e", "llama"])
+def test_after_a_restart_only_the_question_is_computed(tiny, restart, layout, kv_type):
+    restart(layout, kv_type=kv_type).run(DOCUMENT + tokens(30, 1))
+    cold = Rig(tiny.folder(layout), kv_type=kv_type)
+    for split in (700, 640, 639, 500):
+        rig, prompt = restart(layout, kv_type=kv_type), DOCUMENT[:split] + tokens(9, split)
+        reply = rig.run(prompt)
+        assert (reply.job.cached_tokens, rig.rows) == (split, 9 + 3)
+        assert reply.tokens == cold.run(prompt).tokens
+
+
+@pytest.mark.parametrize("other", [{"weights": "other"}, {"kv_type": "q8"}])
+def test_other_weights_or_another_kv_type_find_nothing(restart, other):
+    restart().run(DOCUMENT)
+    assert restart(**other).run(DOCUMENT).job.cached_tokens == 0
+
+
+def test_short_prompts_are_not_written(restart):
+    restart().run(tokens(keeper.LEAST_ON_DISK - 1))
+    assert files() == []
+
+
+def test_only_the_owner_can_read_it(restart, gemlet_home):
+    previous = os.umask(0)
+    try:
+        restart().run(DOCUMENT)
+    finally:
+        os.umask(previous)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in gemlet_home.rglob("*")} == {0o600, 0o700}
+
+
+def test_questions_share_the_pages_of_their_document(restart):
+    restart().run(tokens(1900) + tokens(5, 1))
+    alone = Folder().size()
+    restart().run(tokens(1900) + tokens(5, 2))
+    assert alone < Folder().size() < 1.25 * alone
+
+
+def test_the_budget_holds_and_the_least_recently_used_go(restart):
+    budget = 2 << 20
+    for seed in range(8):
+        restart(disk=budget).run(tokens(600, seed), 1)
+        assert restart(disk=budget).run(tokens(600, 0), 1).job.cached_tokens == 599
+        assert Folder().size() <= budget
+    assert [restart(disk=budget).run(tokens(600, seed), 1).job.cached_tokens for seed in (7, 1)] == [599, 0]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_damaged_file_costs_a_recomputation_and_is_replaced(restart, cold, seed):
+    restart().run(DOCUMENT, 1)
+    choose = random.Random(seed)
+    path = choose.choice([path for path in files() if (path.suffix == ".point") == (seed % 2 == 0)])
+    data = bytearray(path.read_bytes())
+    at = choose.randrange(min(len(data), 1 << choose.randint(4, 20)))
+    match seed // 2 % 4:
+        case 0:
+            data[at] ^= 1 << choose.randrange(8)
+            path.write_bytes(data)
+        case 1:
+            path.write_bytes(data[:at])
+        case 2:
+            path.write_bytes(choose.randbytes(len(data)))
+        case 3:
+            path.unlink()
+    reply = restart().run(DOCUMENT, 1)
+    assert (reply.job.cached_tokens, reply.tokens) == (0, cold.run(DOCUMENT, 1).tokens)
+    assert restart().run(DOCUMENT, 1).job.cached_tokens == 699
+
+
+def test_a_full_disk_gives_one_warning_and_the_right_reply(restart, cold, monkeypatch):
+    writer, room = disk.atomic_writer, iter(range(5))
+
+    def filling(path, **options):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return writer(path, **options)
+
+    monkeypatch.setattr(disk, "atomic_writer", filling)
+    rig = restart()
+    with pytest.warns(UserWarning, match="No space left") as warned:
+        replies = [rig.run(DOCUMENT + [token]) for token in (1, 2)]
+    assert (len(warned), files()) == (1, [])
+    assert replies[1].tokens == cold.run([*DOCUMENT, 2]).tokens
+
+
+def test_a_home_that_cannot_be_written_is_only_a_warning(restart, cold, gemlet_home):
+    (gemlet_home / "prefixes").write_text("a file in the way")
+    with pytest.warns(UserWarning, match="could not be stored"):
+        assert restart().run(DOCUMENT).tokens == cold.run(DOCUMENT).tokens
+
+
+@pytest.mark.parametrize(("files_written", "least_cached"), [(3, 0), (45, 512)])
+def test_after_a_kill_in_a_write_the_read_resumes(tiny, restart, cold, files_written, least_cached):
+    killed = child(
+        tiny,
+        f"""
+keeper.INTERVAL, replace, left = 512, os.replace, iter(range({files_written} - 1))
+os.replace = lambda *names: replace(*names) if next(left, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
+rig.run(tokens(2000))
+""",
+    )
+    assert killed.wait() == -signal.SIGKILL
+    assert any(path.suffix == ".tmp" for path in files())
+    reply = restart().run(tokens(2000))
+    assert reply.job.cached_tokens >= least_cached
+    assert reply.tokens == cold.run(tokens(2000)).tokens
+    assert not any(path.suffix == ".tmp" for path in files())
+
+
+def test_two_processes_evict_each_others_entries_and_stay_right(tiny):
+    code = f"""
+import random, warnings
+warnings.simplefilter("error")
+cold, hits = Rig({str(tiny.folder("gemma3"))!r}), 0
+expected = [cold.run(tokens(600, seed)).tokens for seed in range(6)]
+for seed in random.Random(SEED).choices(range(6), k=30):
+    reply = rig.run(tokens(600, seed))
+    assert reply.tokens == expected[seed]
+    hits += reply.job.cached_tokens > 0
+assert 0 < hits < 30
+"""
+    children = [child(tiny, code.replace("SEED", str(seed))) for seed in (1, 2)]
+    assert [process.wait() for process in children] == [0, 0]
+    assert Folder().size() <= 3 << 20
+
+
+class PlainPages:
+    """All that the store needs of a back end, so that the fixture does not depend on a CPU's kernels."""
+
+    numerics, page_bytes = "fixture", [16, 8]  # noqa: RUF012
+
+    def import_page(self, kind, data):
+        return data
+
+    def export_page(self, kind, data):
+        return data
+
+
+def test_format_1_still_opens(gemlet_home):
+    """It holds the tokens 0 to 599 in the scope "tenant". Page `n` is filled with `n`, or `100 + n` if it is local."""
+    with tarfile.open(Path(__file__).with_name("prefixes-v1.tar.gz")) as archive:
+        archive.extractall(gemlet_home, filter="data")
+    store = disk.DiskStore(Pages(PlainPages()), "weights", "tiny", PLENTY)
+    match = store.match(Search(np.arange(590, dtype=np.int64), 16, "tenant"), Match())
+    assert (match.length, match.point.local_first, match.point.sound_from) == (590, 5, 300)
+    assert [page.data.tolist() for page in match.point.pages[GLOBAL]] == [[n] * 16 for n in range(10)]
+    assert [page.data.tolist() for page in match.point.pages[LOCAL]] == [[100 + n] * 8 for n in range(5, 10)]

@@ -1,0 +1,83 @@
+"""Drafts change the number of steps and nothing else."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gemlet.engine import Sampling
+from gemlet.engine.drafts import SmallerModel
+from tests.engine.rig import SCORED, Rig, tokens
+from tests.tiny import VOCAB
+
+
+class Oracle:
+    """Knows the reply, and is wrong at every so many positions."""
+
+    def __init__(self, whole, period):
+        self.whole = [(token + (at % period == 0)) % VOCAB for at, token in enumerate(whole)]
+
+    def propose(self, tape, hidden, count):
+        return self.whole[tape.length :][:count]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        SCORED,
+        replace(SCORED, temperature=1, seed=3),
+        Sampling(temperature=1, top_k=20, seed=4, repetition_penalty=1.5, frequency_penalty=0.5),
+    ],
+)
+@pytest.mark.parametrize("layout", ["gemma3", "gemma4-e"])
+def test_right_and_wrong_drafts_leave_the_reply_unchanged(tiny, layout, sampling):
+    path, prompt = tiny.folder(layout), tokens(50)
+    plain = Rig(path).run(prompt, 150, sampling)
+    for period, most_steps in [(1, 150), (5, 100), (1000, 50)]:
+        rig = Rig(path, drafting=True, draft_model=Oracle(prompt + plain.ids, period))
+        assert rig.run(prompt, 150, sampling).tokens == plain.tokens
+        assert len(rig.steps) <= most_steps
+
+
+def test_a_stop_token_among_the_drafts_ends_the_reply(tiny):
+    path, prompt, sampling = tiny.folder("gemma3"), tokens(50), Sampling(temperature=3, seed=1)
+    plain = Rig(path).run(prompt, 30, sampling).ids
+    for stop in plain[5:15]:
+        rig = Rig(path, drafting=True, draft_model=Oracle(prompt + plain, 1000))
+        assert rig.run(prompt, 30, sampling, stop_ids=frozenset([stop])).ids == plain[: plain.index(stop)]
+
+
+def test_drafts_that_fail_become_rare(tiny):
+    path, prompt, sampling = tiny.folder("gemma3"), tokens(50), Sampling(temperature=3, seed=1)
+    plain = Rig(path).run(prompt, 300, sampling)
+    rig = Rig(path, drafting=True, draft_model=Oracle(prompt + plain.ids, 1))
+    rig.run(prompt, 300, sampling)
+    assert rig.rows - (50 + 299) <= 20
+
+
+def test_a_smaller_model_drafts_what_it_would_say_itself(tiny):
+    path, sampling = tiny.folder("gemma3"), Sampling(temperature=0.05, top_k=4, seed=0, logprobs=1)
+    for helper, most_steps in [("gemma3", 70), ("gemma4-e", 100)]:
+        rig = Rig(path, drafting=True, draft_model=SmallerModel(Rig(tiny.folder(helper)).backend, None, VOCAB))
+        for prompt in (tokens(200), tokens(200)[:150] + tokens(9, 1), tokens(30, 2)):
+            rig.steps.clear()
+            assert rig.run(prompt, 100, sampling).tokens == Rig(path).run(prompt, 100, sampling).tokens
+            assert len(rig.steps) <= most_steps + 1
+
+
+def test_a_drafted_token_keeps_its_probability(tiny):
+    """The draft is always the likeliest token, so accepting too readily would show as too many of it."""
+    prompt, draws = tokens(5), 600
+    logits = tiny.logits("gemma3", prompt)[-1]
+    best, second = np.argsort(-logits)[:2].tolist()
+    temperature = float(logits[best] - logits[second])  # the first token is `best` about 7 times in 10
+    following = tiny.logits("gemma3", [*prompt, best])[-1]
+    choices = np.argsort(-following)[:2]
+    expected = 1 / (1 + np.exp((following[choices[1]] - following[choices[0]]) / temperature))
+
+    rig = Rig(tiny.folder("gemma3"), drafting=True, draft_model=Oracle([*prompt, best, int(choices[0])], 1000))
+    replies = [rig.run(prompt, 3, Sampling(temperature=temperature, top_k=2, seed=seed)).ids for seed in range(draws)]
+    drafted = [reply[1] == choices[0] for reply in replies if reply[0] == best]
+    assert 0.05 < expected < 0.99
+    assert sum(rows == 2 for rows, _ in rig.steps) >= draws
+    assert abs(np.mean(drafted) - expected) < 3.3 * np.sqrt(expected * (1 - expected) / len(drafted))
