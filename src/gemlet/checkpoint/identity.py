@@ -1,8 +1,10 @@
 """A key for "these weights and this spec", under which results derived from them are stored."""
 
 import hashlib
+import json
 import os
 import time
+from dataclasses import fields, is_dataclass
 
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.stored import OpenFile
@@ -20,18 +22,25 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     no program can set back. A copy of a model therefore gets a new key. The sampled bytes are a second guard, for
     file systems that invent inodes and times.
     """
-    digest = hashlib.sha256(repr(checkpoint.spec).encode())
     files: dict[OpenFile, int] = {}
-    for name, tensor in checkpoint.tensors.items():
-        place = (files.setdefault(tensor.file, len(files)), tensor.offset, tensor.expert_stride)
-        digest.update(repr((name, place, tensor.type, tensor.shift, tensor.interleaved_heads)).encode())
+
+    def plain(value: object) -> object:
+        return files.setdefault(value, len(files)) if isinstance(value, OpenFile) else _stated_fields(value)
+
+    digest = hashlib.sha256(json.dumps([checkpoint.spec, checkpoint.tensors], sort_keys=True, default=plain).encode())
     for file in files:
         status = _settled_status(file)
-        digest.update(repr((status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        digest.update(json.dumps([status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]).encode())
         count = min(file.size, _SAMPLE_BYTES)
         for sample in range(_SAMPLES):
             digest.update(file.read((file.size - count) * sample // (_SAMPLES - 1), count))
     return digest.hexdigest()[:32]
+
+
+def _stated_fields(record: object) -> dict[str, object]:
+    """Those that differ from their defaults, so that a field added in a later release orphans nothing stored."""
+    assert is_dataclass(record), record
+    return {field.name: value for field in fields(record) if (value := getattr(record, field.name)) != field.default}
 
 
 def _settled_status(file: OpenFile) -> os.stat_result:
