@@ -11,7 +11,7 @@ import tokenizers
 from gemlet.checkpoint.gguf import read_gguf
 from gemlet.checkpoint.vocabulary import folder_vocabulary, gguf_vocabulary
 from gemlet.errors import CheckpointError
-from gemlet.text import Tokenizer, merge_scores
+from gemlet.text import ChatFormat, Tokenizer, merge_scores
 from tests.text.vocabularies import BYTES, from_gguf, letters, write_vocabulary
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dogs", "then", "there", "2024", "it's", "<mask>"]
@@ -200,6 +200,27 @@ def test_damaged_files(tmp_path, name, content):
     assert_one_sentence(error, name)
 
 
+def test_files_saved_on_windows(smol, smollm, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).write_text((smollm / name).read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    (tmp_path / "chat_template.jinja").write_text(smol.template, "utf-8-sig", newline="\r\n")
+    messages, saved = [{"role": "user", "content": "Hi"}], Tokenizer(folder_vocabulary(tmp_path, gemma=False))
+    assert ChatFormat(saved, "llama").render(messages) == ChatFormat(smol, "llama").render(messages)
+
+
+def test_a_token_that_the_model_lacks_is_refused_only_when_it_is_used(tmp_path):
+    keys = letters("<start_of_turn>")
+    tokens = [*keys["tokens"], "é", "<end_of_turn>"]
+    longer = keys | {"tokens": tokens, "scores": [0.0] * len(tokens), "token_type": [1] * len(tokens)}
+    path, rows = write_vocabulary(tmp_path / "v.gguf", **longer), len(keys["tokens"])
+    tokenizer = Tokenizer(gguf_vocabulary(path, read_gguf(path).metadata, gemma=True), rows=rows)
+    assert tokenizer.encode("~") == [rows - 1]
+    with pytest.raises(CheckpointError, match=f"'é' the id {rows}, but the model has only {rows} tokens"):
+        tokenizer.encode("café")
+    with pytest.raises(CheckpointError, match="'<end_of_turn>' the id"):
+        ChatFormat(tokenizer, "gemma3").render([{"role": "user", "content": "Hi"}])
+
+
 def test_truncated_and_unigram_tokenizer_models(tmp_path):
     train(tmp_path, model_type="unigram")
     with pytest.raises(CheckpointError, match="unigram"):
@@ -208,5 +229,5 @@ def test_truncated_and_unigram_tokenizer_models(tmp_path):
     whole = (tmp_path / "tokenizer.model").read_bytes()
     for size in [*range(0, len(whole), 97), *range(len(whole) - 40, len(whole))]:
         (tmp_path / "tokenizer.model").write_bytes(whole[:size])
-        with pytest.raises(CheckpointError, match="damaged"):
+        with pytest.raises(CheckpointError, match="damaged" if size else "empty"):
             from_folder(tmp_path)

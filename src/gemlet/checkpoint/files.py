@@ -1,6 +1,7 @@
 """Opening a model's files, with a sentence for each way in which a download goes wrong."""
 
 import json
+import re
 import reprlib
 import stat
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from gemlet.checkpoint.stored import OpenFile
 from gemlet.errors import CheckpointError
 
-# The safetensors format sets this limit for its header, and no config or shard index comes near it.
+# The safetensors format sets this limit for its header, and no config, shard index or tokenizer comes near it.
 MAX_JSON_BYTES = 100_000_000
 
 _BRIEF = reprlib.Repr()
@@ -19,6 +20,13 @@ _BRIEF.maxstring = _BRIEF.maxother = 100
 def quoted(value: object) -> str:
     """A value from a file, cut short and kept on one line for a message."""
     return " ".join(_BRIEF.repr(value).splitlines())
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message as part of ours: its first sentence, without what could write on the terminal."""
+    text = re.sub(r"\[Errno -?\d+\] ", "", str(error))[:200]
+    text = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+    return text.split(". ")[0].rstrip(". ") or type(error).__name__
 
 
 def open_file(path: Path) -> OpenFile:
@@ -48,11 +56,16 @@ def names_in(folder: Path) -> list[str]:
         raise CheckpointError(f"{folder} cannot be read: {error.strerror}.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_small(path: Path) -> bytes:
+    """All of a file of settings or tokens."""
     file = open_file(path)
     if file.size > MAX_JSON_BYTES:
         raise CheckpointError(f"{path} is too large for a settings file, at {file.size:,} bytes.")
-    return parse_json(file.read(0, file.size), str(path))
+    return file.read(0, file.size)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_small(path), str(path))
 
 
 def parse_json(data: bytes, source: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 import httpx2
 
+from gemlet.checkpoint.files import one_line
 from gemlet.checkpoint.shelf import Version, is_plain_name
 from gemlet.errors import HubError
 
@@ -44,7 +45,7 @@ def connect(name: str) -> Iterator["Repository"]:
             headers=headers, follow_redirects=True, timeout=httpx2.Timeout(seconds, connect=_CONNECT_SECONDS)
         )
     except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
-        raise HubError(f"The proxy or certificate settings cannot be used ({_reason(error)}).") from None
+        raise HubError(f"The proxy or certificate settings cannot be used ({one_line(error)}).") from None
     with client:
         yield Repository(client, name, min(seconds, _LISTING_SECONDS))
 
@@ -118,7 +119,7 @@ class Repository:
             yield
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
             raise HubError(
-                f"{self._site} cannot be reached for {self.name} ({_reason(error)}); "
+                f"{self._site} cannot be reached for {self.name} ({one_line(error)}); "
                 "check the connection, or set HF_ENDPOINT to a mirror."
             ) from None
 
@@ -143,9 +144,3 @@ class Repository:
         advice = "; try again later" if status == 429 or status >= 500 else ""
         phrase = httpx2.codes.get_reason_phrase(status)
         raise HubError(f"{self._site} refused {self.name} ({f'HTTP {status} {phrase}'.strip()}){advice}.")
-
-
-def _reason(error: Exception) -> str:
-    """On one line, without what a server could use to write on the terminal."""
-    text = re.sub(r"\[Errno -?\d+\] ", "", str(error)) or type(error).__name__
-    return "".join(letter if letter.isprintable() else " " for letter in text[:120]).split(". ")[0].rstrip(". ")

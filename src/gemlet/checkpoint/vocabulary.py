@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import struct
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gemlet.checkpoint.files import one_line, quoted, read_json, read_small
 from gemlet.checkpoint.gguf import StringArray
 from gemlet.checkpoint.token_names import TokenNames
 from gemlet.errors import CheckpointError, GemletError
@@ -82,8 +82,8 @@ def reading_tokenizer(path: Path) -> Iterator[None]:
             isinstance(error, Exception) or rust_panic
         ):
             raise
-        reason = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
-        raise CheckpointError(f"The tokenizer in {path} is damaged ({reason.rstrip('.')}).") from error
+        reason = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
+        raise CheckpointError(f"The tokenizer in {path} is damaged ({reason}).") from error
 
 
 def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
@@ -138,14 +138,14 @@ def _gguf_rules(path: Path, metadata: Mapping[str, Any], model: str, names: Toke
             raise ValueError(f"not each of its {len(names)} tokens has a score")
         return Scores(scores, not gemma and bool(metadata.get("tokenizer.ggml.add_space_prefix", True)))
     if model not in ("gemma4", "gpt2"):
-        raise CheckpointError(f"{path} has a tokenizer of the kind '{model}', which gemlet does not read.")
+        raise CheckpointError(f"{path} has a tokenizer of the kind {quoted(model)}, which gemlet does not read.")
     pairs = _strings(metadata, "tokenizer.ggml.merges")
     # The converter labels Gemma 3's own vocabulary "gpt2" when the folder it read had no tokenizer.model.
     if model == "gemma4" or (gemma and names.find(SPACE.encode()) is not None):
         return Merges(pairs, None)
     pre_tokenizer = metadata.get("tokenizer.ggml.pre", "default")
     if pre_tokenizer not in _PRE_TOKENIZERS:
-        raise CheckpointError(f"{path} needs the pre-tokenizer '{pre_tokenizer}', which gemlet does not have.")
+        raise CheckpointError(f"{path} needs the pre-tokenizer {quoted(pre_tokenizer)}, which gemlet does not have.")
     return Merges(pairs, _PRE_TOKENIZERS[pre_tokenizer])
 
 
@@ -173,20 +173,14 @@ def folder_vocabulary(folder: Path, *, gemma: bool) -> Vocabulary | None:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    with reading_tokenizer(path):
-        value = json.loads(path.read_bytes())
-        if not isinstance(value, dict):
-            raise ValueError("it is not a JSON object")
-        return value
+    return read_json(path) if path.exists() else {}
 
 
 def _folder_template(folder: Path, config: Mapping[str, Any]) -> str | None:
     path = folder / "chat_template.jinja"
     with reading_tokenizer(path if path.exists() else folder):
         if path.exists():
-            return _default_template(path.read_text(encoding="utf-8"))
+            return _default_template(read_small(path).decode("utf-8-sig"))
         processor = _json(folder / "chat_template.json")
         return _default_template(processor.get("chat_template") or config.get("chat_template"))
 
@@ -202,7 +196,7 @@ def _default_template(value: object) -> str | None:
 def _read_tokenizer_json(path: Path) -> Vocabulary:
     import tokenizers
 
-    pipeline = tokenizers.Tokenizer.from_file(str(path))
+    pipeline = tokenizers.Tokenizer.from_str(read_small(path).decode("utf-8-sig"))
     # Trainers save the padding and truncation that they last used.
     pipeline.no_padding()
     pipeline.no_truncation()
@@ -232,7 +226,7 @@ def _read_tokenizer_model(path: Path, added: Mapping[int, tuple[str, int]]) -> V
     """Field numbers are those of sentencepiece_model.proto."""
     pieces: list[tuple[bytes, float, int]] = []
     specs: dict[int, dict[int, Any]] = {2: {}, 3: {}}
-    for number, value in _fields(path.read_bytes()):
+    for number, value in _fields(read_small(path)):
         if number == 1:
             piece = dict(_fields(value))
             pieces.append((piece[1], struct.unpack("<f", piece.get(2, bytes(4)))[0], piece.get(3, NORMAL)))

@@ -57,7 +57,7 @@ class ChatFormat:
         bos = self._tokenizer.bos_id
         if self._family == "llama" or bos is None:
             return ids
-        return [bos, *(token for token in ids if token != bos)]
+        return [self._tokenizer.embedded(bos), *(token for token in ids if token != bos)]
 
     @property
     def can_think(self) -> bool:
@@ -145,7 +145,7 @@ class ChatFormat:
             yield self._reveal(text[done:start])
             done = start + len(name)
             if name != _IMAGE and name not in _IMAGE_MARKERS:
-                yield self._tokenizer.controls[name]
+                yield self._tokenizer.embedded(self._tokenizer.controls[name])
                 continue
             if placed < len(images):
                 yield from images[placed]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.checkpoint.token_names import TokenNames, words
-from gemlet.checkpoint.vocabulary import BYTE, CONTROL, NORMAL, SPACE, UNKNOWN, Scores, Vocabulary, reading_tokenizer
+from gemlet.checkpoint.vocabulary import BYTE, CONTROL, NORMAL, SPACE, UNKNOWN, Scores, Vocabulary
 
 Encoder = Callable[[str], list[int]]
 
@@ -74,8 +74,7 @@ class ScoredEncoder:
         trainer = bytes([0x12, 5, 0x18, 2, 0x98, 0x02, self._byte_fallback])  # model_type BPE, byte_fallback
         # add_dummy_prefix, remove_extra_whitespaces
         normalizer = bytes([0x1A, 4, 0x18, self._scores.space_prefix, 0x20, 0])
-        with reading_tokenizer(vocabulary.path):
-            processor = sentencepiece.SentencePieceProcessor(model_proto=pieces + trainer + normalizer)
+        processor = sentencepiece.SentencePieceProcessor(model_proto=pieces + trainer + normalizer)
         token_of_piece = np.append(tokens, vocabulary.controls.get("<unk>", -1))
 
         def encode(text: str) -> list[int]:

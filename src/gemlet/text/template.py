@@ -9,6 +9,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from gemlet.checkpoint.files import one_line
 from gemlet.errors import CheckpointError
 
 
@@ -24,7 +25,7 @@ class Template:
             _end_finished_scans(tree)
             self._template = sandbox.from_string(tree, helpers | constants)
         except Exception as error:
-            raise CheckpointError(f"The model's chat template is not valid Jinja ({_reason(error)}).") from error
+            raise CheckpointError(f"The model's chat template is not valid Jinja ({one_line(error)}).") from error
 
     def render(self, messages: list[dict[str, Any]], *, thinking: bool = False) -> str:
         try:
@@ -32,7 +33,7 @@ class Template:
                 messages=messages, tools=None, documents=None, add_generation_prompt=True, enable_thinking=thinking
             )
         except Exception as error:  # a template is a program, and can fail in any way that Python can
-            raise CheckpointError(f"The model's chat template failed on these messages ({_reason(error)}).") from error
+            raise CheckpointError(f"The model's chat template failed on these messages ({one_line(error)}).") from error
 
 
 class _GenerationTag(Extension):
@@ -72,8 +73,3 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _reason(error: Exception) -> str:
-    line = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
-    return line.encode(errors="replace").decode()

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gemlet.checkpoint.files import quoted
 from gemlet.checkpoint.vocabulary import BYTE, CONTROL, NORMAL, SPACE, Vocabulary, read_vocabulary, reading_tokenizer
-from gemlet.errors import GemletError
+from gemlet.errors import CheckpointError, GemletError
 from gemlet.text.encoders import build_encoder
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     """None when the checkpoint has no vocabulary."""
     vocabulary = read_vocabulary(checkpoint)
-    return None if vocabulary is None else Tokenizer(vocabulary, checkpoint.eos_ids)
+    return None if vocabulary is None else Tokenizer(vocabulary, checkpoint.eos_ids, checkpoint.spec.vocab_size)
 
 
 def check_text(text: object) -> str:
@@ -43,9 +44,11 @@ def check_text(text: object) -> str:
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary, eos_ids: Iterable[int] = ()) -> None:
+    def __init__(self, vocabulary: Vocabulary, eos_ids: Iterable[int] = (), rows: int | None = None) -> None:
+        """`rows` is the size of the model's embedding table."""
+        self._path, self._rows = vocabulary.path, rows or len(vocabulary.names)
         with reading_tokenizer(vocabulary.path):
-            self._encode = build_encoder(vocabulary)
+            self._encoder = build_encoder(vocabulary)
         self._names = vocabulary.names
         self._kinds = vocabulary.kinds.tobytes()
         self._byte_level = vocabulary.byte_level
@@ -72,12 +75,27 @@ class Tokenizer:
         """No BOS. The name of a control token is text like any other."""
         check_text(text)
         if self._low_block is None or SPACE not in text:
-            return self._encode_plain(text)
-        first, *others = text.split(SPACE)
-        ids = self._encode_plain(first)
-        for other in others:
-            ids += self._low_block + self._encode_plain(other)
+            ids = self._encode_plain(text)
+        else:
+            first, *others = text.split(SPACE)
+            ids = self._encode_plain(first)
+            for other in others:
+                ids += self._low_block + self._encode_plain(other)
+        self.embedded(max(ids, default=0))
         return ids
+
+    def embedded(self, token: int) -> int:
+        """`token`, if the model has a row for it. Sound models list tokens that have none, so only a use is refused."""
+        if token >= self._rows:
+            raise CheckpointError(
+                f"The tokenizer in {self._path} gives {quoted(self.name(token))} the id {token}, "
+                f"but the model has only {self._rows} tokens."
+            )
+        return token
+
+    def _encode(self, text: str) -> list[int]:
+        with reading_tokenizer(self._path):
+            return self._encoder(text)
 
     def _encode_plain(self, text: str) -> list[int]:
         ids = self._encode(text)
@@ -97,7 +115,7 @@ class Tokenizer:
         """A raw prompt, with one BOS if the model takes one. The text may spell that BOS out at its start."""
         if self.bos_id is None or not self.add_bos:
             return self.encode(text)
-        return [self.bos_id, *self.encode(check_text(text).removeprefix(self.name(self.bos_id)))]
+        return [self.embedded(self.bos_id), *self.encode(check_text(text).removeprefix(self.name(self.bos_id)))]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The inverse of `encode`. Control ids are left out; bytes that form no character become U+FFFD."""
