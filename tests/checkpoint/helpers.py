@@ -12,7 +12,7 @@ import pytest
 from gemlet.errors import CheckpointError
 
 
-def assert_one_sentence(error: Exception) -> None:
+def assert_one_sentence(error: Exception | str) -> None:
     message = str(error)
     assert message.isprintable() and len(message) < 700, message
     assert message.endswith((".", "?")) and not re.search(r"\. [A-Z]", message), message

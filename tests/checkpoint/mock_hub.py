@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from dataclasses import dataclass
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
@@ -29,6 +30,7 @@ class MockHub:
         self.ignore_ranges = self.corrupt = False
         self.requests: list[Request] = []
         self.sent = 0  # bytes of large files
+        self._sha256 = cache(lambda data: hashlib.sha256(data).hexdigest())
         self._servers = [self._start(name) for name in ("hub", "storage")]
         self.url, self._storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
 
@@ -76,7 +78,7 @@ class MockHub:
         if repository is None:
             return (404, {"X-Error-Code": "RepoNotFound"}, b"") if request.authorization else (401, {}, b"")
         files, name = self.repositories[repository], route[3]
-        commit = hashlib.sha1(b"".join(file.encode() + data for file, data in files.items())).hexdigest()
+        commit = hashlib.sha1("".join(file + self._sha256(data) for file, data in files.items()).encode()).hexdigest()
         if name is None:
             return 200, {}, json.dumps({"sha": commit, "siblings": [{"rfilename": file} for file in files]}).encode()
         if repository in self.gated and not request.authorization:
@@ -85,7 +87,7 @@ class MockHub:
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         data = files[name]
         if name.endswith((".gguf", ".safetensors")):
-            linked = {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
+            linked = {"X-Linked-Etag": f'"{self._sha256(data)}"', "X-Linked-Size": len(data)}
             return 302, linked | {"Location": f"{self._storage_url}/{repository}/{quote(name)}"}, b"Found"
         if not request.path.startswith("/api/cache/"):
             return 307, {"Location": "/api/cache" + quote(request.path)}, b"Temporary Redirect"

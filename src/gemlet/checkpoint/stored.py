@@ -81,4 +81,6 @@ class StoredTensor:
             values = (np.frombuffer(raw, "<u2").astype(np.uint32) << 16).view(np.float32)
         else:
             values = np.frombuffer(raw, {"F32": "<f4", "F16": "<f2"}[self.type]).astype(np.float32)
-        return values.reshape(self.shape) + np.float32(self.shift)
+        # A damaged file's NaN is reported once, when it reaches the logits.
+        with np.errstate(invalid="ignore"):
+            return values.reshape(self.shape) + np.float32(self.shift)
