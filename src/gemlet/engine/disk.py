@@ -67,7 +67,7 @@ class DiskStore:
         record = header.encode() + keys
         if len(record) + sum(header.sizes().values()) > self._budget:
             return
-        with self._writing():
+        with self._warning(), self._writing():
             present = self._folder.sweep(self._budget - len(record), header)
             missing = {
                 name: page for name, page in zip(chain(*names), chain(*point.pages), strict=True) if name not in present
@@ -140,13 +140,17 @@ class DiskStore:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        with self._folder.locked():
+            try:
+                yield
+            except BaseException:
+                self._folder.sweep(self._budget)  # pages that no point names
+                raise
+
+    @contextmanager
+    def _warning(self) -> Iterator[None]:
         try:
-            with self._folder.locked():
-                try:
-                    yield
-                except BaseException:
-                    self._folder.sweep(self._budget)  # pages that no point names
-                    raise
+            yield
         except OSError as error:
             if not self._warned:
                 self._warned = True
