@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from gemlet.backends.native import NativeBackend
 from gemlet.checkpoint import open_checkpoint
 from gemlet.images import Vision
 from tests.images.models import Seeing
+from tests.models.steps import backend_for, exact
 
 
 @pytest.fixture(scope="session")
@@ -15,8 +15,7 @@ def seeing(tmp_path_factory) -> Seeing:
 
 @pytest.fixture(scope="session")
 def vision_of():
-    def make(path: Path, tokenizer=None) -> Vision:
-        checkpoint = open_checkpoint(path)
-        return Vision(checkpoint, NativeBackend(checkpoint.spec, checkpoint.tensors, 1), tokenizer, False)
+    def make(path: Path, tokenizer=None, device="cpu") -> Vision:
+        return Vision(open_checkpoint(path), backend_for(path, **exact(device)), tokenizer, False)
 
     return make

@@ -7,7 +7,8 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
+from safetensors.numpy import load_file, save_file
 
 from tests import tiny as text_models
 from tests.tiny import IMAGE_END, IMAGE_START, IMAGE_TOKEN, VOCAB
@@ -37,12 +38,32 @@ _TEMPLATE = (
     "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}CLOSE\n{% endfor %}OPENmodel\n"
 )
 
+PAN_AND_SCAN = {
+    "pan_and_scan_min_crop_size": 256,
+    "pan_and_scan_max_num_crops": 4,
+    "pan_and_scan_min_ratio_to_activate": 1.2,
+}
+
+# How a camera that writes each orientation stores an upright scene, from the EXIF standard's rows and columns.
+STORED = {
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: a.swapaxes(0, 1)[::-1],
+    7: lambda a: a.swapaxes(0, 1)[::-1, ::-1],
+    8: lambda a: a.swapaxes(0, 1)[:, ::-1],
+}
+
 
 def build(layout: str, vision: dict | None = None, tokens: int = GEMMA3_TOKENS):
     import torch
     import transformers
 
-    text = text_models.build(layout).config.get_text_config()
+    # Among hundreds of tokens some have a near tie between experts, which any rounding decides. Choosing all has none.
+    changes = {"top_k_experts": 6} if layout == "gemma4-moe" else {}
+    text = text_models.build(layout, **changes).config.get_text_config()
     settings = {"text_config": text, "vision_config": dict(vision or _VISION[layout])}
     markers = {"boi": IMAGE_START, "eoi": IMAGE_END, "image": IMAGE_TOKEN}
     if layout == GEMMA3:
@@ -62,6 +83,8 @@ def build(layout: str, vision: dict | None = None, tokens: int = GEMMA3_TOKENS):
             # Bounds that bite, each different.
             if name.endswith(("put_min", "put_max")):
                 tensor.uniform_(1.0, 2.0).mul_(-1 if name.endswith("min") else 1)
+            elif name.endswith("mm_input_projection_weight"):
+                tensor.copy_(tensor.half())  # as the converter stores it, whatever type it is asked for
     return model.float().eval().requires_grad_(False)
 
 
@@ -80,6 +103,11 @@ class Seeing:
         folder = self._root / layout
         if not folder.exists():
             self._tiny.save(self.reference(layout), layout)
+            if layout == GEMMA3:
+                # The hub's files have a level that transformers no longer writes, and the converter needs.
+                tensors = load_file(folder / "model.safetensors")
+                named = {name.replace("_tower.", "_tower.vision_model."): value for name, value in tensors.items()}
+                save_file(named, folder / "model.safetensors")
             tokenizer(layout).save_pretrained(folder)
             settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "image_seq_length": GEMMA3_TOKENS}
             (folder / "preprocessor_config.json").write_text(json.dumps(settings))
@@ -131,6 +159,13 @@ def picture(width: int, height: int, seed: int = 0) -> Image.Image:
     return Image.fromarray(smooth - 10 + random.integers(0, 21, smooth.shape, np.uint8))
 
 
+def lettering() -> Image.Image:
+    """How much ink each pixel has."""
+    ink = Image.new("L", (64, 24))
+    ImageDraw.Draw(ink).text((2, 2), "gemlet", fill=255)
+    return ink
+
+
 def saved(image: Image.Image, kind: str = "PNG", **options) -> bytes:
     file = io.BytesIO()
     image.save(file, kind, **options)
@@ -160,6 +195,24 @@ def processed(layout: str, images: list[Image.Image], budget: int = BUDGET, patc
     processor = transformers.Gemma4ImageProcessorPil(patch_size=patch, pooling_kernel_size=pool, max_soft_tokens=budget)
     inputs = processor(images, return_tensors="pt")
     return {name: inputs[name] for name in ("pixel_values", "image_position_ids")}
+
+
+def prepared(layout: str, messages: list[dict], budget: int = BUDGET, pan_and_scan: bool = True):
+    """transformers' token ids and image arguments for a conversation."""
+    images = [each["image"] for message in messages for each in message["content"] if each["type"] == "image"]
+    words = tokenizer(layout)
+    text = words.apply_chat_template(messages, tokenize=False)
+    if layout == GEMMA3:
+        options = {"do_pan_and_scan": pan_and_scan, "add_special_tokens": False, **PAN_AND_SCAN}
+        inputs = gemma3_processor()(text=text, images=images, return_tensors="pt", **options)
+        return inputs["input_ids"][0].tolist(), {"pixel_values": inputs["pixel_values"]}
+    # Gemma 4's whole processor needs torchvision, for videos. This is all that it does to the text.
+    inputs = processed(layout, images, budget)
+    patches = (inputs["image_position_ids"][..., 0] >= 0).sum(1).tolist()
+    counts = [count // (1 if layout == "gemma4-unified" else 9) for count in patches]
+    runs = [words.boi_token + words.image_token * count + words.eoi_token for count in counts]
+    text = "".join(piece + run for piece, run in zip(text.split(words.image_token), [*runs, ""], strict=True))
+    return words.encode(text, add_special_tokens=False), inputs
 
 
 def features_of(model, inputs: dict) -> list[np.ndarray]:

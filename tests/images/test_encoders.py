@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 
 import gguf
@@ -76,21 +77,32 @@ def test_trained_siglip_on_photographs(tiny, vision_of):
     model = models.build(GEMMA3, tower.config.to_dict() | {"num_hidden_layers": 1}, tokens=196)
     model.model.vision_tower, model.config.vision_config = tower, tower.config
     folder = tiny.save(model, "trained-siglip")
-    vision, processor = vision_of(folder), models.gemma3_processor(224).image_processor
+    native, in_float32 = vision_of(folder), vision_of(folder, device="torch-cpu")
+    processor = models.gemma3_processor(224).image_processor
+    keys_and_values = [module for name, module in tower.named_modules() if name.endswith(("k_proj", "v_proj"))]
     for path in downloads.photos():
         with Image.open(path) as photo:
             pixels = torch.from_numpy(np.stack(processor(photo)["pixel_values"]))
         (expected,) = features_of(model, {"pixel_values": pixels})
-        assert distance(embeddings(vision, GEMMA3, path), expected) < 5e-3
+        assert distance(embeddings(in_float32, GEMMA3, path), expected) < ROUNDING
+        # A trained tower magnifies any rounding in a few patches. So the native one is held to what rounding keys and
+        # values to 16 bits does to transformers' own worst patch, and to the usual bound in all patches together.
+        with ExitStack() as hooks:
+            for module in keys_and_values:
+                hooks.enter_context(module.register_forward_hook(lambda module, given, result: result.half().float()))
+            (rounded,) = features_of(model, {"pixel_values": pixels})
+        ours = embeddings(native, GEMMA3, path)
+        assert distance(ours, expected) < 2 * distance(rounded, expected)
+        assert distance(ours.ravel(), expected.ravel()) < ROUNDING
     shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize("layout", [GEMMA3, "gemma4-e", "gemma4-unified"])
-def test_names_as_in_memory_and_as_on_the_hub(seeing, vision_of, tmp_path, layout):
+def test_names_as_in_memory_and_as_saved(seeing, tiny, vision_of, tmp_path, layout):
     expected = embeddings(vision_of(seeing.folder(layout)), layout)
     state = {name: tensor.numpy() for name, tensor in seeing.reference(layout).state_dict().items()}
-    hub = {name.replace("model.vision_tower.", "vision_tower.vision_model."): value for name, value in state.items()}
-    for index, tensors in enumerate([state, hub] if layout == GEMMA3 else [state]):
+    written = load_file(tiny.save(seeing.reference(layout), f"{layout}-seeing") / "model.safetensors")
+    for index, tensors in enumerate([state, written]):
         folder = shutil.copytree(seeing.folder(layout), tmp_path / str(index))
         save_file(tensors, folder / "model.safetensors")
         assert np.array_equal(embeddings(vision_of(folder), layout), expected)

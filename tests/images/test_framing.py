@@ -7,13 +7,8 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 
 from gemlet.images.framing import crop_boxes, fitted, fitted_size, square_views
 from gemlet.images.vision import BUDGETS
-from tests.images.models import picture
+from tests.images.models import PAN_AND_SCAN, picture
 
-PAN_AND_SCAN = {
-    "pan_and_scan_min_crop_size": 256,
-    "pan_and_scan_max_num_crops": 4,
-    "pan_and_scan_min_ratio_to_activate": 1.2,
-}
 _SIDES = [1, 2, 47, 48, 255, 256, 257, 480, 500, 510, 511, 512, 599, 600, 640, 750, 767, 768, 896, 1080, 1920, 2688]
 SIZES = [(width, height) for width in [*_SIDES, 9000] for height in [*_SIDES, 9000]]
 

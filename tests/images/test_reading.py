@@ -9,11 +9,11 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms, ImageDraw
+from PIL import ExifTags, Image, ImageCms
 
 from gemlet.errors import GemletError
 from gemlet.images.reading import MAX_BYTES, read_image
-from tests.images.models import part, picture, saved
+from tests.images.models import STORED, lettering, part, picture, saved
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -49,25 +49,12 @@ def test_lossless_formats(kind):
     assert np.array_equal(seen(saved(PICTURE, kind, lossless=True)), PICTURE)
 
 
-# How a camera that writes each orientation stores an upright scene, from the EXIF standard's rows and columns.
-_STORED = {
-    1: lambda a: a,
-    2: lambda a: a[:, ::-1],
-    3: lambda a: a[::-1, ::-1],
-    4: lambda a: a[::-1],
-    5: lambda a: a.swapaxes(0, 1),
-    6: lambda a: a.swapaxes(0, 1)[::-1],
-    7: lambda a: a.swapaxes(0, 1)[::-1, ::-1],
-    8: lambda a: a.swapaxes(0, 1)[:, ::-1],
-}
-
-
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
-@pytest.mark.parametrize("orientation", _STORED)
+@pytest.mark.parametrize("orientation", STORED)
 def test_orientation(orientation, kind):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    stored = Image.fromarray(_STORED[orientation](np.asarray(PICTURE)))
+    stored = Image.fromarray(STORED[orientation](np.asarray(PICTURE)))
     options = {"quality": 100, "subsampling": 0} if kind == "JPEG" else {"lossless": True}
     data = saved(stored, kind, exif=exif, **options)
     opened = Image.open(io.BytesIO(data))
@@ -81,13 +68,6 @@ def test_damaged_metadata_is_ignored():
     for exif in (b"Exif\0\0nonsense", b"Exif\0\0MM\0*\0\0\0\x08\xff\xff"):
         assert np.array_equal(seen(saved(PICTURE, "JPEG", exif=exif)), plain)
     assert np.array_equal(seen(saved(PICTURE, "JPEG", icc_profile=b"nonsense")), plain)
-
-
-def lettering() -> Image.Image:
-    """How much ink each pixel has."""
-    ink = Image.new("L", (64, 24))
-    ImageDraw.Draw(ink).text((2, 2), "gemlet", fill=255)
-    return ink
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
