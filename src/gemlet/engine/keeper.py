@@ -1,6 +1,7 @@
 """Where one sequence leaves resume points."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gemlet.engine.points import Match, Point
 from gemlet.engine.store import PrefixStore
@@ -48,7 +49,7 @@ class Keeper:
         if match.point is not own or match.length < tape.done:
             tape.resume(match.point, match.length)
         if match.point and match.point is not own:
-            self._touched.append(match.point)
+            self._touched.append(_noted(match.point))
         return match.length - kept.length
 
     def next_mark(self) -> int:
@@ -62,7 +63,7 @@ class Keeper:
         if done == prompt_length or any(start < mark <= done for mark in self._marks):
             # Written when the reply ends, so that the disk does not delay its first token.
             self._unsaved.append(self._take(self._store))
-            self._touched.append(self._unsaved[-1])
+            self._touched.append(_noted(self._unsaved[-1]))
         elif start // INTERVAL < done // INTERVAL:
             self._pass_interval(self._store)
 
@@ -92,4 +93,9 @@ class Keeper:
             self._spacing *= 2
         kept = [point for point in self._intervals if len(point.keys) % self._spacing < INTERVAL]
         store.forget(point for point in self._intervals if point not in kept)
-        self._intervals = [*kept, latest]
+        self._intervals = [*kept, _noted(latest)]
+
+
+def _noted(point: Point) -> Point:
+    """Enough to forget a point by. Holding its pages would keep them in memory after the store has evicted it."""
+    return replace(point, pages=())

@@ -35,8 +35,7 @@ class PrefixStore:
         pages = list(chain(*point.pages))
         if point.keys.nbytes + sum(page.size for page in pages) > self._budget:
             return
-        for other in [other for other in self._points if _same_prefix(point, other)]:
-            self._remove(other)
+        self._remove_same(point)
         self._points[point] = None
         self._holders.update(pages)
         self.bytes += point.keys.nbytes + sum(page.size for page in pages if self._holders[page] == 1)
@@ -50,10 +49,13 @@ class PrefixStore:
 
     def forget(self, points: Iterable[Point]) -> None:
         for point in points:
-            if point in self._points:
-                self._remove(point)
+            self._remove_same(point)
             if self._disk:
                 self._disk.forget(point)
+
+    def _remove_same(self, point: Point) -> None:
+        for other in [other for other in self._points if _same_prefix(point, other)]:
+            self._remove(other)
 
     def _remove(self, point: Point) -> None:
         del self._points[point]
