@@ -16,11 +16,13 @@ from harness import number
 
 import gemlet
 from gemlet.backends.base import PAGE_TOKENS
+from gemlet.backends.native.shortlist import LEAD, head_name
 from gemlet.checkpoint import Checkpoint, open_checkpoint
 from gemlet.cli.bench import WARM_UP_TOKENS, measure
 from gemlet.engine.stepping import reaches
 from gemlet.planning.footprint import Footprint
-from gemlet.planning.weights import parameters, resident_bytes, shortlist_bytes, stored_sizes
+from gemlet.planning.weights import parameters, resident_bytes, stored_sizes
+from gemlet.shortlist.search import list_sizes
 
 ROWS = ("prompt", "decode", "shortlist", "long", "streams")
 PROMPT, DECODE = 0, 1  # places in a pair of speeds
@@ -94,6 +96,14 @@ def prompt_operations(checkpoint: Checkpoint, tokens: int) -> int:
     return 2 * products
 
 
+def shortlist_reads(checkpoint: Checkpoint, streams: int) -> int:
+    """Bytes in a step: the projection and a bit a weight for all streams, then two bits and whole rows for each."""
+    head = checkpoint.tensors[head_name(checkpoint.spec)]
+    (rows, width), (refined, rescored) = head.shape, list_sizes(64)
+    shared = 2 * width * width + rows * ((width - LEAD) // 8 + LEAD + 8)
+    return shared + streams * (refined * (width - LEAD) // 4 + rescored * head.row_bytes)
+
+
 def achieved(checkpoint: Checkpoint, job: Job, part: int, head: str, speed: float) -> dict:
     spec = checkpoint.spec
     if part == PROMPT:
@@ -104,7 +114,7 @@ def achieved(checkpoint: Checkpoint, job: Job, part: int, head: str, speed: floa
         pooled = sum(size for name, size in sizes.items() if len(checkpoint.tensors[name].shape) == 3)
         read -= pooled * (1 - spec.experts.chosen / spec.experts.count) ** job.streams
     if head == "shortlisted":
-        read += shortlist_bytes(spec) - sizes["embedding" if spec.tied_head else "head"]
+        read += shortlist_reads(checkpoint, job.streams) - sizes[head_name(spec)]
     depth = job.depth + job.tokens // 2
     read += sum(Footprint(spec, 0, 0, streams=job.streams).kv(depth))
     attention = sum(2 * min(depth, layer.window or depth) * layer.heads * layer.head_dim for layer in spec.layers)

@@ -71,7 +71,7 @@ def load(
     elif fit.longest_context < engine.context:
         engine.context, engine.context_name = fit.longest_context, "the longest context that fits in memory"
     if cache:
-        engine.store = _prefix_store(engine, checkpoint, fit.spare_bytes, on_disk=cache is True)
+        engine.store = _prefix_store(engine, checkpoint, fit.store_bytes, on_disk=cache is True)
     if not exact_head:
         engine.shortlist = load_shortlist(checkpoint, engine.backend)
     engine.drafting = bool(draft)
@@ -113,7 +113,7 @@ def _cache_mode(asked: object) -> bool | Literal["memory"]:
     return order[min(order.index(modes[allowed]), order.index(asked))]  # type: ignore[arg-type]
 
 
-def _prefix_store(engine: Engine, checkpoint: Checkpoint, spare_bytes: int, *, on_disk: bool) -> PrefixStore:
+def _prefix_store(engine: Engine, checkpoint: Checkpoint, memory_bytes: int, *, on_disk: bool) -> PrefixStore:
     def budget(name: str, default: int) -> int:
         return parse_size(text, name) if (text := os.environ.get(name)) else default
 
@@ -121,7 +121,7 @@ def _prefix_store(engine: Engine, checkpoint: Checkpoint, spare_bytes: int, *, o
     if on_disk:
         size = budget("GEMLET_CACHE_DISK", DISK_BUDGET)
         disk = DiskStore(engine.pages, fingerprint(checkpoint), checkpoint.path.name, size)
-    return PrefixStore(budget("GEMLET_CACHE_MEMORY", min(GIB, spare_bytes // 4)), disk)
+    return PrefixStore(budget("GEMLET_CACHE_MEMORY", memory_bytes), disk)
 
 
 def _draft_model(

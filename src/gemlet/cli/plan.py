@@ -5,17 +5,20 @@ from typing import Annotated
 
 import typer
 
-from gemlet.cli.options import JsonOption, KvTypeOption, ModelOption, one_model
+from gemlet.checkpoint import hub, open_checkpoint
+from gemlet.cli.options import ExactHeadOption, JsonOption, KvTypeOption, ModelOption, one_model
 from gemlet.cli.terminal import notice, printable
+from gemlet.errors import CheckpointError
 from gemlet.planning.display import render
 from gemlet.planning.footprint import MOST_TOKENS
 from gemlet.planning.machine import available_memory
 from gemlet.planning.report import find_subject, make_report
 from gemlet.planning.sizes import parse_size
+from gemlet.shortlist import store
 
 
 def command(
-    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="As --model, or a lone config.json.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="As --model, or a lone config.json.")] = None,
     model: ModelOption = None,
     context: Annotated[
         int | None,
@@ -30,6 +33,7 @@ def command(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Plan for this much, such as 16G.  [default: what is free here]")
     ] = None,
+    exact_head: ExactHeadOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Work out a model's memory on a CPU, and the longest context that fits. No weights are downloaded or read."""
@@ -39,7 +43,20 @@ def command(
     if subject.note:
         notice(subject.note)
     limit = subject.spec.context
-    report = make_report(subject, budget, context or limit, streams=streams, kv_type=kv_type, images=images)
+    shortlist = 0 if exact_head else _shortlist_bytes(name)
+    report = make_report(
+        subject, budget, context or limit, streams=streams, kv_type=kv_type, images=images, shortlist_bytes=shortlist
+    )
     if context and context > limit:
         notice(f"This plan is for {context:,} tokens, but the model's context is {limit:,}.")
     print(json.dumps({"model": name} | report) if as_json else f"{printable(name)}: {render(report)}")
+
+
+def _shortlist_bytes(name: str) -> int:
+    """Loading reads all of a shortlist that has been built. The file of a rejected one is only a header."""
+    if not store.folder().is_dir() or not (path := hub.on_disk(name)):
+        return 0
+    try:
+        return max(0, store.path_for(open_checkpoint(path)).stat().st_size - store.HEADER_BYTES)
+    except (CheckpointError, OSError):  # a config without weights, or no shortlist
+        return 0

@@ -8,7 +8,7 @@ from gemlet.planning.sizes import format_size
 Report = dict[str, Any]  # from `make_report`
 
 _LAYERS_IN_A_LINE = 64
-_BAR = 36
+_BAR = 30
 
 
 def render(report: Report) -> str:
@@ -42,10 +42,10 @@ def _memory(report: Report) -> Iterator[str]:
     if report["image_encoder_bytes"]:
         yield row("Image encoder", report["image_encoder_bytes"])
     for name, kind in report["kv"].items():
-        heads = " or ".join(f"{count} × {size}" for count, size in kind["heads"])
+        heads = " or ".join(f"{count} head{'s' * (count > 1)} of {size}" for count, size in kind["heads"])
         layers = f"{kind['owners']} of {kind['layers']}" if kind["owners"] < kind["layers"] else kind["layers"]
         window = f", window {kind['window']:,}" if kind["window"] else ""
-        yield row(f"{name.title()} KV pages", kind["page_bytes"], f"{layers} layers, heads {heads}{window}")
+        yield row(f"{name.title()} KV pages", kind["page_bytes"], f"{layers} layers, {heads}{window}")
     budget = format_size(report["prefix_store_budget_bytes"])
     yield row("Prefix store", report["prefix_store_bytes"], f"up to {budget} as more prompts are read")
     yield row("Workspace", report["workspace_bytes"])
@@ -55,7 +55,7 @@ def _memory(report: Report) -> Iterator[str]:
 
 def _savings(report: Report) -> Iterator[str]:
     kv = report["kv_bytes"]
-    yield f"Keys and values in use: {format_size(kv)}"
+    yield f"Keys and values that attention reads: {format_size(kv)}"
     for key, case in (("kv_bytes_all_global", "if every layer were global"), ("kv_bytes_unshared", "without sharing")):
         if report[key] > kv:
             yield f"  {format_size(report[key])} {case}: {1 - kv / report[key]:.0%} saved"
@@ -66,22 +66,25 @@ def _savings(report: Report) -> Iterator[str]:
 def _chart(report: Report) -> Iterator[str]:
     points, fixed = report["by_context"], report["total_bytes"] - report["kv_page_bytes"] - report["prefix_store_bytes"]
     scale = _BAR / points[-1]["total_bytes"]
-    yield f"{'Context':>11}  {'█ fixed   ▒ KV and prefix store':{_BAR}}{'Total':>11}{'All-global KV':>15}"
+    yield f"{'Context':>11}  {'█ fixed  ▒ KV and prefix store':{_BAR}}{'Total':>11}{'KV':>11}{'All-global':>12}"
     for point in points:
         bar = ("█" * round(fixed * scale)).ljust(round(point["total_bytes"] * scale), "▒")
         chosen, over = ">" * (point["context"] == report["context"]), point["total_bytes"] > report["memory_bytes"]
-        total, all_global = format_size(point["total_bytes"]), format_size(point["kv_bytes_all_global"])
-        yield f"{chosen:1}{point['context']:10,}  {bar:{_BAR}}{total:>11}{'!' * over:1}{all_global:>14}"
+        total, kv, all_global = (format_size(point[key]) for key in ("total_bytes", "kv_bytes", "kv_bytes_all_global"))
+        yield f"{chosen:1}{point['context']:10,}  {bar:{_BAR}}{total:>11}{'!' * over:1}{kv:>10}{all_global:>12}"
+    if points[-1]["total_bytes"] > report["memory_bytes"]:
+        yield f"{'':13}! more than {format_size(report['memory_bytes'])}"
 
 
 def _verdict(report: Report) -> Iterator[str]:
     memory, longest = format_size(report["memory_bytes"]), report["longest_context"]
     if not longest:
-        yield f"The model does not fit (!) in {memory} at any context."
+        yield f"The model does not fit in {memory} at any context."
         return
-    limit = ", the model's limit" * (longest == report["model_context"])
-    verdict = "fits" if report["fits"] else "does not fit (!)"
-    yield f"This {verdict} in {memory}. The longest context is {longest:,} tokens{limit}."
+    verdict = "fits" if report["fits"] else "does not fit"
+    limit = " (the model's limit)" * (longest == report["model_context"])
+    yield f"A context of {report['context']:,} tokens {verdict} in {memory}."
+    yield f"The longest that fits is {longest:,}{limit}."
 
 
 def _count(parameters: int) -> str:

@@ -15,20 +15,15 @@ MINIMAL_CONTEXT = 256
 
 
 class Fit(NamedTuple):
-    spare_bytes: int  # left for keys and values once the weights and the fixed costs are in memory
+    store_bytes: int  # the budget for the prefix store in memory that `longest_context` allows for
     longest_context: int  # of one stream, by memory alone: it may exceed the model's own limit
-
-    @property
-    def store_bytes(self) -> int:
-        """The budget for the prefix store in memory that `longest_context` allows for."""
-        return store_budget(self.spare_bytes)
 
 
 def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: str | None = None) -> Fit:
     """Call before reading any weight. `device` is the one chosen; `dtype` matters only to torch-cpu."""
     memory = available_memory()
     if device.startswith(("cuda", "mps")):
-        return Fit(memory, MOST_TOKENS)  # a GPU's back end checks its own memory
+        return Fit(store_budget(memory), MOST_TOKENS)  # a GPU's back end checks its own memory
     if device == "torch-cpu":
         each = 2 if dtype == "bfloat16" else 4
         sizes = {name: each * math.prod(tensor.shape) for name, tensor in checkpoint.tensors.items()}
@@ -40,4 +35,4 @@ def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: s
             f"{checkpoint.path.name} needs at least {format_size(needed)} of memory but {format_size(memory)} is "
             "available; use a smaller model or quantisation, or set GEMLET_MEMORY if there is more."
         )
-    return Fit(footprint.spare, footprint.longest_context())
+    return Fit(store_budget(footprint.spare), footprint.longest_context())

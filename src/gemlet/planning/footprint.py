@@ -100,8 +100,11 @@ class Footprint:
         whole = _pages(context)
         # A sequence keeps room to rewind, writes a step before the window moves, and need not start at a page's edge.
         held = min(whole, _pages(self._window + REWIND + self.step_rows) + 1)
-        # A resume point pins as much again: one at each interval, and one where a message or document ends.
-        pinned = local_page * min(whole - held, held * (min(context // INTERVAL, MOST_INTERVALS) + 1))
+        # The resume point at each interval pins as much again. Once they are thinned out, the latest is an extra one.
+        passed = (context - 1) // INTERVAL
+        points = min(passed, MOST_INTERVALS + (passed > 2 * MOST_INTERVALS))
+        since = whole - _pages(points * INTERVAL)
+        pinned = local_page * (min(whole, points * held + min(held, since)) - held)
         # Points hold the global pages too, which use up the store's budget but are already counted. The last point
         # that fits the budget stays.
         budget = store_budget(self.spare)

@@ -49,11 +49,10 @@ def make_report(
     streams: int = 1,
     kv_type: KvType = "f16",
     images: int = 0,
-    shortlist: bool = False,
+    shortlist_bytes: int = 0,
 ) -> dict[str, Any]:
     spec = subject.spec
     text_bytes = weights.resident_bytes(subject.sizes)
-    shortlist_bytes = weights.shortlist_bytes(spec) if shortlist else 0
     footprint = Footprint(spec, text_bytes + shortlist_bytes, memory, kv_type, streams)
     image_tokens = 0
     if images:

@@ -61,7 +61,3 @@ def parameters(spec: ModelSpec) -> tuple[int, int]:
         pooled = sum(count for name, count in counts.items() if name.endswith(("s_gate", "s_up", "s_down")))
         idle += pooled // experts.count * (experts.count - experts.chosen)
     return sum(counts.values()), sum(counts.values()) - idle
-
-
-def shortlist_bytes(spec: ModelSpec) -> int:
-    return spec.vocab_size * spec.width // 4
