@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -31,7 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     prepare_streams()
     try:
-        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments) or ["--help"])
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **more: notice(f"Warning: {message}")
+            status = _dispatch(list(sys.argv[1:] if arguments is None else arguments) or ["--help"])
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED

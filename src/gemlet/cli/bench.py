@@ -59,7 +59,7 @@ def measure(model: "Model", depth: int, tokens: int, streams: int = 1) -> Speed:
 
 
 def command(
-    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")] = None,
     model: ModelOption = None,
     prompt: Annotated[int, typer.Option(min=0, metavar="N", help="Tokens in the timed prompt; 0 for none.")] = 512,
     tokens: Annotated[int, typer.Option(min=0, metavar="N", help="Tokens to decode in each stream; 0 for none.")] = 64,

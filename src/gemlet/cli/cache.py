@@ -13,7 +13,7 @@ from gemlet.planning.sizes import format_size
 
 
 def command(
-    action: Annotated[Literal["list", "clear"], typer.Argument(metavar="[list|clear]", show_default=False)] = "list",
+    action: Annotated[Literal["list", "clear"], typer.Argument(metavar="ACTION")] = "list",
     as_json: JsonOption = False,
 ) -> None:
     """List the points from which stored prompts can be resumed, or delete them all."""

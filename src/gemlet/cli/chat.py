@@ -118,8 +118,10 @@ class Conversation:
         self._model = model
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []
-        self._images = images  # for the next message
+        self._images: list[dict[str, Any]] = []  # for the next message
         self._settings = self._checked(settings)
+        for image in images:
+            self._attach(image)
 
     def take(self, line: str) -> bool:
         """Acts on one line of the user's. False ends the chat."""
@@ -138,7 +140,7 @@ class Conversation:
                 self._turns, self._images = [], []
                 notice("The conversation is cleared.")
             case "/image":
-                self._images.append(reply.image_part(_typed_path(argument)))
+                self._attach(reply.image_part(_typed_path(argument)))
                 notice("The image goes with your next message.")
             case "/think":
                 self._think(argument.lower())
@@ -161,6 +163,11 @@ class Conversation:
         self._turns += [message, {"role": "assistant", "content": result.text}]
         note_if_cut(result, self._model.context)
 
+    def _attach(self, image: dict[str, Any]) -> None:
+        """Every later turn needs the image again, and by then its file may have changed or gone."""
+        self._checked(self._settings, image)
+        self._images.append(image | {"image": image["image"].read_bytes()})
+
     def _think(self, argument: str) -> None:
         if argument not in ("", "on", "off"):
             raise GemletError("Write /think, /think on or /think off.")
@@ -168,9 +175,9 @@ class Conversation:
         self._settings = self._checked(self._settings | {"thinking": thinking})
         notice(f"Thinking is {'on' if thinking else 'off'}.")
 
-    def _checked(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Settings that the model refuses would fail every turn. A stream computes nothing until it is read."""
-        self._model.chat_stream([*self._opening, {"role": "user", "content": "?"}], **settings).close()
+    def _checked(self, settings: dict[str, Any], *images: dict[str, Any]) -> dict[str, Any]:
+        """Refuses now what would fail the next turn. A stream computes nothing until it is read."""
+        self._model.chat_stream([*self._opening, reply.user_message(list(images), "?")], **settings).close()
         return settings
 
 
