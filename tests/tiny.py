@@ -127,6 +127,35 @@ def build(layout: str, **changes):
     return model.float().eval().requires_grad_(False)
 
 
+def build_smooth(layout: str):
+    """For measuring rounding: every expert is chosen, since one changed choice would outweigh all else."""
+    experts = _LAYOUTS[layout][1].get("num_experts")
+    return build(layout, **({"top_k_experts": experts} if experts else {}))
+
+
+def build_assistant(target: str, **changes):
+    """A seeded assistant for the Gemma 4 layout `target`. `changes` go into its outer config."""
+    import torch
+    import transformers
+
+    theirs = _LAYOUTS[target][1]
+    keys = ("num_key_value_heads", "num_global_key_value_heads", "attention_k_eq_v")
+    text = _GEMMA4 | {key: theirs[key] for key in keys if key in theirs}
+    text |= {"hidden_size": 64, "num_hidden_layers": 3, "num_kv_shared_layers": 3, "layer_types": [_L, _L, _G]}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "final_logit_softcapping": None}
+    text |= {"moe_intermediate_size": None, "enable_moe_block": False, "use_bidirectional_attention": None}
+    name = "Gemma4UnifiedAssistantForCausalLM" if target == "gemma4-unified" else "Gemma4AssistantForCausalLM"
+    model_class = getattr(transformers, name)
+    config = model_class.config_class(**{"text_config": text, "backbone_hidden_size": theirs["hidden_size"]} | changes)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(zlib.crc32(target.encode()) + 1)
+        model = model_class._from_config(config, attn_implementation="eager")
+        _randomise(model)
+        if model.masked_embedding is not None:
+            model.masked_embedding.token_ordering.copy_(torch.randperm(VOCAB))
+    return model.float().eval().requires_grad_(False)
+
+
 def _wrapped(layout: str, text: dict) -> dict:
     if layout == "gemma3-multimodal":
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -9,6 +9,9 @@ from gemlet.backends.choose import open_backend
 from gemlet.checkpoint import open_checkpoint
 from tests.tiny import IMAGE_START
 
+DEVICES = ("cpu", "torch-cpu")
+TOLERANCE = 1e-3  # of `error_of`, between computations in float32
+
 
 def token_ids(count: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(0, IMAGE_START, count).tolist()
@@ -20,9 +23,41 @@ def error_of(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max() / np.ptp(expected))
 
 
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)).astype(np.float32)
+
+
+def mean_kl(found: np.ndarray, expected: np.ndarray) -> float:
+    """Of the distributions that two sets of logits give."""
+    true = log_softmax(expected)
+    return float((np.exp(true) * (true - log_softmax(found))).sum(-1, dtype=np.float64).mean())
+
+
 def exact(device: str) -> dict:
     """The options under which a device computes in float32."""
     return {"device": device} if device == "cpu" else {"device": device, "dtype": "float32"}
+
+
+def run_reference(model, device: str, **inputs):
+    """Call a model of transformers in float32, with keys and values rounded as `device` stores them."""
+    import torch
+    import transformers
+
+    stored = torch.float16 if device == "cpu" else torch.float32
+
+    class Cache(transformers.DynamicCache):
+        def update(self, keys, values, *args, **kwargs):
+            return super().update(keys.to(stored).float(), values.to(stored).float(), *args, **kwargs)
+
+    with torch.inference_mode():
+        return model(cache=Cache(config=model.config), **inputs)
+
+
+def expected_on(device: str, model, ids: Sequence[int]) -> np.ndarray:
+    import torch
+
+    return run_reference(model, device, input_ids=torch.tensor([ids])).logits[0].numpy()
 
 
 def backend_for(path, **options):

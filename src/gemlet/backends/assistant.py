@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gemlet.backends.base import LOCAL, Backend, Batch, Floats, PageRun
+from gemlet.backends.base import LOCAL, PAGE_TOKENS, Backend, Batch, Floats, PageRun
 from gemlet.backends.native.weights import dequantise_rows
 from gemlet.checkpoint.assistant import AssistantCheckpoint, open_assistant_checkpoint
 from gemlet.errors import CheckpointError
@@ -27,7 +27,6 @@ class Assistant:
     def __init__(self, checkpoint: AssistantCheckpoint, backend: Backend) -> None:
         spec, tensors, target = checkpoint.spec, checkpoint.tensors, backend.spec
         self._checkpoint, self._spec = checkpoint, spec.decoder
-        self._window = min((window for window in (spec.decoder.window, target.window) if window), default=1)
         self._ropes = [np.array(rope, np.float32) for rope in spec.decoder.ropes]
         self._cluster_heads: dict[int, Floats] = {}
 
@@ -41,14 +40,17 @@ class Assistant:
         """The `count` likeliest tokens to follow `token`, one after another.
 
         The target's pages, `tables[kind]`, hold `length` positions. `token` is the next, which the target chose from
-        its final hidden state `hidden`. Only keys that the target itself needs for `token` are read.
+        its final hidden state `hidden`.
         """
         return [draft for draft, _ in islice(self.drafts(tables, length, token, hidden), count)]
 
-    def drafts(self, tables: Sequence[PageRun], length: int, token: int, hidden: Floats) -> Iterator[tuple[int, Floats]]:
+    def drafts(
+        self, tables: Sequence[PageRun], length: int, token: int, hidden: Floats
+    ) -> Iterator[tuple[int, Floats]]:
         """Without end: each token, and the logits that it was the best of (-inf outside the chosen clusters)."""
         ranges = np.array([[[0], [length]]] * 2, np.int32)
-        ranges[LOCAL, 0] = np.clip(length + 1 - self._window, 0, length - 1)
+        # As in transformers, local layers see one key more than their window, unless the target has let go of it.
+        ranges[LOCAL, 0] = max(length - 1 - (self._spec.window or 0), tables[LOCAL].first * PAGE_TOKENS)
         # A step's position only has to lie among its keys: the query is turned by `turns`.
         last, owner, survivors = np.array([length - 1], np.int32), np.zeros(1, np.int32), [1] * len(self._spec.layers)
         angles = [np.float32(length) * rope for rope in self._ropes]

@@ -127,7 +127,7 @@ def _memory_checked() -> Iterator[None]:
         if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
             raise
         raise GemletError(
-            "The GPU ran out of memory; use a shorter prompt, fewer requests at once, the KV type q8 or a smaller model."
+            "The GPU ran out of memory; use a shorter prompt, fewer requests at once, KV type q8 or a smaller model."
         ) from None
 
 
