@@ -12,6 +12,7 @@ import pytest
 
 import gemlet
 from gemlet.engine.disk_format import Folder
+from tests.tiny import build
 
 PASSAGE = (
     "The tenant shall pay the rent of 4,250 euros on the third working day of each month, and shall keep the"
@@ -21,9 +22,9 @@ SCORED = {"max_tokens": 4, "temperature": 0, "logprobs": 2}
 
 
 def test_a_base_model_continues_text(gemma):
-    reply = gemma.generate("The capital of France is", max_tokens=4, temperature=0)
-    assert "Paris" in reply.text
-    assert (reply.finish_reason, reply.usage) == ("length", gemlet.Usage(6, 0, 4))
+    reply = gemma.generate("Monday, Tuesday, Wednesday,", max_tokens=4, temperature=0)
+    assert reply.text == " Thursday, Friday,"
+    assert (reply.finish_reason, reply.usage) == ("length", gemlet.Usage(7, 0, 4))
     assert gemma.detokenize(reply.token_ids) == reply.text
     assert not gemma.is_chat
 
@@ -168,8 +169,6 @@ def test_the_store_can_be_kept_off_the_disk_or_switched_off(tiny, monkeypatch, c
 
 
 def test_weights_of_the_same_shape_share_no_prefix(tiny):
-    from tests.tiny import build
-
     tuned = build("gemma3")
     tuned.model.layers[0].mlp.up_proj.weight.mul_(1.01)
     for path in (tiny.folder("gemma3"), tiny.save(tuned, "tuned")):
