@@ -8,6 +8,7 @@
 #include <deque>
 
 #include "executor.h"
+#include "shortlist.h"
 #include "targets.h"
 
 using namespace gemlet;
@@ -33,8 +34,10 @@ void send(const void* data, uint64_t bytes) {
     std::fflush(stdout);
 }
 
+int receive_file() { return open(receive_text().c_str(), O_RDONLY); }
+
 std::shared_ptr<Matrix> receive_matrix() {
-    const int descriptor = open(receive_text().c_str(), O_RDONLY);
+    const int descriptor = receive_file();
     const std::string type = receive_text();
     const auto n = receive();
     const Source source{descriptor, uint64_t(n[0]), type, int(n[1]), int(n[2]), int(n[3]), uint64_t(n[4]),
@@ -106,6 +109,25 @@ void decode(Executor& executor) {
     send(values.data(), values.size() * sizeof(float));
 }
 
+void search(Executor& executor) {
+    const auto head = receive_matrix();
+    const auto factors = receive<float>();
+    Shortlist shortlist(head, factors[0], factors[1], factors[2]);
+    const int sketch = receive_file();
+    const auto n = receive();
+    const auto hidden = receive<float>();
+    std::vector<Search> searches{{int(n[1]), int(n[2]), receive<int32_t>(), nullptr, {}, {}}};
+    const auto allowed = receive<uint8_t>();
+    if (!allowed.empty()) searches[0].allowed = reinterpret_cast<const bool*>(allowed.data());
+    executor.lend([&](auto& kernels, Pool& pool) {
+        shortlist.read(pool, sketch, n[0]);
+        shortlist.search(kernels, pool, hidden.data(), searches);
+    });
+    close(sketch);
+    send(searches[0].ids.data(), searches[0].ids.size() * sizeof(int32_t));
+    send(searches[0].logits.data(), searches[0].logits.size() * sizeof(float));
+}
+
 }  // namespace
 
 int main() {
@@ -122,6 +144,6 @@ int main() {
         const auto found = std::find_if(supported.begin(), supported.end(), [&](auto* k) { return name == k->name; });
         require(found != supported.end(), "no such kernels");
         Executor executor(**found, int(receive()[0]));
-        request == "run" ? run(executor) : decode(executor);
+        (request == "run" ? run : request == "search" ? search : decode)(executor);
     }
 }

@@ -44,6 +44,10 @@ def _receive(into: np.ndarray | None = None) -> bytes:
     return data
 
 
+def _path(descriptor: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
 def supported_kernels() -> list[str]:
     _send("kernels")
     return _receive().decode().split()
@@ -52,7 +56,7 @@ def supported_kernels() -> list[str]:
 class Matrix:
     def __init__(self, descriptor, offset, kind, rows, columns, slices, stride, order) -> None:
         self.rows, self.columns, self.quantised = rows, columns, kind in QUANTISED
-        self.messages = f"/proc/{os.getpid()}/fd/{descriptor}", kind, [offset, rows, columns, slices, stride, *order]
+        self.messages = _path(descriptor), kind, [offset, rows, columns, slices, stride, *order]
 
 
 def KvPlace(kind, offset, heads, dim, kv_type) -> tuple[int, ...]:
@@ -128,8 +132,24 @@ class Executor:
             _receive(array)
 
 
+class Shortlist:
+    def __init__(self, head, *factors) -> None:
+        self.head, self.factors = head, np.float32(factors)
+
+    def read(self, executor, descriptor, offset) -> None:
+        self.path, self.offset = _path(descriptor), offset
+
+    def search(self, executor, hidden, wanted) -> list[tuple[np.ndarray, np.ndarray]]:
+        results = []
+        for state, (scanned, refined, also, allowed) in zip(hidden, wanted, strict=True):
+            _send("search", executor.kernels, [executor.threads], *self.head.messages, self.factors)
+            _send(self.path, [self.offset, scanned, refined], state, also, allowed)
+            results.append((np.frombuffer(_receive(), np.int32), np.frombuffer(_receive(), np.float32)))
+        return results
+
+
 def stand_in(replace=setattr) -> None:
-    for thing in (Executor, KvPlace, Matrix, Op, Program, supported_kernels):
+    for thing in (Executor, KvPlace, Matrix, Op, Program, Shortlist, supported_kernels):
         replace(_core, thing.__name__, thing)
 
 

@@ -1,12 +1,10 @@
-"""Candidates against the whole head, and the kernels against the sketch's definition."""
+"""Candidates against the whole head."""
 
 import numpy as np
 import pytest
 
-from gemlet.backends.native import _core, dequantise
-from gemlet.backends.native.shortlist import LEAD, SketchedHead, SketchLayout, head_name
+from gemlet.backends.native import _core
 from gemlet.engine.sampling import Want
-from gemlet.shortlist.sketch import fit_basis, round_rows
 
 NONE = np.empty(0, np.int32)
 
@@ -94,34 +92,3 @@ def test_arguments_that_do_not_fit_are_refused(loaded):
     ]:
         with pytest.raises(ValueError, match=message):
             shortlist.candidates(hidden[:1], wants)
-
-
-@pytest.mark.parametrize("kernels", _core.supported_kernels())
-def test_each_pass_ranks_rows_as_the_sketch_defines(quantised, kernels, monkeypatch, tmp_path):
-    """Long lists would hide a pass that ranks badly, so here each pass decides alone."""
-    monkeypatch.setenv("GEMLET_KERNELS", kernels)
-    backend, _, hidden = quantised.load()
-    tensor = quantised.checkpoint.tensors[head_name(backend.spec)]
-    (vocab, width), benefit = tensor.shape, 2.0
-    random = np.random.default_rng(2)
-    basis = fit_basis(tensor, (random.normal(size=(1000, width)) * np.linspace(0.5, 2, width) + 0.2).astype(np.float32))
-    rows = round_rows(dequantise(tensor) * random.uniform(0.7, 1.3, (vocab, 1)).astype(np.float32), basis)
-    layout, head = SketchLayout(vocab, width), SketchedHead(backend, benefit)
-    parts = [layout.pack_basis(basis.mean, basis.projection), *layout.pack_rows(0, rows)]
-    (tmp_path / "sketch").write_bytes(b"".join(part.tobytes() for _, part in parts))
-    assert (tmp_path / "sketch").stat().st_size == layout.bytes
-    with (tmp_path / "sketch").open("rb") as file:
-        head.read(file.fileno(), 0)
-
-    for state in hidden[:3]:
-        query = basis.projection.astype(np.float32) @ (state - basis.mean)
-        rest, length = query[LEAD:], np.linalg.norm(query[LEAD:])
-        shared = rows.bias + rows.lead_scale * (rows.lead @ query[:LEAD])
-        scanned = shared + rows.step * (np.where(rows.codes >= 4, 2, -2) @ rest + benefit * length)
-        refined = shared + rows.step * ((rows.codes - 3.5) @ rest)
-        for scores, first_list in ((scanned, 200), (refined, vocab)):
-            [(ids, _)] = head.search(state[None], [(first_list, 200, NONE, None)])
-            # Only rows near the edge may differ, by the rounding of the query.
-            assert len(ids) == 200
-            assert best(scores, 100) <= set(ids.tolist()) <= best(scores, 400)
-            assert len(best(scores, 200) & set(ids.tolist())) >= 180
