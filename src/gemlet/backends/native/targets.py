@@ -16,8 +16,8 @@ from gemlet.checkpoint.home import atomic_writer, home
 from gemlet.checkpoint.stored import BLOCKS, OpenFile, StoredTensor
 from gemlet.errors import GemletError
 
-# These have passed the tests on real CPUs, and the last is the reference. Others prove themselves at load.
-_TRUSTED = ("avx512", "avx2", "portable")
+# The tests run the first on a real CPU, and the second is the reference. Others prove themselves at load.
+_TRUSTED = ("avx2", "portable")
 
 
 def choose_kernels() -> str:
