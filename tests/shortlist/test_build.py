@@ -13,6 +13,7 @@ import pytest
 from gemlet.backends.native import NativeBackend
 from gemlet.backends.native.shortlist import SketchedHead
 from gemlet.checkpoint import open_checkpoint
+from gemlet.cli import main
 from gemlet.errors import GemletError, NumericalError
 from gemlet.shortlist import check, load_shortlist, search, store
 from gemlet.shortlist.build import ensure_shortlist
@@ -62,6 +63,28 @@ def test_a_rejection_is_remembered_until_forced(capped, monkeypatch):
     forced = ensure_shortlist(capped.path, force=True)
     assert forced.built and forced.kept and "failed its check but was kept" in forced.message
     assert load(capped.path) is not None
+
+
+def test_pull_builds_one_unless_told_not_to(capped, capsys):
+    assert main(["pull", str(capped.path), "--shortlist", "skip"]) == 0
+    assert load(capped.path) is None
+    capsys.readouterr()
+    assert main(["pull", str(capped.path)]) == 0
+    out, err = capsys.readouterr()
+    assert out == f"{capped.path}\n" and "passed its check" in err
+    assert load(capped.path) is not None
+
+
+def test_pull_can_force_one(tiny):
+    path = tiny.folder("gemma1")
+    assert main(["pull", str(path)]) == 0 and load(path) is None
+    assert main(["pull", str(path), "--shortlist", "force"]) == 0 and load(path) is not None
+
+
+def test_pull_builds_none_for_a_model_beyond_memory(capped, capsys, monkeypatch):
+    monkeypatch.setenv("GEMLET_MEMORY", "1MB")
+    assert main(["pull", str(capped.path)]) == 0
+    assert "No shortlisted head was built" in capsys.readouterr().err and not store.folder().exists()
 
 
 def test_the_check_counts_what_is_missed():

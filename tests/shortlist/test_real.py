@@ -1,18 +1,19 @@
 """The real Gemma 3 270M, through the public interface."""
 
+import numpy as np
 import pytest
 
 import gemlet
+from gemlet.cli import main
+from gemlet.engine.sampling import Want
 from gemlet.shortlist import Shortlist
-from gemlet.shortlist.build import ensure_shortlist
 
 
 @pytest.fixture(scope="module")
 def models(gemma_270m, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMLET_HOME", str(tmp_path_factory.mktemp("real")))
-        outcome = ensure_shortlist(gemma_270m)
-        assert outcome.kept, outcome.message
+        assert main(["pull", str(gemma_270m)]) == 0
         return [gemlet.load(gemma_270m, device="cpu", cache=False, exact_head=exact) for exact in (False, True)]
 
 
@@ -52,3 +53,17 @@ def test_what_needs_every_logit_uses_the_whole_head(models, searches, options):
     short, exact = (model.generate("Once", max_tokens=3, temperature=1.0, seed=0, **options) for model in models)
     assert not searches
     assert (short.token_ids, short.logprobs) == (exact.token_ids, exact.logprobs)
+
+
+@pytest.mark.parametrize("share", [0.9, 0.3, 0.05])
+def test_the_best_tokens_under_a_mask_are_those_of_the_whole_head(models, share):
+    """Each mask also forbids the model's first choices, as a grammar does when it matters."""
+    model, random = models[0], np.random.default_rng(0)
+    engine = model._engine
+    hidden = engine.hidden_states([2, *model.tokenize('{"city": "杭州", "population": 12522000, "rivers": [')])
+    logits = engine.backend.logits(hidden)
+    allowed = (random.random(logits.shape) < share) & (logits < np.sort(logits)[:, [-20]])
+    found = engine.shortlist.candidates(hidden, [Want(16, np.empty(0, np.int32), mask) for mask in allowed])
+    for row, mask, (ids, values) in zip(logits, allowed, found, strict=True):
+        assert mask[ids].all()
+        assert np.sort(values)[-16:].tolist() == np.sort(row[mask])[-16:].tolist()

@@ -1,14 +1,19 @@
 """`gemlet pull`: fetch a model and prepare it, so that its first use needs no network and no wait."""
 
 import json
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from gemlet.cli.options import JsonOption
+from gemlet.cli.options import JsonOption, ThreadsOption
+from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import notice, printable
-from gemlet.errors import HubError
+from gemlet.errors import GemletError, HubError
+
+if TYPE_CHECKING:
+    from gemlet.checkpoint import Checkpoint
 
 
 def command(
@@ -20,20 +25,47 @@ def command(
         ),
     ] = None,
     no_projector: Annotated[bool, typer.Option("--no-projector", help="Leave out the file that images need.")] = False,
+    shortlist: Annotated[
+        Literal["auto", "skip", "force"],
+        typer.Option(help="Build the shortlisted head and keep it if it passes its check, build none, or keep any."),
+    ] = "auto",
+    threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Download a model, or bring a downloaded one up to date, and print its path."""
+    """Download a model, or bring a downloaded one up to date, build its shortlisted head, and print its path."""
     from gemlet.checkpoint import hub, open_checkpoint
 
     name = hub.DEFAULT_MODEL if model is None else model
     path, fresh = _fetch(name)
     # Says now, and before a projector is fetched for nothing, if gemlet cannot run it.
-    path = open_checkpoint(path).path
+    checkpoint = open_checkpoint(path)
+    path = checkpoint.path
     projector = None if no_projector else hub.projector_for(path, refresh=fresh)
+    if shortlist != "skip":
+        _build_shortlist(checkpoint, threads, force=shortlist == "force")
     if as_json:
         print(json.dumps({"model": name, "path": str(path), "projector": projector and str(projector)}))
     else:
         print(printable(str(path)))
+
+
+def _build_shortlist(checkpoint: "Checkpoint", threads: int | None, *, force: bool) -> None:
+    from gemlet.planning.fit import check_fits
+    from gemlet.shortlist.build import ensure_shortlist
+
+    bar = Progress(sys.stderr)
+    try:
+        check_fits(checkpoint, kv_type="f16", device="cpu")
+        outcome = ensure_shortlist(
+            checkpoint.path, threads=threads, on_progress=lambda done, total: bar("shortlist", done, total), force=force
+        )
+        message = outcome.message if outcome.accuracy or force else ""
+    except GemletError as error:  # The model itself has arrived, and may be meant for a GPU or another machine.
+        message = f"No shortlisted head was built. {error}"
+    finally:
+        bar.clear()
+    if message:
+        notice(message)
 
 
 def _fetch(name: str) -> tuple[Path, bool]:

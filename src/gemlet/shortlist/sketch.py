@@ -20,6 +20,7 @@ from gemlet.errors import NumericalError
 Doubles = NDArray[np.float64]
 
 _CHUNK_ROWS = 2048
+_BASIS_SHARE = 0.25  # of the work
 _SAMPLE_RUNS, _SAMPLE_ROWS = 64, 256
 
 
@@ -34,11 +35,12 @@ def sketch_parts(head: StoredTensor, hidden: Floats, advance: Callable[[float], 
     """The whole sketch, in pieces of a few megabytes."""
     rows, width = head.shape
     layout, basis = SketchLayout(rows, width), fit_basis(head, hidden)
+    advance(_BASIS_SHARE)
     yield layout.pack_basis(basis.mean, basis.projection)
     for first in range(0, rows, _CHUNK_ROWS):
         weights = _read_rows(head, first, _CHUNK_ROWS)
         yield from layout.pack_rows(first, round_rows(weights, basis))
-        advance(len(weights) / rows)
+        advance((1 - _BASIS_SHARE) * len(weights) / rows)
 
 
 def _read_rows(head: StoredTensor, first: int, most: int) -> Floats:
