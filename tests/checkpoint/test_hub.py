@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import gemlet
 from gemlet.checkpoint import hub, open_checkpoint
 from gemlet.errors import CheckpointError, HubError
 from tests import downloads
@@ -360,8 +361,11 @@ def test_a_shape_is_learnt_from_a_config_alone(server, tiny, tmp_path):
     assert server.sent == 0
 
 
-def test_a_real_download(smollm):
+def test_a_real_download_answers_offline(smollm, monkeypatch):
     folder = hub.resolve(hub.FALLBACK_MODEL, progress=False)
     assert all((folder / name).read_bytes() == (smollm / name).read_bytes() for name in downloads.SMOLLM_FILES)
-    assert len(open_checkpoint(folder).spec.layers) == 30
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    model = gemlet.load("smollm2-135m", threads=1, device="cpu", exact_head=True)
+    reply = model.chat([{"role": "user", "content": "What is the capital of France?"}], temperature=0, max_tokens=8)
+    assert "Paris" in reply.text
     shutil.rmtree(folder)

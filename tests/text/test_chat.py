@@ -105,6 +105,14 @@ def test_roles_out_of_order_before_gemma_4(gemma3, template):
     )
 
 
+def test_gemma_4_hears_a_late_system_message_from_the_user(gemma4):
+    messages = [say("system", "S"), say("user", "A"), say("user", "B"), say("assistant", "C"), say("system", "L")]
+    assert show(gemma4, ChatFormat(gemma4, "gemma4").render(messages)) == (
+        "⟦<bos>⟧⟦<|turn>⟧system\nS⟦<turn|>⟧\n⟦<|turn>⟧user\nA\n\nB⟦<turn|>⟧\n⟦<|turn>⟧model\nC⟦<turn|>⟧\n"
+        "⟦<|turn>⟧user\nL⟦<turn|>⟧\n⟦<|turn>⟧model\n⟦<|channel>⟧thought\n⟦<channel|>⟧"
+    )
+
+
 def test_function_gemma_keeps_its_developer_turn(gemma3):
     chat = ChatFormat(with_template(gemma3, DEVELOPER), "gemma3")
     for role in ("system", "developer"):

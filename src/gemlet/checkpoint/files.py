@@ -73,7 +73,7 @@ def parse_json(data: bytes, source: str) -> dict[str, Any]:
         value = json.loads(data)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
-        raise CheckpointError(f"{source} is not valid JSON at {where} ({error.msg}).") from None
+        raise CheckpointError(f"{source} is not valid JSON at {where} ({error.msg.removesuffix(' at')}).") from None
     except UnicodeDecodeError:
         raise CheckpointError(f"{source} is not valid JSON, because it is not UTF-8 text.") from None
     except (ValueError, RecursionError):

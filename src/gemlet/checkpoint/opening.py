@@ -1,6 +1,6 @@
 """From a path to a checked `Checkpoint`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,6 @@ def _open_gguf(path: Path) -> Checkpoint:
         path = path.with_name(naming.split_parts(path.name)[0])
     spec = spec_from_gguf(file, str(path))
     keys = Fields(file.metadata, str(path))
-    sampling = {name: keys.get("general.sampling." + key) for name, (key, _, _) in _SAMPLING.items()}
     stops = ["eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id"]
     return Checkpoint(
         path=path,
@@ -91,8 +90,8 @@ def _open_gguf(path: Path) -> Checkpoint:
         raw_tensors=file.tensors,
         metadata=file.metadata,
         is_gguf=True,
-        sampling=_sampling(sampling),
-        eos_ids=_token_ids([keys.get("tokenizer.ggml." + key) for key in stops], spec),
+        sampling=_sampling(keys, is_gguf=True),
+        eos_ids=_token_ids([(keys, "tokenizer.ggml." + key) for key in stops], spec),
     )
 
 
@@ -102,8 +101,8 @@ def _open_safetensors(folder: Path) -> Checkpoint:
     spec = spec_from_config(config, str(source))
     files = read_safetensors(folder)
     spec, tensors = safetensors_weights(spec, files, str(folder))
-    generation = read_json(generation_file) if generation_file.exists() else {}
-    settings = (config, text_config(Fields(config, str(source))).values, generation)
+    generation = Fields(read_json(generation_file) if generation_file.exists() else {}, str(generation_file))
+    outer = Fields(config, str(source))
     return Checkpoint(
         path=folder,
         spec=spec,
@@ -111,22 +110,32 @@ def _open_safetensors(folder: Path) -> Checkpoint:
         raw_tensors=files.tensors,
         metadata=config,
         is_gguf=False,
-        sampling=_sampling(generation),
-        eos_ids=_token_ids([values.get("eos_token_id") for values in settings], spec),
+        sampling=_sampling(generation, is_gguf=False),
+        eos_ids=_token_ids([(fields, "eos_token_id") for fields in (outer, text_config(outer), generation)], spec),
     )
 
 
-def _sampling(given: Mapping[str, Any]) -> dict[str, float]:
-    """These are only advice, so one that is out of range (top_k of -1 means "off" to some tools) is left out."""
-    fields, sampling = Fields(given, "The sampling defaults"), {}
-    for name, (_, least, most) in _SAMPLING.items():
-        value = given.get(name)
-        if isinstance(value, int | float) and not isinstance(value, bool) and least <= value <= most:
-            sampling[name] = int(value) if name == "top_k" else fields.number(name, low=least, high=most)
+def _sampling(fields: Fields, *, is_gguf: bool) -> dict[str, float]:
+    """These are only advice, so a number out of range (top_k of -1 means "off" to some tools) is left out."""
+    sampling = {}
+    for name, (gguf_name, least, most) in _SAMPLING.items():
+        key = "general.sampling." + gguf_name if is_gguf else name
+        if (value := fields.get(key)) is None:
+            continue
+        if type(value) not in (int, float):
+            fields.invalid(key, "a number")
+        if least <= value <= most:
+            sampling[name] = int(value) if name == "top_k" else fields.number(key, low=least, high=most)
     return sampling
 
 
-def _token_ids(values: list[Any], spec: ModelSpec) -> tuple[int, ...]:
-    """Each value is an id or a list of them. Files use -1 for "none"."""
-    ids = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return tuple(dict.fromkeys(item for item in ids if type(item) is int and 0 <= item < spec.vocab_size))
+def _token_ids(places: Iterable[tuple[Fields, str]], spec: ModelSpec) -> tuple[int, ...]:
+    """Each key holds an id or a list of them. Files use -1 for "none"."""
+    ids = []
+    for fields, key in places:
+        value = fields.get(key, [])
+        for item in value if isinstance(value, list) else [value]:
+            if type(item) not in (int, float) or item % 1:
+                fields.invalid(key, "a token id or a list of them")
+            ids.append(int(item))
+    return tuple(dict.fromkeys(item for item in ids if 0 <= item < spec.vocab_size))

@@ -163,7 +163,9 @@ def folder_vocabulary(folder: Path, *, gemma: bool) -> Vocabulary | None:
             vocabulary = _read_tokenizer_model(path, _added_tokens(folder, config))
         for key in ("bos", "eos"):
             name = config.get(f"{key}_token")
-            name = name["content"] if isinstance(name, dict) else name
+            name = name.get("content") if isinstance(name, dict) else name
+            if not isinstance(name, str | None):
+                raise CheckpointError(f"The tokenizer's settings in {folder} give {key}_token as {quoted(name)}.")
             if name and (token := vocabulary.names.find(name.encode())) is not None:
                 setattr(vocabulary, f"{key}_id", token)
         if path.suffix == ".model":
