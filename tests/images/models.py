@@ -83,6 +83,8 @@ def build(layout: str, vision: dict | None = None, tokens: int = GEMMA3_TOKENS):
             # Bounds that bite, each different.
             if name.endswith(("put_min", "put_max")):
                 tensor.uniform_(1.0, 2.0).mul_(-1 if name.endswith("min") else 1)
+                if "o_proj.input" in name:
+                    tensor.mul_(torch.inf)  # as in a bound that was never set
             elif name.endswith("mm_input_projection_weight"):
                 tensor.copy_(tensor.half())  # as the converter stores it, whatever type it is asked for
     return model.float().eval().requires_grad_(False)

@@ -68,6 +68,20 @@ def test_a_quantised_projector(seeing, vision_of, layout):
     assert distance(embeddings(vision_of(path), layout), expected) < 0.04
 
 
+@pytest.mark.parametrize("layout", [GEMMA3, "gemma4-e", "gemma4-unified"])
+def test_weights_of_16_bits(seeing, tiny, vision_of, layout):
+    model = models.build(layout).bfloat16()
+    folder = tiny.save(model, f"{layout}-seeing-bfloat16")
+    # Made anew, because the conversion also rounds RoPE's frequencies, which files do not hold.
+    reference = models.build(layout)
+    reference.load_state_dict(model.state_dict())
+    (expected,) = features_of(reference, processed(layout, PICTURES[:1]))
+    assert distance(embeddings(vision_of(folder), layout), expected) < ROUNDING
+    (expected,) = features_of(seeing.reference(layout), processed(layout, PICTURES[:1]))
+    # Rounding the weights costs about as much again as rounding keys and values.
+    assert distance(embeddings(vision_of(seeing.gguf(layout, "MOSTLY_F16")), layout), expected) < 2 * ROUNDING
+
+
 def test_trained_siglip_on_photographs(tiny, vision_of):
     import torch
     from transformers import SiglipVisionModel

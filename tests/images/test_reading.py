@@ -172,6 +172,20 @@ def test_refusals(given, message):
         read_image(part(given))
 
 
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM"])
+def test_any_damage_gives_a_picture_or_a_sentence(kind):
+    data, random, refused = saved(PICTURE, kind), np.random.default_rng(0), 0
+    for _ in range(60):
+        damaged = bytearray(data[: random.integers(1, len(data))] if random.random() < 0.3 else data)
+        damaged[random.integers(min(len(damaged), 200))] ^= 1 << random.integers(8)
+        try:
+            assert read_image(part(damaged)).mode == "RGB"
+        except GemletError as error:
+            assert str(error).startswith("The image ") and str(error).isprintable()
+            refused += 1
+    assert 0 < refused < 60
+
+
 def test_files_that_are_not_read(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path, tmp_path / "pipe"):

@@ -125,12 +125,12 @@ def _spec_from_gguf(file: GgufFile, text: ModelSpec, source: str) -> VisionSpec:
     name = keys.get("projector_type", file.metadata.get("clip.projector_type"))
     if not isinstance(name, str):
         raise CheckpointError(f"{source} is not an image projector (mmproj).")
-    family, kind = _PROJECTORS.get(name, (None, "siglip"))
-    if family != text.family:
+    if name not in _PROJECTORS or _PROJECTORS[name][0] != text.family:
         raise CheckpointError(
             f"{source} is the projector of another model: its type is {quoted(name)}, and this model is Gemma "
             f"{text.family.removeprefix('gemma')}."
         )
+    kind = _PROJECTORS[name][1]
 
     def shape(tensor: str, axes: int) -> tuple[int, ...]:
         if tensor not in file.tensors or len(file.tensors[tensor].shape) != axes:
