@@ -1,6 +1,8 @@
 """The arithmetic against the engine that it describes, and the refusals that loading bases on it."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -119,3 +121,15 @@ def test_available_memory_is_the_tightest_limit_with_cached_files_counted_as_fre
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert available_memory(tmp_path) == expected
+
+
+@pytest.mark.parametrize("model", ["gemma_270m", "smollm"])
+def test_the_total_is_within_a_tenth_of_a_real_runs_peak(cli, request, model):
+    path = request.getfixturevalue(model)
+    # A process inherits its parent's peak, so a small one stands between.
+    measure = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    measure += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    run = [sys.executable, "-m", "gemlet", "run", "-m", path, "--device", "cpu", "--max-tokens", "2", "one two " * 80]
+    output = subprocess.check_output([sys.executable, "-c", measure, *run], stdin=subprocess.DEVNULL)
+    peak = int(output.split()[-1]) * (1 if sys.platform == "darwin" else KIB)
+    assert cli.json("plan", path, "--context", 192)["total_bytes"] == pytest.approx(peak, rel=0.1)

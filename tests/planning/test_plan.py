@@ -97,7 +97,7 @@ def test_a_shortlist_counts_once_it_is_built(cli, tiny):
     assert cli.json("plan", tiny.folder("gemma3") / "config.json")["shortlist_bytes"] == 0
 
 
-@pytest.mark.parametrize("memory", ["400M", "0.6GiB"])
+@pytest.mark.parametrize("memory", ["450M", "0.6GiB"])
 def test_the_longest_context_is_the_last_that_fits(cli, config, memory):
     longest = cli.json("plan", config(), "--memory", memory)["longest_context"]
     fits = [cli.json("plan", config(), "--memory", memory, "--context", n)["fits"] for n in (longest, longest + 1)]

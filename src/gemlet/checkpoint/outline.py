@@ -29,6 +29,7 @@ class Outline:
     # By the names of `spec.shapes()`: its type, such as Q4_0. With only a config, that is the config's for all.
     types: dict[str, str]
     tensor_bytes: dict[str, int]
+    is_gguf: bool = False
 
 
 def local_outline(path: Path) -> Outline:
@@ -39,7 +40,7 @@ def local_outline(path: Path) -> Outline:
     if path.suffix == ".json" and not path.name.endswith(".index.json") and not path.is_dir():
         return _from_config(read_json(path), str(path))
     checkpoint = open_checkpoint(path)
-    return _from_tensors(checkpoint.spec, checkpoint.tensors)
+    return _from_tensors(checkpoint.spec, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
 
 
 def remote_outline(repository: "Repository", choice: Choice) -> Outline:
@@ -47,13 +48,14 @@ def remote_outline(repository: "Repository", choice: Choice) -> Outline:
     if choice.gguf:
         file = read_gguf(Path(source), lambda path: _RemoteBytes(repository, path))
         spec = spec_from_gguf(file, source)
-        return _from_tensors(spec, gguf_weights(spec, file.tensors, source))
+        return _from_tensors(spec, gguf_weights(spec, file.tensors, source), is_gguf=True)
     config = _RemoteBytes(repository, Path(source))
     return _from_config(parse_json(config.read(0, min(config.size, MAX_JSON_BYTES)), source), source)
 
 
-def _from_tensors(spec: ModelSpec, tensors: dict[str, StoredTensor]) -> Outline:
-    return Outline(spec, {name: t.type for name, t in tensors.items()}, {name: t.nbytes for name, t in tensors.items()})
+def _from_tensors(spec: ModelSpec, tensors: dict[str, StoredTensor], *, is_gguf: bool) -> Outline:
+    types = {name: tensor.type for name, tensor in tensors.items()}
+    return Outline(spec, types, {name: tensor.nbytes for name, tensor in tensors.items()}, is_gguf)
 
 
 def _from_config(config: dict[str, object], source: str) -> Outline:

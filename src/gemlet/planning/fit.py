@@ -29,7 +29,7 @@ def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: s
         sizes = {name: each * math.prod(tensor.shape) for name, tensor in checkpoint.tensors.items()}
     else:
         sizes = dict(stored_sizes(checkpoint.tensors))
-    footprint = Footprint(checkpoint.spec, resident_bytes(sizes), memory, kv_type)
+    footprint = Footprint(checkpoint.spec, resident_bytes(sizes), memory, kv_type, is_gguf=checkpoint.is_gguf)
     if (needed := footprint.total(min(MINIMAL_CONTEXT, checkpoint.spec.context))) > memory:
         raise GemletError(
             f"{checkpoint.path.name} needs at least {format_size(needed)} of memory but {format_size(memory)} is "

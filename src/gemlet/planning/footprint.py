@@ -13,8 +13,10 @@ from gemlet.planning.sizes import GIB, MIB
 STEP_ROWS = 192  # the native back end's, which planning does not load
 MOST_TOKENS = 1 << 30
 
-# Measured: the interpreter with its libraries, and the tokenizer for each entry of the vocabulary.
-_INTERPRETER, _PER_VOCABULARY_ENTRY = 40 * MIB, 330
+# Measured: the interpreter with its libraries, and the tokenizer for each entry of the vocabulary. The library that
+# reads a tokenizer.json keeps every merge, and Gemma has two for each entry.
+_INTERPRETER = 38 * MIB
+_GGUF_ENTRY, _JSON_ENTRY, _GEMMA_JSON_ENTRY = 120, 680, 1570
 
 
 def token_bytes(layer: LayerSpec, kv_type: KvType) -> int:
@@ -50,6 +52,7 @@ class Footprint:
     memory: int  # what the process may use; the prefix store sizes itself by it
     kv_type: KvType = "f16"
     streams: int = 1  # each at the full context, sharing nothing
+    is_gguf: bool = True
     step_rows: int = STEP_ROWS
     image_workspace: int = 0
 
@@ -75,7 +78,8 @@ class Footprint:
 
     @cached_property
     def runtime(self) -> int:
-        return _INTERPRETER + _PER_VOCABULARY_ENTRY * self.spec.vocab_size
+        entry = _GGUF_ENTRY if self.is_gguf else _JSON_ENTRY if self.spec.family == "llama" else _GEMMA_JSON_ENTRY
+        return _INTERPRETER + entry * self.spec.vocab_size
 
     @cached_property
     def workspace(self) -> int:

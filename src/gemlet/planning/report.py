@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gemlet.backends.base import GLOBAL, LOCAL, KvType, kind_of
 from gemlet.checkpoint.hub import fetch_config
+from gemlet.checkpoint.stored import FLOAT_TYPES
 from gemlet.errors import ContextError, GemletError, HubError
 from gemlet.model.spec import ModelSpec
 from gemlet.planning import weights
@@ -17,6 +18,7 @@ class Subject(NamedTuple):
     spec: ModelSpec
     sizes: weights.Sizes
     weight_type: str  # of most of the weights
+    is_gguf: bool
     note: str = ""  # why the sizes are only estimates, if the user did not ask for that
 
 
@@ -31,14 +33,16 @@ def find_subject(name: str, weight_type: str | None = None) -> Subject:
         spec, usual = released(alias.lower())
         kind = (weight_type or quant or usual).upper()
         note = f"{error} Estimating from the published shape of {alias.lower()} in {kind} instead."
-        return Subject(spec, weights.estimated_sizes(spec, kind), kind, note)
+        return Subject(spec, weights.estimated_sizes(spec, kind), kind, kind not in FLOAT_TYPES, note)
     if weight_type is not None:
-        return Subject(outline.spec, weights.estimated_sizes(outline.spec, weight_type), weight_type.upper())
+        kind = weight_type.upper()
+        is_gguf = outline.is_gguf or kind not in FLOAT_TYPES
+        return Subject(outline.spec, weights.estimated_sizes(outline.spec, kind), kind, is_gguf)
     shares: dict[str, int] = {}
     for tensor, kind in outline.types.items():
         if tensor.startswith("layers."):
             shares[kind] = shares.get(kind, 0) + outline.tensor_bytes[tensor]
-    return Subject(outline.spec, outline.tensor_bytes, max(shares, key=shares.__getitem__))
+    return Subject(outline.spec, outline.tensor_bytes, max(shares, key=shares.__getitem__), outline.is_gguf)
 
 
 def make_report(
@@ -53,7 +57,7 @@ def make_report(
 ) -> dict[str, Any]:
     spec = subject.spec
     text_bytes = weights.resident_bytes(subject.sizes)
-    footprint = Footprint(spec, text_bytes + shortlist_bytes, memory, kv_type, streams)
+    footprint = Footprint(spec, text_bytes + shortlist_bytes, memory, kv_type, streams, subject.is_gguf)
     image_tokens = 0
     if images:
         footprint, each = _with_tower(footprint)
