@@ -1,6 +1,7 @@
 """What the benchmark scripts share: arguments, reports, timing a process, and running llama.cpp's tools."""
 
 import argparse
+import compileall
 import http.client
 import json
 import os
@@ -16,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gemlet
 from gemlet.backends.cores import usable_cores
 from gemlet.checkpoint.home import write_atomically
 
@@ -83,6 +85,11 @@ def empty_home() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GEMLET_HOME"] = folder
         yield Path(folder)
+
+
+def compile_sources() -> None:
+    """As installing does. A source tree may have no bytecode, and then every start would compile it again."""
+    compileall.compile_dir(Path(gemlet.__file__).parent, quiet=1)
 
 
 class Finished(NamedTuple):

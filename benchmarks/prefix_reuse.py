@@ -98,6 +98,7 @@ def main() -> None:
     parser.add_argument("--no-llama-restart", action="store_true", help="it may cost a second cold read")
     arguments = parser.parse_args()
 
+    harness.compile_sources()
     key = ["engine", "stage", "tokens"]
     with harness.empty_home() as home:
         runs, prompts = ours(arguments)

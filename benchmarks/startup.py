@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=harness.positive, default=5)
     arguments = parser.parse_args()
 
+    harness.compile_sources()
     for model in arguments.models:
         rows = harness.save(
             arguments, [compare(model, arguments.llama, arguments.threads, arguments.repeats)], ["model"]
