@@ -192,7 +192,7 @@ class LlamaServer(NamedTuple):
 
 def leading_tokens(model: Any, path: Path, count: int) -> list[int]:
     """The first `count` token ids of a text file, without BOS."""
-    ids = model.tokenize(path.read_text(encoding="utf-8")[: 12 * count + 100])
+    ids = model.tokenize(path.read_text(encoding="utf-8-sig")[: 12 * count + 100])
     if len(ids) < count:
         sys.exit(f"{path} has only {len(ids):,} of the {count:,} tokens needed.")
     return ids[:count]
