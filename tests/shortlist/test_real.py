@@ -55,14 +55,14 @@ def test_what_needs_every_logit_uses_the_whole_head(models, searches, options):
     assert (short.token_ids, short.logprobs) == (exact.token_ids, exact.logprobs)
 
 
-@pytest.mark.parametrize("share", [0.9, 0.3, 0.05])
-def test_the_best_tokens_under_a_mask_are_those_of_the_whole_head(models, share):
+@pytest.mark.parametrize(("share", "forbidden"), [(0.9, 3), (0.05, 20), (1, 100), (1, 3000)])
+def test_the_best_tokens_under_a_mask_are_those_of_the_whole_head(models, share, forbidden):
     """Each mask also forbids the model's first choices, as a grammar does when it matters."""
     model, random = models[0], np.random.default_rng(0)
     engine = model._engine
     hidden = engine.hidden_states([2, *model.tokenize('{"city": "杭州", "population": 12522000, "rivers": [')])
     logits = engine.backend.logits(hidden)
-    allowed = (random.random(logits.shape) < share) & (logits < np.sort(logits)[:, [-20]])
+    allowed = (random.random(logits.shape) < share) & (logits < np.sort(logits)[:, [-forbidden]])
     found = engine.shortlist.candidates(hidden, [Want(16, np.empty(0, np.int32), mask) for mask in allowed])
     for row, mask, (ids, values) in zip(logits, allowed, found, strict=True):
         assert mask[ids].all()

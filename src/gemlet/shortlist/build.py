@@ -54,7 +54,7 @@ def ensure_shortlist(
     """
     checkpoint = open_checkpoint(path)
     target = store.path_for(checkpoint)
-    header = store.read_sound_header(target)
+    header = store.read_sound_header(target, SketchLayout(checkpoint.spec.vocab_size, checkpoint.spec.width).bytes)
     if header and (header.kept or not force):
         return _outcome(header, built=False)
     if reason := _reason_to_decline(checkpoint, force):

@@ -93,7 +93,8 @@ def _hidden_covariance(hidden: Floats) -> Doubles:
     covariance: Doubles = np.cov(hidden, rowvar=False)
     variances, directions = np.linalg.eigh(covariance)
     minor = directions[:, :-LEAD] ** 2 @ np.maximum(variances[:-LEAD], 0)  # by column, without the leading directions
-    return covariance + np.diag(max(0.15, 0.6 * width / samples) * minor + 1e-8 * variances[-1] / width + 1e-20)
+    covariance += np.diag(max(0.15, 0.6 * width / samples) * minor + 1e-8 * variances[-1] / width + 1e-20)
+    return covariance
 
 
 def round_rows(weights: Floats, basis: Basis) -> SketchRows:

@@ -82,8 +82,8 @@ def checksum(data: Bytes, offset: int) -> int:
     return int((words * (2 * (np.arange(len(words), dtype=np.uint64) + offset // 8) + 1)).sum())
 
 
-def read_sound_header(path: Path) -> Header | None:
-    """The header of a file that is whole."""
+def read_sound_header(path: Path, sketch_bytes: int) -> Header | None:
+    """The header of a file that is whole. The size matters too, since trailing zeros add nothing to the checksum."""
     try:
         with path.open("rb") as file:
             header, total, offset = read_header(file), 0, 0
@@ -92,7 +92,8 @@ def read_sound_header(path: Path) -> Header | None:
                 offset += len(data)
     except OSError:
         return None
-    return header if header and total % 2**64 == header.checksum else None
+    whole = header and (total % 2**64, offset) == (header.checksum, sketch_bytes if header.kept else 0)
+    return header if whole else None
 
 
 def remove_others(path: Path, source: str) -> None:
