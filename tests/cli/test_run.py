@@ -11,6 +11,7 @@ import pytest
 
 import gemlet
 from gemlet.checkpoint import hub
+from gemlet.cli.piped import Decoder, lines
 from tests.cli.scripted import CONCLUSION, GREETING, THOUGHT
 from tests.images.models import GEMMA3, GEMMA3_TOKENS, part, picture
 
@@ -38,8 +39,8 @@ def test_a_cut_reply_is_announced(cli, talker):
 
 def test_stop_strings_and_log_probabilities(cli, talker):
     assert cli("run", "-m", talker, "Hi", "--stop", "x", "--stop", "界").out == "Hello 世\n"
-    lines = cli("run", "-m", talker, "Hi", "--logprobs", 2).err.splitlines()
-    assert [(float(line.split()[0]), line.split("'")[1]) for line in lines] == [(0, "Hello"), (0, " 世界"), (0, ".")]
+    rows = cli("run", "-m", talker, "Hi", "--logprobs", 2).err.splitlines()
+    assert [(float(row.split()[0]), row.split("'")[1]) for row in rows] == [(0, "Hello"), (0, " 世界"), (0, ".")]
 
 
 def test_a_model_cannot_steer_the_terminal(cli, talker):
@@ -93,6 +94,14 @@ def test_piped_text_comes_before_the_prompt(cli, talker, asked, monkeypatch, giv
     monkeypatch.setattr("gemlet.cli.piped._PAUSE", 60)
     cli("run", "-m", talker, *question, given=given)
     assert asked == [[{"role": "user", "content": joined}]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_pipe_may_split_marks_characters_and_line_ends_anywhere(encoding):
+    data = "\ufeff合同\r\n\r\n𠮷 a\r\nend".encode(encoding)
+    for size in range(1, 6):
+        blocks = [*(data[start : start + size] for start in range(0, len(data), size)), b""]
+        assert list(lines(map(Decoder().decode, blocks))) == ["合同", "", "𠮷 a", "end"]
 
 
 @pytest.mark.parametrize("mode", [[], ["--raw"]])

@@ -13,7 +13,7 @@ from gemlet.planning.sizes import format_size
 
 
 def command(
-    action: Annotated[Literal["list", "clear"], typer.Argument(metavar="ACTION")] = "list",
+    action: Annotated[Literal["list", "clear"], typer.Argument(metavar="ACTION", help="list or clear.")] = "list",
     as_json: JsonOption = False,
 ) -> None:
     """List the points from which stored prompts can be resumed, or delete them all."""
