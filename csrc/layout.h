@@ -61,10 +61,11 @@ static constexpr size_t quantised_row_bytes(size_t width) { return round_up(widt
 // The 8-bit form adds a float32 scale per token and 32 dimensions: for keys, then for values, each [dim / 32][64].
 constexpr int PAGE = 64;
 
-enum class KvType { F16, Q8 };
+enum class KvType { F16, Q8, F32 };
 
 static constexpr size_t kv_head_bytes(KvType type, size_t dim) {
     const size_t values = 2 * PAGE * round_up(dim, PAD);
+    if (type == KvType::F32) return values * 4;
     return type == KvType::F16 ? values * 2 : values + values / 32 * sizeof(float);
 }
 

@@ -90,7 +90,7 @@ void bind_shortlist(nb::module_& module) {
 
 void bind_ops(nb::module_& module) {
 #define VALUE(Enum, name) .value(#name, Enum::name)
-    nb::enum_<KvType>(module, "KvType") VALUE(KvType, F16) VALUE(KvType, Q8);
+    nb::enum_<KvType>(module, "KvType") VALUE(KvType, F16) VALUE(KvType, Q8) VALUE(KvType, F32);
     nb::enum_<Code>(module, "Code")
         VALUE(Code, Function) VALUE(Code, Input) VALUE(Code, Embed) VALUE(Code, Lookup) VALUE(Code, Turns)
         VALUE(Code, Columns) VALUE(Code, Route) VALUE(Code, KvWrite) VALUE(Code, Linear) VALUE(Code, Gated)

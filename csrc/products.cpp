@@ -10,10 +10,15 @@ namespace gemlet {
 void Executor::run_products(const Stage& stage) {
     products_.clear();
     for (const Op& op : stage) {
-        if (!step_->counts[op.level]) continue;
-        products_.push_back({op.matrices[0]->load(pool_), op.matrices.back()->load(pool_), op.width,
-                             rows_of(op.x, op.level), rows_of(op.out, op.level), op.code == Code::Gated, op.function,
-                             op.quantise});
+        // An image's thousands of rows go in pieces, or every small task would stream all of them from memory.
+        const int count = step_->counts[op.level], pieces = (count + 383) / 384;
+        for (int piece = 0; piece < pieces; ++piece) {
+            const int first = count * piece / pieces, size = count * (piece + 1) / pieces - first;
+            const auto part = [&](Rows all) { return Rows{all.data + first * all.stride, all.stride, size}; };
+            products_.push_back({op.matrices[0]->load(pool_), op.matrices.back()->load(pool_), op.width,
+                                 part(rows_of(op.x, op.level)), part(rows_of(op.out, op.level)),
+                                 op.code == Code::Gated, op.function, op.quantise});
+        }
     }
     multiply_all();
 }

@@ -28,6 +28,11 @@ void store_kv(KvType type, uint8_t* head, int slot, const float* key, const floa
         for (int d = 0; d < dim; ++d) out[value_at(d)] = to_f16(value[d]);
         return;
     }
+    if (type == KvType::F32) {
+        float* out = reinterpret_cast<float*>(head);
+        for (int d = 0; d < dim; ++d) out[key_at(d)] = key[d], out[value_at(d)] = value[d];
+        return;
+    }
     float* scales = reinterpret_cast<float*>(head + 2 * half);
     const auto store_rounded = [&](const float* from, float* scales, auto at) {
         for (int first = 0; first < dim; first += 32) {
@@ -100,6 +105,12 @@ void attend_page(const PageCall& call) {
         return attend_with(
             call, [=](int slot) { return Halves(head, 2 * STRIP * padded, slot); },
             [=](int d) { return Halves(head + 2 * half, 2 * STRIP * PAGE, d); });
+    }
+    if (call.type == KvType::F32) {
+        using Floats = PackedFloats<Type::F32>;
+        return attend_with(
+            call, [=](int slot) { return Floats(head, 4 * STRIP * padded, slot); },
+            [=](int d) { return Floats(head + 4 * half, 4 * STRIP * PAGE, d); });
     }
     const float* scales = reinterpret_cast<const float*>(head + 2 * half);
     attend_with(

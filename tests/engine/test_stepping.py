@@ -108,7 +108,7 @@ def test_local_memory_is_flat_over_128k_tokens(tiny, memory):
     rig.run(tokens(1 << 17), 1, on_progress=note)
     early = max(size[LOCAL] for done, size in sizes.items() if done <= 24_000)
     assert max(size[LOCAL] for size in sizes.values()) <= 1.25 * early
-    assert sizes[1 << 17][GLOBAL] == (1 << 17) * 2 * 32 * 2
+    assert sizes[1 << 17][GLOBAL] == (1 << 17) * 2 * 32 * 4
 
 
 def test_a_prompt_past_the_context_is_refused_with_both_numbers(tiny):

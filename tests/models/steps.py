@@ -39,27 +39,6 @@ def exact(device: str) -> dict:
     return {"device": device} if device == "cpu" else {"device": device, "dtype": "float32"}
 
 
-def run_reference(model, device: str, **inputs):
-    """Call a model of transformers in float32, with keys and values rounded as `device` stores them."""
-    import torch
-    import transformers
-
-    stored = torch.float16 if device == "cpu" else torch.float32
-
-    class Cache(transformers.DynamicCache):
-        def update(self, keys, values, *args, **kwargs):
-            return super().update(keys.to(stored).float(), values.to(stored).float(), *args, **kwargs)
-
-    with torch.inference_mode():
-        return model(cache=Cache(config=model.config), **inputs)
-
-
-def expected_on(device: str, model, ids: Sequence[int]) -> np.ndarray:
-    import torch
-
-    return run_reference(model, device, input_ids=torch.tensor([ids])).logits[0].numpy()
-
-
 def backend_for(path, **options):
     checkpoint = open_checkpoint(path)
     return open_backend(checkpoint.spec, checkpoint.tensors, threads=1, **options)

@@ -14,7 +14,7 @@ from gemlet.backends.assistant import Assistant, open_assistant
 from gemlet.checkpoint.assistant import is_assistant
 from gemlet.engine.drafts import Drafter
 from tests.checkpoint.helpers import refused
-from tests.models.steps import DEVICES, TOLERANCE, Reader, backend_for, error_of, exact, run_reference, token_ids
+from tests.models.steps import DEVICES, TOLERANCE, Reader, backend_for, error_of, exact, token_ids
 from tests.tiny import VOCAB, build, build_assistant
 
 DRAFTS = 4
@@ -41,7 +41,7 @@ def cases(tiny) -> dict:
     return made
 
 
-def their_drafts(device: str, target, assistant, ids: list[int]) -> tuple[list[int], np.ndarray]:
+def their_drafts(target, assistant, ids: list[int]) -> tuple[list[int], np.ndarray]:
     """The first round of transformers' own candidate generator, where the target has read all but the last token."""
     import torch
     from transformers import GenerationConfig
@@ -50,7 +50,7 @@ def their_drafts(device: str, target, assistant, ids: list[int]) -> tuple[list[i
     assistant.generation_config.num_assistant_tokens = DRAFTS
     embeddings, settings = target.get_input_embeddings(), GenerationConfig(max_length=1000)
     generator = SinglePositionMultiTokenCandidateGenerator(assistant, embeddings, settings)
-    outputs = run_reference(target, device, input_ids=torch.tensor([ids[:-1]]), **generator.model_kwargs_overrides)
+    outputs = target(input_ids=torch.tensor([ids[:-1]]), **generator.model_kwargs_overrides)
     tokens, logits = generator.get_candidates(torch.tensor([ids]), {}, outputs, False, 0)
     return tokens[0, len(ids) :].tolist(), logits[0].numpy()
 
@@ -63,7 +63,7 @@ def test_drafts_match_transformers(tiny, cases, name, device):
     assistant, reader = open_assistant(case.path, backend), Reader(backend)
     for length in (1, 10, 100, 150):  # inside the window, past it, and after a local page was let go
         hidden = reader.read(ids[reader.length : length])[-1]
-        tokens, expected = their_drafts(device, tiny.reference(case.layout), case.model, ids[: length + 1])
+        tokens, expected = their_drafts(tiny.reference(case.layout), case.model, ids[: length + 1])
         assert assistant.propose(reader.tables, length, ids[length], hidden, DRAFTS) == tokens
 
         drafts = islice(assistant.drafts(reader.tables, length, ids[length], hidden), DRAFTS)
@@ -97,7 +97,7 @@ def test_a_reply_is_unchanged_by_the_assistant(tiny, cases, monkeypatch, name, d
         for length, token, drafts in (asked[0], asked[-1]):
             known = (prompt + reply)[: length + 1]
             assert token == known[-1]
-            assert drafts == their_drafts(device, tiny.reference(case.layout), case.model, known)[0][: len(drafts)]
+            assert drafts == their_drafts(tiny.reference(case.layout), case.model, known)[0][: len(drafts)]
 
 
 def test_an_assistant_cannot_run_alone(tiny, cases):

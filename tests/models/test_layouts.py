@@ -17,10 +17,8 @@ from tests.models.steps import (
     backend_for,
     error_of,
     exact,
-    expected_on,
     log_softmax,
     logits,
-    run_reference,
     token_ids,
 )
 from tests.tiny import LAYOUTS, VOCAB, WINDOW, build, logits_of
@@ -29,8 +27,8 @@ IDS = token_ids(150)  # nine windows, and three pages
 
 
 def assert_matches(model, *paths) -> None:
+    expected = logits_of(model, IDS)
     for device in DEVICES:
-        expected = expected_on(device, model, IDS)
         for path in paths:
             assert error_of(logits(backend_for(path, **exact(device)), IDS), expected) < TOLERANCE, (device, path)
 
@@ -41,11 +39,7 @@ def assert_matches(model, *paths) -> None:
 def test_logits_match_transformers(tiny, layout, form, device):
     model = gemlet.load(getattr(tiny, form)(layout), threads=1, cache=False, **exact(device))
     assert len(IDS) > 3 * WINDOW
-    found = model.logits(IDS)
-    assert error_of(found, expected_on(device, tiny.reference(layout), IDS)) < TOLERANCE
-    # In the tiny Gemma 3n, float16 keys and values alone move transformers' own logits by 1.8e-3.
-    if (layout, device) != ("gemma3n", "cpu"):
-        assert error_of(found, tiny.logits(layout, IDS)) < TOLERANCE
+    assert error_of(model.logits(IDS), tiny.logits(layout, IDS)) < TOLERANCE
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -64,7 +58,7 @@ def test_a_reply_follows_transformers_although_prompt_rows_stop_early(tiny, layo
     found = np.empty((10, VOCAB), np.float32)
     for row, entry in zip(found, reply.logprobs, strict=True):
         row[[other.token_id for other in entry.alternatives]] = [other.logprob for other in entry.alternatives]
-    expected = log_softmax(expected_on(device, tiny.reference(layout), prompt + reply.token_ids[:-1])[-10:])
+    expected = log_softmax(tiny.logits(layout, prompt + reply.token_ids[:-1])[-10:])
     assert error_of(found, expected) < TOLERANCE
 
 
@@ -104,10 +98,10 @@ def test_the_rope_factor_slows_only_global_layers(tiny):
 def test_sharded_sixteen_bit_files(tiny, dtype, file_type):
     import torch
 
-    model = build("gemma4-moe")
+    model = build("gemma4-dense")
     for weight in model.state_dict().values():
         weight.copy_(weight.to(getattr(torch, dtype)))
-    folder = tiny.save(deepcopy(model).to(getattr(torch, dtype)), dtype, max_shard_size="500KB")
+    folder = tiny.save(deepcopy(model).to(getattr(torch, dtype)), dtype, max_shard_size="300KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
     assert_matches(model, folder, tiny.convert(folder, dtype, file_type))
 
@@ -152,6 +146,6 @@ def test_a_token_past_the_per_layer_table_reads_its_first_row(tiny, device):
     model = build("gemma3n", vocab_size_per_layer_input=rows)
     ids = torch.tensor([IDS[:60]])
     own = model.model.get_per_layer_inputs(torch.where(ids < rows, ids, 0))
-    outputs = run_reference(model, device, inputs_embeds=model.model.embed_tokens(ids), per_layer_inputs=own)
+    outputs = model(inputs_embeds=model.model.embed_tokens(ids), per_layer_inputs=own)
     backend = backend_for(tiny.save(model, f"short-table-{device}"), **exact(device))
     assert error_of(backend.logits(Reader(backend).read(IDS[:60])), outputs.logits[0].numpy()) < TOLERANCE

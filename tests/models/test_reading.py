@@ -11,7 +11,7 @@ from gemlet.backends.choose import open_backend
 from gemlet.checkpoint import open_checkpoint
 from gemlet.checkpoint.stored import OpenFile
 from gemlet.errors import CheckpointError
-from tests.models.steps import DEVICES, TOLERANCE, Reader, backend_for, error_of, exact, expected_on, logits, token_ids
+from tests.models.steps import DEVICES, TOLERANCE, Reader, backend_for, error_of, exact, logits, token_ids
 from tests.tiny import VOCAB
 
 
@@ -25,7 +25,7 @@ def test_per_layer_embeddings_are_read_by_row(tiny, tmp_path, layout, device):
     backend = open_backend(checkpoint.spec, tensors, threads=1, **exact(device))
 
     ids = [token % rows for token in token_ids(60)]
-    assert error_of(logits(backend, ids), expected_on(device, tiny.reference(layout), ids)) < TOLERANCE
+    assert error_of(logits(backend, ids), tiny.logits(layout, ids)) < TOLERANCE
     with pytest.raises(CheckpointError, match=r"truncated|shorter"):
         logits(backend, [VOCAB - 1])
 

@@ -22,7 +22,7 @@ KIB, MIB = 1 << 10, 1 << 20
 def narrow(tiny):
     """The 270M's window and pattern. With so little arithmetic, a long context is quick."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 6}
-    return tiny.save(build("gemma3", sliding_window=512, max_position_embeddings=65_536, **sizes), "narrow")
+    return tiny.save(build("gemma3", sliding_window=512, max_position_embeddings=65_536, **sizes).half(), "narrow")
 
 
 def peak_pages(path, context: int, streams: int = 1, **options) -> list[int]:
@@ -41,12 +41,12 @@ def peak_pages(path, context: int, streams: int = 1, **options) -> list[int]:
     return [max(column) for column in zip(*samples, strict=True)]
 
 
-@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+@pytest.mark.parametrize(("kv_type", "stored"), [("f16", "f32"), ("q8", "q8")])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_pages_are_as_large_as_the_native_back_end_makes_them(tiny, layout, kv_type):
+def test_pages_are_as_large_as_the_native_back_end_makes_them(tiny, layout, kv_type, stored):
     checkpoint = open_checkpoint(tiny.folder(layout))
     backend = NativeBackend(checkpoint.spec, checkpoint.tensors, 1, kv_type)
-    assert [64 * size for size in Footprint(checkpoint.spec, 0, 0, kv_type).bytes_per_token] == backend.page_bytes
+    assert [64 * size for size in Footprint(checkpoint.spec, 0, 0, stored).bytes_per_token] == backend.page_bytes
     assert backend.step_rows == STEP_ROWS
 
 

@@ -1,6 +1,6 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ Ints = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
 
 KvType = Literal["f16", "q8"]  # 16 bits a value (the back end's own float type on torch), or 8 with a scale per 32
+StoredKv = Literal["f32", "f16", "q8"]
 
 PAGE_TOKENS = 64
 
@@ -26,6 +27,11 @@ Page = Any
 
 # A definition `block(ops, *inputs) -> value` that needs no tokens, such as one layer of a vision tower.
 Block = Callable[..., Any]
+
+
+def stored_kv(kv_type: KvType, weight_types: Iterable[str]) -> StoredKv:
+    """What the native back end stores. A float32 model is rounded nowhere else, so its keys and values are not."""
+    return "f32" if kv_type == "f16" and set(weight_types) == {"F32"} else kv_type
 
 
 def kind_of(layer: LayerSpec) -> int:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gemlet.backends.base import KvType
+from gemlet.backends.base import KvType, stored_kv
 from gemlet.checkpoint import Checkpoint
 from gemlet.errors import GemletError
 from gemlet.planning.footprint import MOST_TOKENS, Footprint, store_budget
@@ -29,7 +29,8 @@ def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: s
         sizes = {name: each * math.prod(tensor.shape) for name, tensor in checkpoint.tensors.items()}
     else:
         sizes = dict(stored_sizes(checkpoint.tensors))
-    footprint = Footprint(checkpoint.spec, resident_bytes(sizes), memory, kv_type, is_gguf=checkpoint.is_gguf)
+    stored = stored_kv(kv_type, (tensor.type for tensor in checkpoint.tensors.values()))
+    footprint = Footprint(checkpoint.spec, resident_bytes(sizes), memory, stored, is_gguf=checkpoint.is_gguf)
     if (needed := footprint.total(min(MINIMAL_CONTEXT, checkpoint.spec.context))) > memory:
         raise GemletError(
             f"{checkpoint.path.name} needs at least {format_size(needed)} of memory but {format_size(memory)} is "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, KvType, kind_of
+from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, StoredKv, kind_of
 from gemlet.engine.keeper import INTERVAL, MOST_INTERVALS, REWIND
 from gemlet.model.spec import LayerSpec, ModelSpec
 from gemlet.planning.sizes import GIB, MIB
@@ -19,10 +19,10 @@ _INTERPRETER = 38 * MIB
 _GGUF_ENTRY, _JSON_ENTRY, _GEMMA_JSON_ENTRY = 120, 680, 1570
 
 
-def token_bytes(layer: LayerSpec, kv_type: KvType) -> int:
+def token_bytes(layer: LayerSpec, kv_type: StoredKv) -> int:
     """One position's keys and values. Heads are padded to 32 values, which in 8 bits share a float32 scale."""
     blocks = 2 * layer.kv_heads * -(-layer.head_dim // 32)
-    return blocks * (64 if kv_type == "f16" else 36)
+    return blocks * {"f32": 128, "f16": 64, "q8": 36}[kv_type]
 
 
 def store_budget(spare: int) -> int:
@@ -50,7 +50,7 @@ class Footprint:
     spec: ModelSpec
     weights: int  # resident bytes
     memory: int  # what the process may use; the prefix store sizes itself by it
-    kv_type: KvType = "f16"
+    kv_type: StoredKv = "f16"
     streams: int = 1  # each at the full context, sharing nothing
     is_gguf: bool = True
     step_rows: int = STEP_ROWS

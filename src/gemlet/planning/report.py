@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gemlet.backends.base import GLOBAL, LOCAL, KvType, kind_of
+from gemlet.backends.base import GLOBAL, LOCAL, KvType, kind_of, stored_kv
 from gemlet.checkpoint.hub import fetch_config
 from gemlet.checkpoint.stored import FLOAT_TYPES
 from gemlet.errors import ContextError, GemletError, HubError
@@ -55,9 +55,9 @@ def make_report(
     images: int = 0,
     shortlist_bytes: int = 0,
 ) -> dict[str, Any]:
-    spec = subject.spec
+    spec, stored = subject.spec, stored_kv(kv_type, [subject.weight_type])
     text_bytes = weights.resident_bytes(subject.sizes)
-    footprint = Footprint(spec, text_bytes + shortlist_bytes, memory, kv_type, streams, subject.is_gguf)
+    footprint = Footprint(spec, text_bytes + shortlist_bytes, memory, stored, streams, subject.is_gguf)
     image_tokens = 0
     if images:
         footprint, each = _with_tower(footprint)
@@ -65,11 +65,11 @@ def make_report(
             raise ContextError(f"{images:,} images take {image_tokens:,} tokens, but the context is {context:,}.")
     parts, kv = footprint.parts(context), footprint.kv(context)
     total, active = weights.parameters(spec)
-    unshared = sum(token_bytes(layer, kv_type) * min(context, layer.window or context) for layer in spec.layers)
+    unshared = sum(token_bytes(layer, stored) * min(context, layer.window or context) for layer in spec.layers)
     return {
         "context": context,
         "streams": streams,
-        "kv_type": kv_type,
+        "kv_type": stored,
         "weight_type": subject.weight_type,
         "total_bytes": sum(parts),
         "weight_bytes": text_bytes,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gemlet.backends.base import Attached, Batch, Block, Bytes, Floats, KvType, kind_of
+from gemlet.backends.base import Attached, Batch, Block, Bytes, Floats, KvType, kind_of, stored_kv
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
 from gemlet.backends.native.blocks import NativeBlockRunner
@@ -27,9 +27,10 @@ class NativeBackend:
         kernels, threads = choose_kernels(), threads or usable_cores()
         self.spec = spec
         self.description = f"native {kernels}, {threads} thread{'s' * (threads > 1)}"
-        self.numerics = f"native {kernels} {kv_type}"
+        stored = stored_kv(kv_type, (tensor.type for tensor in tensors.values()))
+        self.numerics = f"native {kernels} {stored}"
         self.page_bytes = [0, 0]
-        self._kv_type = _core.KvType[kv_type.upper()]
+        self._kv_type = _core.KvType[stored.upper()]
         self._executor = _core.Executor(kernels, threads)
         self.weights = Weights(tensors, self._executor)
         try:
