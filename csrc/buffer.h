@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstdint>
+#include <memory>
 #include <new>
 #include <utility>
 
@@ -48,5 +49,20 @@ class Buffer {
     uint8_t* data_ = nullptr;
     size_t size_ = 0;
 };
+
+// Memory for weights, cut from shared stretches of huge pages. Most matrices are smaller than one such page, and
+// reading them through small pages is a sixth slower in a virtual machine. A stretch is freed with its last piece.
+inline std::shared_ptr<uint8_t> allocate_lasting(size_t size) {
+    constexpr size_t HUGE_PAGE = 2 << 20, STRETCH = 256 << 20;
+    thread_local std::weak_ptr<Buffer> latest;
+    thread_local size_t used = 0;
+    std::shared_ptr<Buffer> stretch = latest.lock();
+    if (!stretch || used + size > stretch->size()) {
+        latest = stretch = std::make_shared<Buffer>((size > STRETCH ? size : STRETCH) + HUGE_PAGE);
+        stretch->prefer_huge_pages();
+        used = -reinterpret_cast<uintptr_t>(stretch->data()) % HUGE_PAGE;
+    }
+    return {stretch, stretch->data() + std::exchange(used, used + (size + 63) / 64 * 64)};
+}
 
 }  // namespace gemlet

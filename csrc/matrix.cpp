@@ -78,9 +78,7 @@ Matrix::Matrix(Source source) : source_(std::move(source)), type_(type_named(sou
 }
 
 size_t Matrix::loaded_bytes() const {
-    size_t bytes = 0;
-    for (const Buffer& slice : loaded_) bytes += slice.size();
-    return bytes;
+    return (slices() - std::count(loaded_.begin(), loaded_.end(), nullptr)) * round_up(rows(), PAD) * row_bytes_;
 }
 
 void Matrix::read(uint8_t* to, size_t bytes, uint64_t offset) const {
@@ -99,9 +97,8 @@ void Matrix::read_strip(uint8_t* to, int slice, int first_row) const {
 
 Strips Matrix::load(Pool& pool, int slice) {
     const size_t strip_bytes = STRIP * row_bytes_;
-    if (!loaded_[slice].data()) {
-        Buffer packed(round_up(rows(), PAD) * row_bytes_);
-        packed.prefer_huge_pages();
+    if (!loaded_[slice]) {
+        std::shared_ptr<uint8_t> packed = allocate_lasting(round_up(rows(), PAD) * row_bytes_);
         // Tasks of about a huge page each, so that two threads seldom fault on the same one.
         const size_t strips = round_up(rows(), STRIP) / STRIP;
         const size_t share = std::clamp<size_t>((2 << 20) / strip_bytes, 1, strips / pool.threads() + 1);
@@ -109,12 +106,12 @@ Strips Matrix::load(Pool& pool, int slice) {
             std::vector<uint8_t> raw(strip_bytes);
             for (size_t strip = task * share; strip < std::min(strips, (task + 1) * share); ++strip) {
                 read_strip(raw.data(), slice, int(strip * STRIP));
-                pack<STRIP>(type_, packed.data() + strip * strip_bytes, raw.data(), row_bytes_);
+                pack<STRIP>(type_, packed.get() + strip * strip_bytes, raw.data(), row_bytes_);
             }
         });
         loaded_[slice] = std::move(packed);
     }
-    return {type_, loaded_[slice].data(), strip_bytes, columns()};
+    return {type_, loaded_[slice].get(), strip_bytes, columns()};
 }
 
 void Matrix::read_row(const Kernels& kernels, int row, int first, int count, float* out, Buffer& scratch) const {

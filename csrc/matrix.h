@@ -62,7 +62,7 @@ class Matrix {
     Source source_;
     Type type_;
     size_t row_bytes_;
-    std::vector<Buffer> loaded_;  // by slice
+    std::vector<std::shared_ptr<uint8_t>> loaded_;  // by slice
 };
 
 }  // namespace gemlet

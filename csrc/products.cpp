@@ -34,7 +34,7 @@ void Executor::multiply_all() {
         const size_t cost = row_cost(product), rows = round_up(product.rows, PAD);
         for (size_t first = 0, count; first < rows; first += count) {
             const size_t share = std::max(left / (2 * pool_.threads()), LEAST_COST);
-            count = std::min(round_up(share / cost + 1, PAD), rows - first);
+            count = std::min(round_up(share / cost + 1, product.in.count == 1 ? 2 * PAD : PAD), rows - first);
             product_tasks_.push_back({&product, int(first), int(first + count)});
             left -= count * cost;
         }

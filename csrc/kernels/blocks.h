@@ -6,16 +6,16 @@
 
 struct Planes {
     const uint8_t *words, *halves;
-    int sub;
+    size_t sub;
 
-    INLINE vu word(int i) const { return load<vu>(words + i * 4 * STRIP); }
+    INLINE vu word(size_t i) const { return load<vu>(words + i * 4 * STRIP); }
     INLINE vf half(int i) const { return load_f16(halves + i * 2 * STRIP); }
     // Byte `i` of the words, under `mask`, as a number.
-    INLINE vu byte(int i, uint32_t mask = 0xff) const { return word(i >> 2) >> 8 * (i & 3) & mask; }
+    INLINE vu byte(size_t i, uint32_t mask = 0xff) const { return word(i >> 2) >> 8 * (i & 3) & mask; }
     // `bits` bits of each byte of a word, from bit `from` up.
-    INLINE vu fields(int i, int from, int bits) const { return word(i) >> from & 0x01010101u * ((1u << bits) - 1); }
+    INLINE vu fields(size_t i, int from, int bits) const { return word(i) >> from & 0x01010101u * ((1u << bits) - 1); }
     // 32 columns in 16 bytes: the low nibbles come first.
-    INLINE vu nibbles(int first, int j) const { return fields(first + (j & 3), j & 4, 4); }
+    INLINE vu nibbles(size_t first, int j) const { return fields(first + (j & 3), j & 4, 4); }
 };
 
 template <int BIAS_, int GROUPS_, bool HAS_OFFSET_> struct Traits {
@@ -83,7 +83,7 @@ template <> struct Block<Type::Q3_K> : Planes, Traits<32, 2, false> {
         return (fields(8 + 8 * (sub >> 2) + j, 2 * (sub & 3), 2) | fields(j, sub, 1) << 2) + 0x1c1c1c1c;
     }
     INLINE vf scale(int h) const {
-        const int i = 2 * sub + h;
+        const size_t i = 2 * sub + h;
         const vu low = byte(96 + (i & 7)) >> 4 * (i >> 3) & 15, high = byte(104 + (i & 3)) >> 2 * (i >> 2) & 3;
         return half(0) * to_float((vi)(low | high << 4) - 32);
     }
@@ -113,7 +113,7 @@ template <> struct Block<Type::Q5_K> : SixBitScales, Traits<16, 1, true> {
 
 template <> struct Block<Type::Q6_K> : Planes, Traits<32, 2, false> {
     INLINE vu quad(int j) const {
-        const int part = sub >> 2;
+        const size_t part = sub >> 2;
         return fields(16 * part + 8 * (sub & 1) + j, 2 * (sub & 2), 4) |
                fields(32 + 8 * part + j, 2 * (sub & 3), 2) << 4;
     }
@@ -133,10 +133,12 @@ struct PanelPair {
         }
     }
 
+    INLINE void move(size_t bytes) { strip[0] += bytes, strip[1] += bytes; }
+
     // The hardware prefetcher stops at page edges; decode is a fifth slower without this.
     template <int BYTES> INLINE void prefetch(size_t offset) const {
         UNROLL for (int p = 0; p < (LANES == STRIP ? 2 : 1); ++p) {
-            UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(strip[p] + offset + 2048 + line);
+            UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(strip[p] + offset + 1024 + line);
         }
     }
 };
@@ -152,10 +154,11 @@ template <Type TYPE> struct PackedBlocks : PanelPair {
         const uint8_t* raw = strip[p] + size_t(block / SUBS) * FORMAT.bytes * STRIP;
         Decoder decoder;
         static_cast<Planes&>(decoder) = {raw + 4 * lane[p], raw + 4 * STRIP * FORMAT.words + 2 * lane[p],
-                                         int(block % SUBS)};
+                                         block % SUBS};
         return decoder;
     }
-    INLINE void fetch(unsigned block) const { prefetch<STEP>(size_t(block) * STEP); }
+    // The parts of a raw block are not read in order, so all of it must have come before the first is needed.
+    INLINE void fetch(unsigned block) const { prefetch<STEP>(size_t(block + SUBS) * STEP); }
 };
 
 // Blocks decoded once, for many tokens.

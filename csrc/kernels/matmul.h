@@ -43,6 +43,12 @@ struct FloatTiles {
         }
         tile.end(sums);
     }
+
+    template <class Source>
+    static INLINE void step(vf (&sums)[1][2], const Source& weights, const uint8_t* in, int at) {
+        const vf a = splat(reinterpret_cast<const float*>(in)[at]);
+        UNROLL for (int p = 0; p < 2; ++p) sums[0][p] = fma(weights.at(at, p), a, sums[0][p]);
+    }
 };
 
 struct IntegerTiles {
@@ -58,6 +64,12 @@ struct IntegerTiles {
             add_block<T, typename Source::Decoder>(sums, weights.at(block, 0), weights.at(block, 1), in, stride);
         }
         tile.end(sums);
+    }
+
+    template <class Source>
+    static INLINE void step(vf (&sums)[1][2], const Source& weights, const uint8_t* in, int at) {
+        in += at * sizeof(Quantised);
+        add_block<1, typename Source::Decoder>(sums, weights.at(at, 0), weights.at(at, 1), in, 0);
     }
 
     template <int T, class W>
@@ -112,12 +124,37 @@ template <class Tiles, int MOST, class Source> INLINE void run_tiles(const Sourc
     }
 }
 
+// One token, and STREAMS tiles that lie `apart` rows from each other. A core reads several streams faster than one.
+constexpr int STREAMS = LANES == STRIP ? 2 : 4;
+
+template <class Tiles, class Packed>
+__attribute__((noinline)) void run_streams(const Strips& matrix, int row, int apart, const uint8_t* in, float* out,
+                                           int steps) {
+    vf sums[STREAMS][1][2] = {};
+    const Packed first(matrix.data, matrix.strip_bytes, row);
+    const size_t distance = apart / STRIP * matrix.strip_bytes;
+    for (int at = 0; at < steps; ++at) {
+        Packed weights = first;
+        _Pragma("GCC unroll 1") for (int s = 0; s < STREAMS; ++s, weights.move(distance)) {
+            weights.fetch(at);
+            Tiles::step(sums[s], weights, in, at);
+        }
+    }
+    for (int s = 0; s < STREAMS; ++s) __builtin_memcpy(out + s * apart, sums[s], sizeof sums[s]);
+}
+
 // `steps` blocks or columns of `step_bytes` each make a row of `in`.
 template <class Tiles, class Packed, class Unpacked>
 void multiply_as(const Strips& matrix, int first, int last, Rows in, Rows out, int steps, size_t step_bytes) {
     // A few tokens are bound by reading the weights, so they decode them on the way.
     if (in.count <= 2 * Tiles::DIRECT) {
-        for (int row = first; row < last; row += 2 * LANES) {
+        constexpr int UNIT = 2 * LANES > STRIP ? 2 * LANES : STRIP;  // whole tiles and whole strips
+        const int apart = in.count == 1 ? (last - first) / (STREAMS * UNIT) * UNIT : 0;
+        float* const outputs = reinterpret_cast<float*>(out.data);
+        for (int row = 0; row < apart; row += 2 * LANES) {
+            run_streams<Tiles, Packed>(matrix, first + row, apart, in.data, outputs + row, steps);
+        }
+        for (int row = first + STREAMS * apart; row < last; row += 2 * LANES) {
             const Tile tile{in.data, in.stride, out.data + (row - first) * sizeof(float), out.stride, 0, steps, false};
             run_tiles<Tiles, Tiles::DIRECT>(Packed(matrix.data, matrix.strip_bytes, row), tile, in.count);
         }
