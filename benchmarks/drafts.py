@@ -12,7 +12,7 @@ from harness import number
 import gemlet
 
 ROWS = ("copy", "free")
-CUE = 16  # tokens of the passage that start its second copy
+CUE = 16  # tokens of the passage that start its third copy: a base model needs to have seen one repeat
 OPENINGS = ("The history of the town begins", "To make good bread,", "她推开门，看见", "Last night the council voted")
 
 
@@ -30,7 +30,7 @@ def compare(row: str, models: dict[str, gemlet.Model], text: Path, tokens: int, 
         if row == "copy":
             passage = source[(index + 1) * length : (index + 2) * length]
             whole, cue = plain.detokenize(passage), plain.detokenize(passage[:CUE])
-            prompt, options = f"Original:\n{whole}\n\nExact copy:\n{cue}", {"temperature": 0}
+            prompt, options = f"{whole}\n\n{whole}\n\n{cue}", {"temperature": 0}
         else:
             prompt, options = OPENINGS[index % len(OPENINGS)], {"temperature": 1.0, "top_k": 64, "seed": index}
         replies = {}

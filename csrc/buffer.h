@@ -41,7 +41,10 @@ class Buffer {
 
     // As scratch space: at least `size` bytes, of any contents.
     template <class T = uint8_t> T* reserve(size_t count) {
-        if (count * sizeof(T) > size_) *this = Buffer(count * sizeof(T) * 5 / 4);
+        if (count * sizeof(T) > size_) {
+            *this = Buffer(count * sizeof(T) * 5 / 4);
+            prefer_huge_pages();
+        }
         return reinterpret_cast<T*>(data_);
     }
 

@@ -53,15 +53,16 @@ INLINE void weigh(float* scores, int low, int high, float cap, float* statistics
     vi slots;
     for (int i = 0; i < LANES; ++i) slots[i] = i;
     vf peak = splat(NOTHING), sum{};
-    for (int i = 0; i < PAGE; i += LANES, slots += LANES) {
+    const bool masked = low > 0 || high < PAGE;
+    UNROLL for (int i = 0; i < PAGE; i += LANES, slots += LANES) {
         vf v = load<vf>(scores + i);
         if (cap != 0) v = cap * tanh(v / cap);
-        v = select((slots >= low) & (slots < high), v, splat(NOTHING));
+        if (masked) v = select((slots >= low) & (slots < high), v, splat(NOTHING));
         peak = select(v > peak, v, peak);
         store(scores + i, v);
     }
     const float greatest = low < high ? max_lanes(peak) : 0;
-    for (int i = 0; i < PAGE; i += LANES) {
+    UNROLL for (int i = 0; i < PAGE; i += LANES) {
         const vf weights = exp(load<vf>(scores + i) - greatest);
         sum += weights;
         store(scores + i, weights);

@@ -47,7 +47,7 @@ def test_a_character_is_never_split(three):
 def test_a_stop_string_may_span_tokens_and_is_never_shown(three):
     stream = three.says(three.tokenizer.encode("one two. three four five"), 1).generate_stream("a", stop=["ee fo", "x"])
     assert "".join(chunk.text for chunk in stream) == stream.reply.text == "one two. thr"
-    assert stream.reply.finish_reason == "stop"
+    assert (stream.reply.finish_reason, stream.reply.stop_string) == ("stop", "ee fo")
 
 
 def test_thoughts_are_kept_apart_and_cut_at_their_budget(four):

@@ -1,5 +1,6 @@
 """The model that Python users hold."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Unpack
@@ -27,6 +28,7 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool) -> None:
         self._checkpoint, self._engine, self._tokenizer = checkpoint, engine, tokenizer
         self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
+        self._scope = ""
 
     def __repr__(self) -> str:
         return f"<gemlet.Model {self._checkpoint.path.name}: {self.description}>"
@@ -111,6 +113,7 @@ class Model:
             max_tokens=whole_number("max_tokens", options.get("max_tokens"), 0),
             stop_ids=frozenset() if options.get("ignore_eos") else stop_ids,
             thought=thought,
+            scope=self._scope,
             on_token=transcript.take,
             on_progress=options.get("on_progress"),
         )
@@ -119,6 +122,12 @@ class Model:
         if isinstance(prompt, Arriving):
             prompt.start(self._engine, job)
         return stream
+
+    def _scoped(self, scope: str) -> "Model":
+        """The same model and engine, for one tenant: its prompts share prefixes with no other scope's."""
+        other = copy.copy(self)
+        other._scope = scope
+        return other
 
     def _logits(self, items: Sequence[int | View]) -> NDArray[np.float32]:
         return self._engine.logits(items)

@@ -48,3 +48,4 @@ class Reply:
     usage: Usage
     timings: Timings
     logprobs: list[Logprob] | None = None
+    stop_string: str | None = None  # the one that ended it

@@ -30,6 +30,10 @@ class Transcript:
         self._add(Chunk(delta.text, delta.reasoning, [token.id], logprobs))
         return bool(self._parser and self._parser.stopped)
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._parser.stop_string if self._parser else None
+
     def finish(self) -> None:
         if self._parser and (delta := self._parser.finish()) != Delta():
             self._add(Chunk(delta.text, delta.reasoning, [], [] if self.logprobs else None))
@@ -99,6 +103,7 @@ class Stream:
                 completion_tokens_per_second=_rate(sampled - 1, first, job.last_token_at),
             ),
             logprobs=[one for chunk in chunks for one in chunk.logprobs or ()] if self._transcript.logprobs else None,
+            stop_string=self._transcript.stop_string,
         )
 
     def _end(self) -> None:

@@ -41,6 +41,7 @@ class ReplyParser:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
         self.stopped = False
+        self.stop_string: str | None = None  # the one that stopped it
         self._tokenizer = tokenizer
         self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         self._markers = thought_markers(tokenizer)
@@ -90,10 +91,11 @@ class ReplyParser:
     def _answer(self, text: str) -> str:
         text = self._held + text
         # The match that ends first wins: it is the one that a stream of single characters would meet.
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        matches = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
+            _, start, self.stop_string = min(matches)
             self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            return text[:start]
         cut = min((_start_of_prefix(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
