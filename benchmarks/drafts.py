@@ -12,30 +12,33 @@ from harness import number
 import gemlet
 
 ROWS = ("copy", "free")
+SIDES = ("plain", "drafts")
 CUE = 16  # tokens of the passage that start its third copy: a base model needs to have seen one repeat
 OPENINGS = ("The history of the town begins", "To make good bread,", "她推开门，看见", "Last night the council voted")
 
 
-def timed(model: gemlet.Model, prompt: str, **options) -> tuple[float, list[int]]:
+def timed(model: gemlet.Model, side: str, prompt: str, **options) -> tuple[float, list[int]]:
+    # One model serves both sides: two copies lie differently in memory, which alone moves their speeds by some percent.
+    model._engine.drafting = side == "drafts"
     reply = model.generate(prompt, ignore_eos=True, **options)
     return reply.timings.completion_tokens_per_second, list(reply.token_ids)
 
 
-def compare(row: str, models: dict[str, gemlet.Model], text: Path, tokens: int, repeats: int) -> dict:
+def compare(row: str, model: gemlet.Model, text: Path, tokens: int, repeats: int) -> dict:
     """Each round has another passage or opening, which both sides continue."""
-    plain, length = models["plain"], tokens + 2 * CUE
-    source = harness.leading_tokens(plain, text, (repeats + 1) * length)
-    speeds, same, copied = {name: [] for name in models}, [], []
+    length = tokens + 2 * CUE
+    source = harness.leading_tokens(model, text, (repeats + 1) * length)
+    speeds, same, copied = {name: [] for name in SIDES}, [], []
     for index in range(repeats):
         if row == "copy":
             passage = source[(index + 1) * length : (index + 2) * length]
-            whole, cue = plain.detokenize(passage), plain.detokenize(passage[:CUE])
+            whole, cue = model.detokenize(passage), model.detokenize(passage[:CUE])
             prompt, options = f"{whole}\n\n{whole}\n\n{cue}", {"temperature": 0}
         else:
             prompt, options = OPENINGS[index % len(OPENINGS)], {"temperature": 1.0, "top_k": 64, "seed": index}
         replies = {}
-        for name in sorted(models, reverse=index % 2 == 1):
-            speed, replies[name] = timed(models[name], prompt, max_tokens=tokens, **options)
+        for name in sorted(SIDES, reverse=index % 2 == 1):
+            speed, replies[name] = timed(model, name, prompt, max_tokens=tokens, **options)
             speeds[name].append(speed)
         same.append(replies["plain"] == replies["drafts"])
         if row == "copy":
@@ -51,18 +54,16 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="the source of the passages")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--tokens", type=harness.positive, default=128)
-    parser.add_argument("--repeats", type=harness.positive, default=4)
+    parser.add_argument("--repeats", type=harness.positive, default=20)
     parser.add_argument("--exact-head", action="store_true", help="even if a shortlist has been built")
     arguments = parser.parse_args()
 
     settings = {"threads": arguments.threads, "device": "cpu", "cache": False, "exact_head": arguments.exact_head}
-    models = {"plain": gemlet.load(arguments.model, draft=False, **settings)}
-    models["drafts"] = gemlet.load(arguments.model, draft=True, **settings)
-    for model in models.values():
-        model.generate(OPENINGS[0], max_tokens=2)
+    model = gemlet.load(arguments.model, **settings)
+    model.generate(OPENINGS[0], max_tokens=2)
     for row in arguments.rows:
-        result = compare(row, models, arguments.text, arguments.tokens, arguments.repeats)
-        rows = harness.save(arguments, [{"model": models["plain"].description} | result], ["model", "row"])
+        result = compare(row, model, arguments.text, arguments.tokens, arguments.repeats)
+        rows = harness.save(arguments, [{"model": model.description} | result], ["model", "row"])
     harness.print_table(
         ["Model", "Work", "Plain tokens/s", "With drafts", "Ratio", "Same tokens", "Share truly copied"],
         [
