@@ -20,6 +20,7 @@ from gemlet.engine.drafts import AssistantModel, Proposer, SmallerModel
 from gemlet.engine.store import PrefixStore
 from gemlet.errors import GemletError
 from gemlet.planning import check_fits
+from gemlet.planning.fit import Fit
 from gemlet.planning.sizes import GIB, parse_size
 from gemlet.shortlist import load_shortlist
 from gemlet.text import Tokenizer, load_tokenizer
@@ -53,19 +54,21 @@ def load(
     checkpoint = open_checkpoint(hub.resolve(model, progress=progress))
     if context and context > checkpoint.spec.context:
         raise GemletError(f"A context of {context} is more than the {checkpoint.spec.context} that this model has.")
-    fit = check_fits(checkpoint, kv_type=kv_type, device=chosen, dtype=dtype)
-    if context and context > fit.longest_context:
-        raise GemletError(
-            f"A context of {context} does not fit in memory; the longest that does is {fit.longest_context}."
-        )
+    fit = _fit(checkpoint, context, kv_type, chosen, dtype)
 
-    def backend_for(checkpoint: Checkpoint) -> Backend:
-        tensors = checkpoint.tensors
-        return open_backend(checkpoint.spec, tensors, device=device, threads=threads, kv_type=kv_type, dtype=dtype)
+    def fit_on_cpu() -> None:
+        nonlocal fit
+        fit = _fit(checkpoint, context, kv_type, "cpu", None)
+
+    def backend_for(checkpoint: Checkpoint, on_fallback: Callable[[], None] | None = None) -> Backend:
+        spec, tensors = checkpoint.spec, checkpoint.tensors
+        return open_backend(
+            spec, tensors, device=device, threads=threads, kv_type=kv_type, dtype=dtype, on_fallback=on_fallback
+        )
 
     # Reading the weights leaves the interpreter free.
     tokenizer = _meanwhile(lambda: load_tokenizer(checkpoint))
-    engine = Engine(backend_for(checkpoint), context)
+    engine = Engine(backend_for(checkpoint, fit_on_cpu), context)
     if context:
         engine.context_name = "the context that was set"
     elif fit.longest_context < engine.context:
@@ -78,6 +81,15 @@ def load(
     if draft and draft is not True:
         engine.draft_model = _draft_model(hub.resolve(draft, progress=progress), engine, tokenizer(), backend_for)
     return Model(checkpoint, engine, tokenizer(), progress)
+
+
+def _fit(checkpoint: Checkpoint, context: int | None, kv_type: KvType, device: str, dtype: str | None) -> Fit:
+    fit = check_fits(checkpoint, kv_type=kv_type, device=device, dtype=dtype)
+    if context and context > fit.longest_context:
+        raise GemletError(
+            f"A context of {context} does not fit in memory; the longest that does is {fit.longest_context}."
+        )
+    return fit
 
 
 def _meanwhile(work: Callable[[], T]) -> Callable[[], T]:

@@ -5,7 +5,7 @@ import platform
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from gemlet.backends.base import Backend, KvType
@@ -59,8 +59,12 @@ def open_backend(
     threads: int | None = None,
     kv_type: KvType = "f16",
     dtype: str | None = None,
+    on_fallback: Callable[[], None] | None = None,
 ) -> Backend:
-    """With "auto", a model that is too large for the GPUs runs on the CPU, where it stays quantised."""
+    """With "auto", a model that is too large for the GPUs runs on the CPU, where it stays quantised.
+
+    `on_fallback` is called before that, and may refuse by raising.
+    """
     if kv_type not in ("f16", "q8"):
         raise GemletError(f"The KV type {kv_type!r} is neither f16 nor q8.")
     if dtype not in (None, "bfloat16", "float32"):
@@ -74,6 +78,8 @@ def open_backend(
         except TooLargeError as error:
             if device != "auto":
                 raise
+            if on_fallback:
+                on_fallback()
             warnings.warn(f"Using the CPU. {error}", stacklevel=2)
     elif dtype:
         raise GemletError("A dtype applies only to the devices cuda, mps and torch-cpu; cpu uses the file's own types.")
