@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.checkpoint.files import one_line, quoted, read_json, read_small
+from gemlet.checkpoint.gemma_json import read_gemma_json
 from gemlet.checkpoint.gguf import StringArray
 from gemlet.checkpoint.token_names import TokenNames
 from gemlet.errors import CheckpointError, GemletError
@@ -158,7 +159,7 @@ def folder_vocabulary(folder: Path, *, gemma: bool) -> Vocabulary | None:
     template = _folder_template(folder, config)
     with reading_tokenizer(path):
         if path.suffix == ".json":
-            vocabulary = _read_tokenizer_json(path)
+            vocabulary = (_read_as_gemma(path) if gemma else None) or _read_tokenizer_json(path)
         else:
             vocabulary = _read_tokenizer_model(path, _added_tokens(folder, config))
         for key in ("bos", "eos"):
@@ -193,6 +194,14 @@ def _default_template(value: object) -> str | None:
     if not isinstance(value, str | None):
         raise ValueError("its chat template is not text")
     return value if value and value.strip() else None
+
+
+def _read_as_gemma(path: Path) -> Vocabulary | None:
+    if not (read := read_gemma_json(read_small(path))):
+        return None
+    kinds = np.full(len(read.names), NORMAL, np.uint8)
+    kinds[read.special], kinds[read.whole] = CONTROL, USER_DEFINED
+    return Vocabulary(path, read.names, kinds, Merges(read.pairs, None))
 
 
 def _read_tokenizer_json(path: Path) -> Vocabulary:

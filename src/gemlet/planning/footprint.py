@@ -14,9 +14,9 @@ STEP_ROWS = 192  # the native back end's, which planning does not load
 MOST_TOKENS = 1 << 30
 
 # Measured: the interpreter with its libraries, and the tokenizer for each entry of the vocabulary. The library that
-# reads a tokenizer.json keeps every merge, and Gemma has two for each entry.
+# reads a tokenizer.json keeps every merge. Gemma's is read without it, and its figure is the peak while reading.
 _INTERPRETER = 38 * MIB
-_GGUF_ENTRY, _JSON_ENTRY, _GEMMA_JSON_ENTRY = 120, 680, 1570
+_GGUF_ENTRY, _JSON_ENTRY, _GEMMA_JSON_ENTRY = 120, 680, 500
 
 
 def token_bytes(layer: LayerSpec, kv_type: StoredKv) -> int:
