@@ -1,0 +1,61 @@
+"""Spellings that should match each other, and the terms by which text is searched.
+
+Stored indexes hold the output of `terms`: a change here needs a new `index.VERSION`.
+"""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+from snowballstemmer.english_stemmer import EnglishStemmer
+
+# Pairs of a radical and its character. NFKC covers the Kangxi block, but next to none of the Radicals Supplement.
+_PAIRS = (
+    "⺁厂⺂乛⺃乚⺄乙⺅亻⺆冂⺈刀⺉刂⺊卜⺋㔾⺌小⺍小⺎兀⺏尣⺐尢⺒巳⺓幺⺔彑⺖忄⺗心⺘扌⺙攵⺛旡⺜日⺝月⺞歺⺟母⺠民⺡氵⺢氺"
+    "⺣灬⺤爫⺥爫⺦丬⺧牛⺨犭⺩王⺫目⺬示⺭礻⺮竹⺯糹⺰纟⺱罓⺲罒⺶羊⺹耂⺺肀⺻聿⺼肉⺽臼⺾艹⺿艹⻀艹⻁虎⻂衤⻃覀⻄西⻅见⻆角"
+    "⻈讠⻉贝⻊足⻋车⻌辶⻍辶⻎辶⻏邑⻐钅⻑長⻒镸⻓长⻔门⻖阝⻗雨⻘青⻙韦⻚页⻛风⻜飞⻝食⻟飠⻠饣⻡首⻢马⻣骨⻤鬼⻥鱼⻦鸟⻧卤"
+    "⻨麦⻩黄⻪黾⻫斉⻬齐⻭歯⻮齿⻯竜⻰龙⻱龜⻲亀⻳龟⼾户"
+)
+RADICALS = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0x2F00, 0x2FD6)}
+RADICALS.update(zip(map(ord, _PAIRS[::2]), _PAIRS[1::2], strict=True))
+
+# Scripts written without spaces (Thai, kana, Han), and Hangul, whose words carry their particles.
+UNSPACED = "\u0e01-\u0e4e\u3005\u3007\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U000323af"
+_TERM = re.compile(rf"([{UNSPACED}](?:\s?[{UNSPACED}])*)|(?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0970-\u0dff])+")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_ACCENTS_AND_INVISIBLES = re.compile("[\u0300-\u036f\u3099\u309a\u00ad\u200b-\u200f\u2060\ufeff]")
+
+
+@lru_cache(maxsize=1 << 16)
+def _fold_one(character: str) -> str:
+    parts = unicodedata.normalize("NFKD", character.translate(RADICALS)).casefold()
+    return unicodedata.normalize("NFC", _ACCENTS_AND_INVISIBLES.sub("", parts)).replace("戶", "户")
+
+
+def fold(text: str) -> str:
+    """`text` in lower case, without accents, and with ordinary characters for radicals and full-width forms."""
+    return text.lower() if text.isascii() else "".join(map(_fold_one, text))
+
+
+def offsets(text: str) -> list[int]:
+    """For each character of `fold(text)`, and for its end, the offset in `text` that it came from."""
+    return [at for at, character in enumerate(text) for _ in _fold_one(character)] + [len(text)]
+
+
+def terms(text: str) -> list[str]:
+    """Word stems; for unspaced scripts, every character and every adjacent pair, across a line break too."""
+    found: list[str] = []
+    for match in _TERM.finditer(_THOUSANDS.sub("", fold(text))):
+        if match[1]:
+            run = "".join(match[1].split())
+            found += run
+            found += map(str.__add__, run, run[1:])
+        else:
+            found.append(_stem(match[0]))
+    return found
+
+
+@lru_cache(maxsize=1 << 16)
+def _stem(word: str) -> str:
+    # A stemmer has state, so threads cannot share one.
+    return str(EnglishStemmer().stemWord(word)) if word.isalpha() and len(word) < 40 else word

@@ -1,0 +1,14 @@
+"""A module for each format. A reader returns passages, and adds a clause to `notes` for whatever it had to leave."""
+
+from gemlet.errors import GemletError
+
+MOST_BYTES = 512 << 20  # of a file
+MOST_EXPANDED = 256 << 20  # of the XML in an Office file, or of one stream of a PDF
+
+
+class UnreadableError(GemletError):
+    """Readers give the words that follow the file's name, such as "is empty"."""
+
+
+class LockedError(UnreadableError):
+    """The password is missing or wrong."""

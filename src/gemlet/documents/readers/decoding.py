@@ -1,0 +1,45 @@
+"""Bytes to text."""
+
+import codecs
+import re
+from contextlib import suppress
+
+from gemlet.documents.readers import UnreadableError
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_GUESSES = ["gb18030", "cp950", "cp932", "cp1252", "utf_16_le", "utf_16_be"]
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+
+def decode(data: bytes, notes: list[str], declared: str | None = None) -> str:
+    """The text, with `\\n` for every line end."""
+    text = _characters(data, declared)
+    if text is None or len(_CONTROL.findall(text, 0, 1 << 16)) > min(len(text), 1 << 16) // 50 + 1:
+        raise UnreadableError("is not a PDF, DOCX or XLSX file, nor text in an encoding that gemlet knows")
+    if damaged := text.count("\ufffd"):
+        notes.append(f"{damaged} of its characters are damaged, and appear as \ufffd")
+    return re.sub(r"\r+\n|\r", "\n", text.rstrip("\x1a\0")).replace("\ufeff", "")
+
+
+def _characters(data: bytes, declared: str | None) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return data.decode(encoding, "replace")
+    if data.rstrip(b"\0").count(0) <= len(data) // 1000:  # or else it is UTF-16, or not text
+        text = data.decode(errors="replace")
+        # Other encodings seldom form UTF-8 by chance, so a few bad bytes are damage, as in a file cut short.
+        if text.count("\ufffd") * 10 <= len(text) - len(text.encode("ascii", "ignore")):
+            return text
+    if declared:
+        with suppress(LookupError, ValueError):
+            return data.decode(declared)
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(data, cp_isolation=_GUESSES, preemptive_behaviour=False).best()
+    return None if match is None else str(match)
