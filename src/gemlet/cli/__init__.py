@@ -16,6 +16,8 @@ from gemlet.errors import GemletError
 COMMANDS = {
     "run": "Answer one prompt.",
     "chat": "Hold a conversation.",
+    "ask": "Answer from documents, with quotes.",
+    "extract": "Extract a record from each document.",
     "pull": "Download a model.",
     "models": "List known and downloaded models.",
     "cache": "List or clear stored prompts.",

@@ -1,6 +1,7 @@
 """The standard streams: their encoding, and keeping other people's text from steering a terminal."""
 
 import io
+import json
 import os
 import re
 import sys
@@ -27,6 +28,13 @@ def printable(text: str) -> str:
     It works character by character, so a sequence split between two calls is as harmless as a whole one.
     """
     return _CONTROL.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+
+
+def json_text(value: object) -> str:
+    """One line of JSON for stdout."""
+    # JSON itself escapes only the controls below U+20, and a terminal may lack the other characters too.
+    unsafe = "[\x7f-\x9f\u2028\u2029\ud800-\udfff]" if sys.stdout.encoding == "utf-8" else "[^\0-\x7e]"
+    return re.sub(unsafe, lambda found: json.dumps(found[0])[1:-1], json.dumps(value, ensure_ascii=False))
 
 
 def notice(message: str) -> None:

@@ -1,0 +1,165 @@
+"""`gemlet ask`: answers from documents, with the quotes that they rest on."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import closing, suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gemlet.cli import options
+from gemlet.cli import reply_options as reply
+from gemlet.cli.progress import Progress
+from gemlet.cli.terminal import describe, json_text, notice, printable
+from gemlet.errors import ContextError, GemletError
+
+if TYPE_CHECKING:
+    from gemlet.documents import Answer, Document, Reader
+
+Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The most tokens of documents in a prompt.")]
+Whole = Annotated[bool, typer.Option("--whole", help="Read everything, in parts if need be, instead of searching.")]
+Password = Annotated[str | None, typer.Option("--password", metavar="TEXT", help="Opens encrypted PDFs.")]
+
+
+def command(
+    arguments: Annotated[list[str], typer.Argument(metavar="[QUESTION] PATH...", help="Files or folders.")],
+    model: options.ModelOption = None,
+    budget: Budget = 8192,
+    whole: Whole = False,
+    password: Password = None,
+    max_tokens: reply.MaxTokens = None,
+    as_json: options.JsonOption = False,
+    threads: options.ThreadsOption = None,
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = None,
+    context: options.ContextOption = None,
+    kv_type: options.KvTypeOption = "f16",
+    no_cache: options.NoCacheOption = False,
+    exact_head: options.ExactHeadOption = False,
+    draft: options.DraftOption = None,
+    no_draft: options.NoDraftOption = False,
+) -> None:
+    """Answer from documents, with quotes and their pages. Without QUESTION, take one question a line.
+
+    \b
+        gemlet ask "Who pays for repairs?" lease.pdf
+    """
+    question = None if os.path.lexists(arguments[0]) else reply.argument_text(arguments[0])
+    if not (paths := arguments[question is not None :]):
+        raise GemletError(f"There is no file at {question!r:.80}; name the files or folders after the question.")
+    if question is not None and not question.strip():
+        raise GemletError("The question is empty.")
+    documents = _read_all(paths, password)  # before a model is downloaded for them
+
+    from gemlet.documents import Reader
+
+    loaded = options.load_model(
+        model,
+        threads=threads,
+        device=device,
+        dtype=dtype,
+        context=context,
+        kv_type=kv_type,
+        no_cache=no_cache,
+        exact_head=exact_head,
+        draft=draft,
+        no_draft=no_draft,
+        fallback=True,
+    )
+    reader = Reader(loaded, documents, budget=budget, whole=whole)
+    limit = reply.given(max_tokens=max_tokens)
+    if question is None:
+        _converse(reader, limit, as_json, keep_history=not no_cache)
+    else:
+        _answer(reader, question, limit, as_json)
+
+
+def _read_all(paths: list[str], password: str | None) -> list[Document]:
+    """A bad file among good ones is named and left out."""
+    from gemlet.documents import read
+    from gemlet.documents.files import find_files
+
+    files, documents = find_files(paths), []
+    for file in files:
+        try:
+            documents.append(read(file, password=password))
+        except (GemletError, OSError) as error:
+            if len(files) == 1:
+                raise
+            notice(f"Warning: left out of the answer: {describe(error)}")
+    for document in documents:
+        for warning in document.warnings:
+            notice(f"Warning: {warning}")
+    if not any(document.passages for document in documents):
+        raise GemletError("The documents hold no text to read.")
+    return documents
+
+
+def _converse(reader: Reader, limit: dict[str, int], as_json: bool, *, keep_history: bool) -> None:
+    from gemlet.cli.chat_input import is_interactive, piped_lines, typed_lines
+
+    typing, stop = is_interactive(), threading.Event()
+    warming = threading.Thread(target=_warm, args=(reader, stop), daemon=True)
+    warming.start()
+    if typing:
+        notice("Ask about the documents, which are being read meanwhile. Ctrl-D or /exit leaves.")
+    try:
+        for line in typed_lines(["/exit"], keep_history=keep_history) if typing else piped_lines():
+            if line.strip() == "/exit":
+                break
+            if not line.strip():
+                continue
+            # The question goes on from where this stops, instead of reading the same text beside it.
+            stop.set()
+            warming.join()
+            try:
+                _answer(reader, line, limit, as_json)
+            except (KeyboardInterrupt, ContextError) as error:
+                if not typing:
+                    raise
+                notice(describe(error) or "Stopped.")
+    finally:
+        stop.set()
+        warming.join()
+
+
+def _warm(reader: Reader, stop: threading.Event) -> None:
+    with suppress(GemletError):  # the first question meets the same error, and reports it
+        reader.warm(stop=stop)
+
+
+def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool) -> None:
+    progress, line_open = Progress(sys.stderr), False
+    try:
+        with closing(reader.ask_stream(question, on_progress=progress, **limit)) as stream:
+            for item in stream:
+                progress.clear()
+                if not isinstance(item, str):
+                    answer = item
+                elif not as_json:
+                    print(printable(item), end="", flush=True)
+                    line_open = True
+    finally:
+        progress.clear()
+        if line_open:
+            print(flush=True)
+    print(json_text(asdict(answer)) + "\n" if as_json else _evidence(answer), end="", flush=True)
+    more = " --whole reads everything." * (answer.coverage.method == "search")
+    notice(f"{answer.coverage}{more}")
+    if answer.cut:
+        notice("The answer was cut at its token limit; --max-tokens sets that.")
+
+
+def _evidence(answer: Answer) -> str:
+    lines = []
+    for citation in answer.citations:
+        page = f"page {citation.page}" if citation.page else ""
+        place = ", ".join(dict.fromkeys(filter(None, (citation.file, page, citation.location))))
+        lines += ["", f'  "{" ".join(citation.quote.split())}"', f"  {' '.join(place.split())}"]
+    if answer.check:
+        lines += ["", f"Check these, which appear in nothing that was read: {'; '.join(answer.check)}"]
+    return printable("".join(f"{line}\n" for line in lines))

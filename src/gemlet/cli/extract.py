@@ -1,0 +1,144 @@
+"""`gemlet extract`: one record for each file, with a quote for each value."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from gemlet.cli import options
+from gemlet.cli import reply_options as reply
+from gemlet.cli.ask import Budget, Password, Whole
+from gemlet.cli.progress import Progress
+from gemlet.cli.terminal import describe, json_text, notice, printable
+from gemlet.errors import GemletError
+
+
+def command(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders.")],
+    schema_file: Annotated[Path, typer.Option("--schema", metavar="FILE", help="A JSON Schema of the record.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Instead of stdout.")] = None,
+    form: Annotated[
+        Literal["jsonl", "csv"] | None, typer.Option("--format", help="[default: csv for a .csv output, else jsonl]")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
+    model: options.ModelOption = None,
+    budget: Budget = 8192,
+    whole: Whole = False,
+    password: Password = None,
+    max_tokens: Annotated[int, typer.Option("--max-tokens", min=1, metavar="N", help="The most in a value.")] = 256,
+    threads: options.ThreadsOption = None,
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = None,
+    context: options.ContextOption = None,
+    kv_type: options.KvTypeOption = "f16",
+    no_cache: options.NoCacheOption = False,
+    exact_head: options.ExactHeadOption = False,
+    draft: options.DraftOption = None,
+    no_draft: options.NoDraftOption = False,
+) -> None:
+    """Extract a record from each file. After an interruption, the same command goes on where it stopped.
+
+    \b
+        gemlet extract --schema examples/risk-clauses.json contracts/ -o risks.csv
+    """
+    from gemlet.checkpoint.identity import fingerprint
+    from gemlet.documents import extract
+    from gemlet.documents.answering import batch
+    from gemlet.documents.answering.extracting import wanted_fields
+    from gemlet.documents.files import find_files
+
+    if as_json and form == "csv":
+        raise GemletError("Give either --json or --format csv, not both.")
+    as_csv = form == "csv" or bool(not form and not as_json and output and output.suffix.lower() == ".csv")
+    schema = reply.read_schema(schema_file)
+    names = [field.name for field in wanted_fields(schema)]
+    files = find_files(paths)
+    if output:
+        _check_output(output, [schema_file, *map(Path, paths)])
+        files = [file for file in files if file.resolve() != output.resolve()]  # an earlier run's, in a folder
+    loaded = options.load_model(
+        model,
+        threads=threads,
+        device=device,
+        dtype=dtype,
+        context=context,
+        kv_type=kv_type,
+        no_cache=no_cache,
+        exact_head=exact_head,
+        draft=draft,
+        no_draft=no_draft,
+    )
+    reading = [budget, whole, max_tokens, context, kv_type, dtype]
+    journal = batch.Journal.of(
+        [fingerprint(loaded._checkpoint), schema, reading, [str(Path(p).resolve()) for p in paths]]
+    )
+    keeps = not no_cache and os.environ.get("GEMLET_CACHE", "on") == "on"
+    progress, failures = Progress(sys.stderr), 0
+
+    with _writing(output, as_csv) as write:
+        if as_csv:
+            write(batch.csv_header(names))
+        for number, file in enumerate(files, 1):
+            try:
+                digest = batch.digest_of(file)
+                earlier = journal.find(str(file), digest)
+                notice(f"[{number}/{len(files)}] {file}{' (done earlier)' * bool(earlier)}")
+                row = earlier or batch.row_of(
+                    extract(
+                        loaded,
+                        schema,
+                        file,
+                        budget=budget,
+                        whole=whole,
+                        password=password,
+                        max_tokens=max_tokens,
+                        on_progress=progress,
+                    )
+                )
+            except (GemletError, OSError) as error:
+                progress.clear()
+                notice(f"No record for {file}: {describe(error)}")
+                failures += 1
+                continue
+            progress.clear()
+            if keeps and not earlier:
+                try:
+                    journal.add(digest, row)
+                except OSError as error:
+                    notice(f"Warning: this batch cannot be resumed. {describe(error)}")
+                    keeps = False
+            for warning in row["warnings"]:
+                notice(f"Warning: {warning}")
+            if row["coverage"]["method"] == "search":
+                notice("It is over the budget, so it was searched for each field; --whole reads everything.")
+            write(batch.csv_record(row) if as_csv else json_text(row) + "\n")
+    if failures:
+        raise GemletError(f"{failures} of {len(files)} files gave no record.")
+    journal.remove()
+
+
+def _check_output(output: Path, inputs: list[Path]) -> None:
+    if output.is_dir() or not output.parent.is_dir():
+        raise GemletError(f"{output} must be a file in a folder that exists.")
+    if output.exists() and not output.is_file():
+        raise GemletError(f"{output} is not an ordinary file; leave --output out to write to stdout.")
+    if any(output.resolve() == path.resolve() for path in inputs):
+        raise GemletError(f"{output} is also an input, so it will not be overwritten.")
+
+
+@contextmanager
+def _writing(output: Path | None, as_csv: bool) -> Iterator[Callable[[str], object]]:
+    from gemlet.checkpoint.home import atomic_writer
+
+    if output is None:
+        yield lambda text: print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+        return
+    with atomic_writer(output.resolve()) as file:
+        file.write("\ufeff".encode() * as_csv)  # without it, Excel takes the locale's encoding
+        yield lambda text: file.write(text.encode(errors="replace"))

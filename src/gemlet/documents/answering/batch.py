@@ -1,0 +1,99 @@
+"""Many records: the file from which an interrupted batch goes on, and records as JSON Lines or CSV."""
+
+import csv
+import hashlib
+import io
+import json
+import os
+import unicodedata
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gemlet.checkpoint.home import home, private_folder
+from gemlet.documents.answering.results import Record
+
+VERSION = 1
+Row = dict[str, Any]  # a record as it is printed
+
+_CELLS = ("value", "quote", "page", "location", "check")
+
+
+def row_of(record: Record) -> Row:
+    fields = {}
+    for name, field in record.fields.items():
+        place = {key: getattr(field.citation, key, None) for key in ("quote", "page", "location")}
+        fields[name] = {"value": field.value, **place, "check": field.check, "cut": field.cut}
+    return {"file": record.file, "fields": fields, "coverage": asdict(record.coverage), "warnings": record.warnings}
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Journal:
+    """A line for each finished record. Lines stand alone, so a torn or foreign one costs only its own record."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._rows: dict[tuple[str, str], Row] = {}
+        with suppress(OSError):
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError, TypeError, KeyError, RecursionError):
+                    entry = json.loads(line)
+                    if entry["version"] == VERSION and entry["check"] == _digest(entry["record"]):
+                        self._rows[entry["record"]["file"], entry["sha256"]] = entry["record"]
+
+    @classmethod
+    def of(cls, settings: object) -> "Journal":
+        """`settings` is all that decides a batch's records, besides the contents of its files."""
+        return cls(home() / "extract" / f"{_digest(settings)}.jsonl")
+
+    def find(self, file: str, sha256: str) -> Row | None:
+        return self._rows.get((file, sha256))
+
+    def add(self, sha256: str, row: Row) -> None:
+        entry = {"version": VERSION, "sha256": sha256, "check": _digest(row), "record": row}
+        private_folder(self._path.parent)
+        with open(self._path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(b"\n" + json.dumps(entry).encode())  # the newline ends any torn line before it
+            file.flush()
+            os.fsync(file.fileno())
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def csv_header(names: Iterable[str]) -> str:
+    columns = [name if cell == "value" else f"{name}.{cell}" for name in names for cell in _CELLS]
+    return _csv_line(["file", *columns, "warnings"])
+
+
+def csv_record(row: Row) -> str:
+    cells = []
+    for field in row["fields"].values():
+        check = "; ".join([*field["check"], *["cut by the token limit"] * field["cut"]])
+        cells += [(field | {"check": check})[cell] for cell in _CELLS]
+    return _csv_line([row["file"], *cells, " ".join(row["warnings"])])
+
+
+def _csv_line(cells: Sequence[object]) -> str:
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(map(_cell, cells))
+    return line.getvalue()
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    # Spreadsheets skip white space and controls before a formula, and some take full-width signs.
+    first = next((character for character in value if unicodedata.category(character)[0] not in "CZ"), " ")
+    return "'" * (unicodedata.normalize("NFKC", first)[0] in "=+-@") + value
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
