@@ -18,6 +18,7 @@ COMMANDS = {
     "chat": "Hold a conversation.",
     "ask": "Answer from documents, with quotes.",
     "extract": "Extract a record from each document.",
+    "serve": "Serve the OpenAI and Anthropic APIs, and a chat page.",
     "pull": "Download a model.",
     "models": "List known and downloaded models.",
     "cache": "List or clear stored prompts.",

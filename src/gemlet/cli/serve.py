@@ -1,0 +1,77 @@
+"""`gemlet serve`: the OpenAI and Anthropic APIs, and a chat page."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gemlet.cli import options
+from gemlet.cli.terminal import notice
+from gemlet.errors import GemletError
+from gemlet.planning.sizes import parse_size
+from gemlet.server import Settings, create_app
+from gemlet.server.hosting import Server, bind, url_of
+
+
+def command(
+    model: options.ModelOption = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Repeat for several.  [default: those in GEMLET_API_KEY]")
+    ] = None,
+    no_key: Annotated[bool, typer.Option("--no-key", help="Listen beyond loopback without a key.")] = False,
+    allow_host: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A name of this server.")] = None,
+    allow_origin: Annotated[list[str] | None, typer.Option(metavar="URL", help="A web page that may call it.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The model's name in answers.")] = None,
+    max_requests: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Replies that may be running or waiting.")
+    ] = Settings.most_requests,
+    max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "32M",
+    max_images: Annotated[int, typer.Option(min=0, metavar="N", help="Images in a request.")] = Settings.most_images,
+    threads: options.ThreadsOption = None,
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = None,
+    context: options.ContextOption = None,
+    kv_type: options.KvTypeOption = "f16",
+    no_cache: options.NoCacheOption = False,
+    exact_head: options.ExactHeadOption = False,
+    draft: options.DraftOption = None,
+    no_draft: options.NoDraftOption = False,
+) -> None:
+    """Serve a model over the OpenAI and Anthropic APIs, with a chat page at /."""
+    keys = api_key or os.environ.get("GEMLET_API_KEY", "").split()
+    if not all(key and all("!" <= letter <= "~" for letter in key) for key in keys):
+        raise GemletError("A key must be ASCII letters, digits and punctuation, without spaces, and not empty.")
+    body_bytes = parse_size(max_body, "--max-body")
+    with bind(host, port, loopback_only=not keys and not no_key) as listener:
+        loaded = options.load_model(
+            model,
+            threads=threads,
+            device=device,
+            dtype=dtype,
+            context=context,
+            kv_type=kv_type,
+            no_cache=no_cache,
+            exact_head=exact_head,
+            draft=draft,
+            no_draft=no_draft,
+        )
+        settings = Settings(
+            name=name or _public_name(options.one_model(None, model)),
+            keys=keys,
+            hosts=[host, *(allow_host or ())],
+            origins=[origin.rstrip("/") for origin in allow_origin or ()],
+            most_body_bytes=body_bytes,
+            most_images=max_images,
+            most_requests=max_requests,
+        )
+        server = Server(create_app(loaded, settings))
+        notice(f"Serving {settings.name} ({loaded.description}) at {url_of(listener)}")
+        server.run([listener])
+
+
+def _public_name(model: str) -> str:
+    """Clients are not told where files lie."""
+    return Path(model).resolve().name.removesuffix(".gguf") if Path(model).exists() else model

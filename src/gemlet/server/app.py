@@ -1,0 +1,82 @@
+"""The ASGI application: its routes, the guards before them, and the chat page."""
+
+from pathlib import Path
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from gemlet.api import Model
+from gemlet.server import chat, information
+from gemlet.server.guards import Guards
+from gemlet.server.refusals import Refusal
+from gemlet.server.service import Service
+from gemlet.server.settings import Settings
+
+_ROUTERS = (chat.router, information.router)
+
+_PAGE = Path(__file__).parent / "page"
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+def create_app(model: Model, settings: Settings | None = None) -> FastAPI:
+    # FastAPI's own pages of documentation load scripts from other hosts.
+    app = FastAPI(title="gemlet", docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.state.service = service = Service(model, settings or Settings())
+    for router in _ROUTERS:
+        app.include_router(router)
+    app.add_api_route("/", _index, methods=["GET", "HEAD"], include_in_schema=False)
+    app.add_api_route("/page/{name}", _page_file, include_in_schema=False)
+    app.exception_handler(RequestValidationError)(_invalid)
+    app.exception_handler(HTTPException)(_unroutable)
+    app.add_middleware(Guards, service=service)
+    if origins := service.settings.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+def _index() -> Response:
+    return _page_file("index.html")
+
+
+def _page_file(name: str) -> Response:
+    for path in _PAGE.iterdir():
+        if path.name == name and path.suffix in _MEDIA_TYPES:
+            return Response(path.read_bytes(), 200, _PAGE_HEADERS, _MEDIA_TYPES[path.suffix])
+    raise Refusal(404, "The chat page has no such file.")
+
+
+async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    # Of a union's complaints, the deepest comes from the alternative that was meant.
+    worst = max(error.errors(), key=lambda one: len(one["loc"]))
+    # The other steps of a location name alternatives, and are no part of the request.
+    steps = [str(step) for step in worst["loc"][1:] if step != "str" and "[" not in str(step)]
+    if worst["type"] == "json_invalid" or not steps:
+        return Refusal(400, "The request's body must be a JSON object.").response(request.url.path)
+    where = ".".join(steps)[:200]
+    return Refusal(400, f"{where}: {worst['msg'][:300]}.", param=where).response(request.url.path)
+
+
+async def _unroutable(request: Request, error: HTTPException) -> Response:
+    path, message = request.scope["path"], f"{error.detail}."
+    if error.status_code == 404:
+        known = request.app.openapi()["paths"]
+        message = f"There is no route {path!r:.80}."
+        if path.startswith("/v1/v1/"):
+            message = "The path has /v1 twice; this client adds it itself, so remove /v1 from the base URL."
+        elif f"/v1{path}" in known:
+            message = "The path is missing /v1; add /v1 to the end of the base URL."
+    response = Refusal(error.status_code, message).response(path)
+    response.headers.update(error.headers or {})
+    return response

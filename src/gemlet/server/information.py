@@ -1,0 +1,71 @@
+"""Routes that generate nothing: models, health, metrics and the tokenizer."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import Response
+
+from gemlet.server.refusals import Json, json_response
+from gemlet.server.service import Served, Service
+from gemlet.server.shapes import Shape
+
+router = APIRouter()
+
+
+class TokenizeRequest(Shape):
+    prompt: str
+    add_special_tokens: bool = False
+
+
+class DetokenizeRequest(Shape):
+    tokens: list[int]
+
+
+@router.get("/health")
+async def health() -> Response:
+    return json_response({"status": "ok"})
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/models")
+async def models(service: Served) -> Response:
+    name = service.settings.name
+    paging = {"has_more": False, "first_id": name, "last_id": name}
+    return json_response({"object": "list", "data": [_card(service)]} | paging)
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: Served) -> Response:
+    """Any name finds the one model, as it does in a request for a reply."""
+    return json_response(_card(service))
+
+
+@router.post("/tokenize")
+@router.post("/v1/tokenize")
+async def tokenize(body: TokenizeRequest, service: Served) -> Response:
+    vocabulary = service.model._vocabulary
+    encode = vocabulary.encode_prompt if body.add_special_tokens else vocabulary.encode
+    with service.admit():
+        tokens = await asyncio.to_thread(encode, body.prompt)
+    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": service.model.context})
+
+
+@router.post("/detokenize")
+@router.post("/v1/detokenize")
+async def detokenize(body: DetokenizeRequest, service: Served) -> Response:
+    with service.admit():
+        return json_response({"prompt": await asyncio.to_thread(service.model.detokenize, body.tokens)})
+
+
+def _card(service: Service) -> Json:
+    """OpenAI's fields and Anthropic's do not clash, so one answer suits both."""
+    name, context = service.settings.name, service.model.context
+    created = datetime.fromtimestamp(service.started, UTC).isoformat()
+    openai = {"id": name, "object": "model", "created": service.started, "owned_by": "gemlet", "max_model_len": context}
+    return openai | {"type": "model", "display_name": name, "created_at": created, "max_input_tokens": context}

@@ -1,0 +1,63 @@
+"""Errors as HTTP answers, in the shape of the protocol that was spoken."""
+
+import json
+import logging
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import Response
+
+from gemlet.errors import ContextError, GemletError, NumericalError
+
+Json = dict[str, Any]
+
+log = logging.getLogger("gemlet.server")
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+_OPENAI_TYPES = _TYPES | {500: "server_error", 503: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.code, self.param = status, message, code, param
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, ContextError):
+            return cls(400, str(error), "context_length_exceeded")
+        if isinstance(error, GemletError):
+            return cls(500 if isinstance(error, NumericalError) else 400, str(error))
+        if isinstance(error, MemoryError):
+            return cls(503, "The server ran out of memory.")
+        # The error's own message is left out, since it may quote a prompt.
+        log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+        return cls(500, "gemlet has a bug; the server's log says where.")
+
+    def for_openai(self) -> Json:
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> Json:
+        # Anthropic's clients know by these words that they should shorten the conversation.
+        message = "prompt is too long: " * (self.code == "context_length_exceeded") + self.message
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def response(self, path: str) -> Response:
+        body = self.for_anthropic() if "/messages" in path else self.for_openai()
+        return json_response(body, self.status, _HEADERS.get(self.status))
+
+
+def dump(value: object) -> str:
+    """In ASCII, so that no client takes a character of a reply, such as U+2028, for the end of a line."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(dump(body), status, headers, "application/json")

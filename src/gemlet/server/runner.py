@@ -1,0 +1,121 @@
+"""One thread drives the engine for every request, and hands each step's chunks to the event loop at once."""
+
+import asyncio
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gemlet.api import Chunk, Reply, Stream
+from gemlet.engine import Engine
+from gemlet.server.metrics import Metrics
+from gemlet.server.refusals import Refusal
+
+News = tuple[int, Chunk | Reply | BaseException]  # (which of a request's replies, what happened to it)
+
+
+class Run:
+    """The replies to one request. Each ends with a `Reply` or an error in `news`, unless the run was cancelled."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.news: asyncio.Queue[News | None] = asyncio.Queue()  # None only wakes the reader
+        self.streams: list[Stream] = []
+        self.cancelled = False
+        self._engine = engine
+
+    @property
+    def prompt_tokens(self) -> int:
+        """Of the first reply, even before the engine has come to it."""
+        job = self.streams[0]._job
+        return len(arrival[0]) if (arrival := job.arrival) else job.prompt_tokens
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for stream in self.streams:
+            if not stream._job.finish_reason:
+                self._engine.cancel(stream._job)
+
+
+@dataclass(eq=False)
+class _Followed:
+    run: Run
+    index: int
+    stream: Stream
+    last_token_at: float = 0.0
+
+    def has_news(self) -> bool:
+        return bool(self.stream._transcript.unread or self.stream._job.finish_reason)
+
+
+class Runner:
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self._engine, self._metrics = engine, metrics
+        self._lock = threading.Lock()
+        self._followed: Sequence[_Followed] = ()  # replaced and never changed, so that it can be read unlocked
+        self._driving = False
+        self.stopping: Refusal | None = None
+        metrics.running.set_function(lambda: sum(bool(one.stream._job.started_at) for one in self._followed))
+        metrics.waiting.set_function(lambda: sum(not one.stream._job.started_at for one in self._followed))
+
+    def follow(self, run: Run, stream: Stream) -> None:
+        run.streams.append(stream)
+        with self._lock:
+            self._followed = [*self._followed, _Followed(run, len(run.streams) - 1, stream)]
+            if not self._driving:
+                # It lives only while there is work, so an app needs no start or stop of its own.
+                threading.Thread(target=self._drive, name="gemlet-driver", daemon=False).start()
+                self._driving = True
+        if self.stopping or run.cancelled:
+            self._engine.cancel(stream._job, self.stopping)
+
+    def stop(self) -> None:
+        """End every reply, now and from now on, with an error that says why."""
+        self.stopping = Refusal(503, "The server is stopping.")
+        for one in self._followed:
+            self._engine.cancel(one.stream._job, self.stopping)
+
+    def _drive(self) -> None:
+        while True:
+            with self._lock:
+                if not self._followed:
+                    self._driving = False
+                    return
+            try:
+                self._engine.run_until(lambda: any(one.has_news() for one in self._followed))
+            except Exception as error:  # the clients must hear of it, or they would wait for ever
+                for one in self._followed:
+                    self._engine.cancel(one.stream._job, error)
+            self._deliver()
+
+    def _deliver(self) -> None:
+        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Run, News]]] = {}
+        for one in self._followed:
+            for item in self._collect(one):
+                by_loop.setdefault(one.run.loop, []).append((one.run, (one.index, item)))
+        for loop, batch in by_loop.items():
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(_post, batch)
+
+    def _collect(self, one: _Followed) -> Iterator[Chunk | Reply | BaseException]:
+        job = one.stream._job
+        if job.last_token_at > one.last_token_at > 0:
+            self._metrics.between_tokens.observe(job.last_token_at - one.last_token_at)
+        one.last_token_at = job.last_token_at
+        try:
+            while one.has_news():
+                yield next(one.stream)
+            return
+        except StopIteration:
+            failure = None
+        except Exception as error:
+            failure = error
+        reply = one.stream.reply
+        self._metrics.ended(job, reply)
+        with self._lock:
+            self._followed = [other for other in self._followed if other is not one]
+        yield failure or reply
+
+
+def _post(batch: list[tuple[Run, News]]) -> None:
+    for run, news in batch:
+        run.news.put_nowait(news)

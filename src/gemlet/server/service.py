@@ -1,0 +1,110 @@
+"""The one kind of request that every protocol translates to, and what all routes share."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from gemlet.api import Model, Stream
+from gemlet.server.metrics import Metrics
+from gemlet.server.refusals import Json, Refusal
+from gemlet.server.runner import Run, Runner
+from gemlet.server.settings import Settings
+from gemlet.text import thought_markers
+
+# (the `file` of a part, as OpenAI's chat API has it; the tenant's scope) -> text and image_url parts. It may block.
+FileReader = Callable[[Json, str], list[Json]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One reply: to `messages`, or else continuing `prompt`. The options are those of `Model`."""
+
+    options: Json
+    messages: Sequence[Json] | None = None
+    prompt: str | list[int] = ""
+
+
+def _no_files(file: Json, scope: str) -> list[Json]:
+    raise Refusal(400, "This server takes no files in messages; send their text instead.")
+
+
+class Service:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model, self.settings, self.started = model, settings, int(time.time())
+        self.metrics = Metrics(model._engine, settings.most_requests)
+        self.runner = Runner(model._engine, self.metrics)
+        self.read_file: FileReader = _no_files
+        self._admitted = 0  # only the event loop touches it
+
+    @contextmanager
+    def admit(self, replies: int = 1) -> Iterator[None]:
+        if self._admitted + replies > (most := self.settings.most_requests):
+            raise Refusal(429, f"The server takes {most} requests at a time; try again shortly.", "queue_full")
+        self._admitted += replies
+        try:
+            yield
+        finally:
+            self._admitted -= replies
+
+    async def start(self, run: Run, tasks: Sequence[Task], scope: str) -> None:
+        """On a worker thread, since templates, images and grammars take time."""
+
+        def work() -> None:
+            for task in tasks:
+                if not run.cancelled:
+                    self.runner.follow(run, self._open(task, scope))
+
+        await asyncio.to_thread(work)
+
+    async def count_tokens(self, task: Task, scope: str) -> int:
+        with self.admit():
+            return await asyncio.to_thread(
+                lambda: self.model._count_tokens(self._messages(task, scope), **self._options(task))
+            )
+
+    def _open(self, task: Task, scope: str) -> Stream:
+        model = self.model._scoped(scope)
+        if task.messages is None:
+            return model.generate_stream(task.prompt, **self._options(task))
+        return model.chat_stream(self._messages(task, scope), **self._options(task))
+
+    def _options(self, task: Task) -> Json:
+        # Agents ask every model to think, so one that cannot is not an error here.
+        ignored = () if thought_markers(self.model._vocabulary) else ("thinking", "thinking_budget")
+        return {name: value for name, value in task.options.items() if value is not None and name not in ignored}
+
+    def _messages(self, task: Task, scope: str) -> list[Json]:
+        messages, images = [], 0
+        for message in task.messages or ():
+            if isinstance(content := message.get("content"), list):
+                parts = [plain for part in content for plain in self._plain(part, scope)]
+                images += sum(part["type"] == "image_url" for part in parts)
+                message = message | {"content": parts}
+            messages.append(message)
+        if images > (most := self.settings.most_images):
+            raise Refusal(413, f"The request has {images} images, and the limit is {most}.")
+        return messages
+
+    def _plain(self, part: Json, scope: str) -> list[Json]:
+        """Only these kinds reach the model, whose `image` parts can name a file on this machine."""
+        kind: Any = part.get("type")
+        if kind in ("text", "image_url"):
+            return [{"type": kind, kind: part.get(kind)}]
+        if kind == "refusal":
+            return [{"type": "text", "text": part.get(kind)}]
+        if kind == "file" and isinstance(part.get(kind), dict):
+            return self.read_file(part[kind], scope)
+        raise Refusal(400, f"A part of the type {kind!r:.40} is not supported; send text, or images as data: URLs.")
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]

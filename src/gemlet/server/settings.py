@@ -1,0 +1,19 @@
+"""What an operator chooses, and the limits that nobody does. docs/server.md states them all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+MOST_NESTING = 64
+MOST_CHOICES = 64  # replies to one request: its prompts times its `n`
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str = "gemlet"  # of the model, as clients see it
+    keys: Sequence[str] = field(default=(), repr=False)  # with none, every request is let in
+    hosts: Sequence[str] = ()  # names besides localhost; "*" for any
+    origins: Sequence[str] = ()  # web pages besides the server's own; "*" for any
+    most_body_bytes: int = 32 << 20
+    most_images: int = 16
+    most_requests: int = 256  # replies that are running or waiting
+    keep_alive_seconds: float = 5.0

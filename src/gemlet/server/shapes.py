@@ -1,0 +1,115 @@
+"""The parts of requests and answers that several protocols have in common."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from gemlet.api import Reply
+from gemlet.server.refusals import Json, Refusal
+from gemlet.server.settings import MOST_CHOICES
+
+
+class Shape(BaseModel):
+    """Unknown fields are ignored, since clients send many that only a hosted service can use."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Sampled(Shape):
+    """Options that have the same name in `Model`, which checks their ranges."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    regex: str | None = None
+    choices: list[str] | None = None
+
+    def sampling(self) -> Json:
+        return {name: getattr(self, name) for name in Sampled.model_fields}
+
+
+class Generation(Sampled):
+    model: str | None = None  # any name gets the one model that is loaded
+    stream: bool | None = None
+
+
+class SchemaHolder(Shape):
+    schema_: Json | None = Field(None, alias="schema")
+
+
+class Format(SchemaHolder):
+    """Chat completions put the schema inside `json_schema`, and the other protocols beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaHolder | None = None
+
+
+def schema_of(form: Format | None) -> Json | None:
+    if form is None or form.type == "text":
+        return None
+    schema = (form.json_schema or form).schema_
+    if schema is None and form.type == "json_schema":
+        raise Refusal(400, "A format of the type json_schema needs a schema.")
+    return {"type": "object"} if schema is None else schema
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    parameters = parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}
+
+
+def function_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def image_part(url: str | None) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def tool_result(call_id: str, parts: Sequence[Json]) -> tuple[Json, list[Json]]:
+    """A tool's message holds only text. Also gives the other parts, for a user's message after the results."""
+    text = "\n".join(part["text"] for part in parts if part["type"] == "text")
+    return {"role": "tool", "tool_call_id": call_id, "content": text}, [p for p in parts if p["type"] != "text"]
+
+
+def thinks(effort: str | None) -> bool | None:
+    return None if effort is None else effort not in ("none", "minimal")
+
+
+class StreamOptions(Shape):
+    include_usage: bool | None = None
+
+
+class Completing(Generation):
+    """What chat completions and completions share."""
+
+    n: int | None = Field(None, ge=1, le=MOST_CHOICES)
+    stop: str | list[str] | None = None
+    logit_bias: dict[int, float] | None = None
+    response_format: Format | None = None
+    stream_options: StreamOptions | None = None
+
+    def each_choice(self, **options: object) -> list[Json]:
+        shared = self.sampling() | options
+        shared |= {"stop": self.stop, "logit_bias": self.logit_bias or None, "schema": schema_of(self.response_format)}
+        return [shared | {"seed": None if self.seed is None else self.seed + index} for index in range(self.n or 1)]
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def totals(self, replies: Sequence[Reply]) -> Json:
+        """A prompt counts once, however many replies it has."""
+        prompts = [reply.usage for reply in replies[:: self.n or 1]]
+        read, written = sum(u.prompt_tokens for u in prompts), sum(r.usage.completion_tokens for r in replies)
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        details = {"prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)}}
+        return {"usage": usage | details, "timings": asdict(replies[0].timings)}
