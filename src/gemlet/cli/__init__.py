@@ -19,9 +19,11 @@ COMMANDS = {
     "ask": "Answer from documents, with quotes.",
     "extract": "Extract a record from each document.",
     "serve": "Serve the OpenAI and Anthropic APIs, and a chat page.",
+    "read": "Print the text of documents.",
+    "search": "Find passages in documents.",
     "pull": "Download a model.",
     "models": "List known and downloaded models.",
-    "cache": "List or clear stored prompts.",
+    "cache": "List stored prompts, or clear them and the search index.",
     "bench": "Measure a model's speed.",
     "plan": "Work out the memory that a model needs.",
 }

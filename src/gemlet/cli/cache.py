@@ -8,6 +8,7 @@ import typer
 
 from gemlet.cli.options import JsonOption
 from gemlet.cli.terminal import notice, printable
+from gemlet.documents import index
 from gemlet.engine.disk_format import Folder
 from gemlet.planning.sizes import format_size
 
@@ -16,11 +17,12 @@ def command(
     action: Annotated[Literal["list", "clear"], typer.Argument(metavar="ACTION", help="list or clear.")] = "list",
     as_json: JsonOption = False,
 ) -> None:
-    """List the points from which stored prompts can be resumed, or delete them all."""
+    """List the points from which stored prompts can be resumed, or delete them and the search index."""
     folder = Folder()
     size = folder.size()
     if action == "clear":
         folder.clear()
+        size += index.clear()
         if as_json:
             print(json.dumps({"folder": str(folder.root), "freed_bytes": size}))
         else:

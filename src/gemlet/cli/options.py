@@ -43,6 +43,7 @@ DraftOption = Annotated[
     str | None, typer.Option("--draft", metavar="MODEL", help="A smaller model that proposes tokens.")
 ]
 NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Propose no tokens, not even from the prompt.")]
+PasswordOption = Annotated[str | None, typer.Option("--password", metavar="TEXT", help="Opens encrypted PDFs.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

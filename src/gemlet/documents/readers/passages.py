@@ -7,7 +7,9 @@ from gemlet.documents.document import Passage
 
 # In UTF-8 bytes, which make about as many tokens in Chinese as in English.
 PASSAGE_BYTES = 1600
-_BREAKS = [re.compile(pattern.encode()) for pattern in (r"\n\s*\n", r"(?:\.|。)\n", r"\n", r"[.!?] |。|！|？|；", r"[ \t]")]
+_BREAKS = [
+    re.compile(pattern.encode()) for pattern in (r"\n\s*\n", r"(?:\.|。)\n", r"\n", r"[.!?] |。|！|？|；", r"[ \t]")
+]
 
 Line = tuple[int, str]  # its number, and its text
 

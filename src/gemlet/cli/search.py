@@ -1,0 +1,41 @@
+"""`gemlet search`: the passages of documents that best match some words."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from gemlet.cli.options import JsonOption, PasswordOption
+from gemlet.cli.terminal import json_text, notice, printable
+from gemlet.documents.folding import fold, offsets, terms
+from gemlet.documents.searching import search
+
+_SHOWN = 240  # characters of a passage
+_LEAD = 40  # of them before a match
+
+
+def command(
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="Words or a question, as plain text.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders.")],
+    limit: Annotated[int, typer.Option("--limit", min=1, metavar="N", help="The most passages to show.")] = 10,
+    password: PasswordOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the passages that best match QUERY. No model is needed."""
+    hits = search(query, paths, limit, password)
+    if as_json:
+        print(json_text([asdict(hit) for hit in hits]))
+        return
+    for hit in hits:
+        print(printable(f"{hit.file}, {hit.location} (score {hit.score:.1f})\n  {_excerpt(hit.text, query)}\n"))
+    if not hits:
+        notice("No passage matches.")
+
+
+def _excerpt(text: str, query: str) -> str:
+    """The stretch of `text` that has the most of the query's terms."""
+    text, wanted = " ".join(text.split()), set(terms(query))
+    folded, origins = fold(text), offsets(text)
+    starts = [0, *sorted(max(0, origins[at] - _LEAD) for term in wanted if (at := folded.find(term)) >= 0)]
+    start = max(starts, key=lambda start: len(wanted.intersection(terms(text[start : start + _SHOWN]))))
+    return "…" * (start > 0) + text[start : start + _SHOWN] + "…" * (start + _SHOWN < len(text))

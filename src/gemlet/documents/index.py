@@ -1,0 +1,149 @@
+"""The search index: an entry for each document, in a file of its own.
+
+An entry is replaced in one step and carries a checksum, so two processes need no lock and a crash leaves nothing
+half written. It is a line of JSON (`Header`), the passages and warnings as JSON, each passage's number of terms
+(uint32), the postings (`ranking.POSTING`), and the CRC-32 of all that; numbers are little-endian.
+"""
+
+import hashlib
+import json
+import os
+import time
+import warnings
+import zlib
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gemlet.checkpoint.home import atomic_writer, home
+from gemlet.documents.document import Document, Passage
+from gemlet.documents.ranking import POSTING, Postings
+from gemlet.documents.readers import LockedError, ocr
+from gemlet.documents.reading import load, read_bytes
+
+VERSION = 1
+_SETTLED_NS = 3 * 10**9  # a file this new could change again without its times changing
+_ABANDONED_S = 3600
+
+
+class Header(NamedTuple):
+    version: int
+    path: str  # absolute, with links resolved
+    name: str  # as the user gave it, which begins each warning
+    stamp: list[int] | None  # if it still matches, the file need not be opened
+    digest: str
+    ocr: bool
+    text_bytes: int
+    passages: int
+
+
+class Entry(NamedTuple):
+    document: Document
+    postings: Postings
+
+
+def folder() -> Path:
+    return home() / "index"
+
+
+def entry_for(path: Path, password: str | None) -> Entry:
+    """From the index, which is brought up to date first. A file that needs its password is never stored."""
+    real, status = os.path.realpath(path), path.stat()
+    place = folder() / hashlib.sha256(os.fsencode(real) + os.fsencode(path.suffix)).hexdigest()[:32]
+    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
+    name = str(path).encode(errors="replace").decode()
+    header, entry = _load(place, name) or (None, None)
+    if header and entry and header.stamp == stamp:
+        return entry
+    data = load(path)
+    digest = hashlib.sha256(data).hexdigest()
+    if not (header and entry and header.digest == digest):
+        with suppress(OSError):
+            place.unlink()
+        try:
+            entry = _entry(read_bytes(data, name))
+        except LockedError:
+            return _entry(read_bytes(data, name, password))
+    elif not settled:
+        return entry
+    if path.is_file():  # not a pipe
+        try:
+            with atomic_writer(place, durable=False) as file:
+                file.write(encode(entry, real, stamp if settled else None, digest))
+        except OSError as error:
+            warnings.warn(f"The index in {folder()} was not updated: {error.strerror}.", stacklevel=3)
+    return entry
+
+
+def sweep() -> None:
+    """Deletes the entries of files that are gone, and what a killed process left."""
+    for place in _places():
+        with suppress(OSError):
+            if place.suffix == ".tmp":
+                stale = time.time() - place.stat().st_mtime > _ABANDONED_S
+            else:
+                with place.open("rb") as file:
+                    header = _header(file.readline())
+                stale = header is None or not Path(header.path).exists()
+            if stale:
+                place.unlink()
+
+
+def clear() -> int:
+    """Deletes every entry, and returns the bytes freed."""
+    freed = 0
+    for place in _places():
+        with suppress(FileNotFoundError):
+            freed += place.stat().st_size
+            place.unlink()
+    return freed
+
+
+def encode(entry: Entry, path: str, stamp: list[int] | None, digest: str) -> bytes:
+    document, postings = entry
+    text = json.dumps([list(map(astuple, document.passages)), document.warnings], ensure_ascii=False).encode()
+    header = Header(VERSION, path, document.file, stamp, digest, ocr.installed(), len(text), len(document.passages))
+    data = b"".join([json.dumps(header._asdict()).encode(), b"\n", text, *(part.tobytes() for part in postings)])
+    return data + zlib.crc32(data).to_bytes(4, "little")
+
+
+def decode(data: bytes, name: str) -> tuple[Header, Entry] | None:
+    """None for an entry that is damaged or of another version."""
+    line, _, body = data[:-4].partition(b"\n")
+    if zlib.crc32(data[:-4]).to_bytes(4, "little") != data[-4:] or (header := _header(line)) is None:
+        return None
+    passages, notes = json.loads(body[: header.text_bytes])
+    notes = [name + note.removeprefix(header.name) for note in notes]
+    lengths = np.frombuffer(body, "<u4", header.passages, header.text_bytes).copy()
+    rows = np.frombuffer(body, POSTING, offset=header.text_bytes + lengths.nbytes)
+    return header, Entry(Document(name, [Passage(*passage) for passage in passages], notes), Postings(lengths, rows))
+
+
+def _entry(document: Document) -> Entry:
+    return Entry(document, Postings.of(passage.text for passage in document.passages))
+
+
+def _load(place: Path, name: str) -> tuple[Header, Entry] | None:
+    with suppress(OSError):
+        stored = decode(place.read_bytes(), name)
+        # Pages that were left unread get another chance once OCR is installed.
+        if stored and (stored[0].ocr or not stored[1].document.warnings or not ocr.installed()):
+            return stored
+    return None
+
+
+def _header(line: bytes) -> Header | None:
+    with suppress(ValueError, TypeError):
+        if (header := Header(**json.loads(line))).version == VERSION:
+            return header
+    return None
+
+
+def _places() -> list[Path]:
+    with suppress(OSError):
+        return list(folder().iterdir())
+    return []

@@ -1,0 +1,48 @@
+"""XLSX: every sheet, a row to a line."""
+
+import io
+import re
+import warnings
+from contextlib import closing
+from datetime import datetime, time
+from typing import Any
+from zipfile import ZipFile
+
+from gemlet.documents.document import Passage
+from gemlet.documents.readers.passages import cut, row_text, span
+
+_UNCALCULATED = re.compile(rb"</f>(?:<v ?/>|<v></v>)?</c>")
+_TEXT_RESULT = re.compile(rb't="str"><f[^<]*</f>(?:<v ?/>|<v></v>)</c>')  # calculated, and empty
+
+
+def read(data: bytes, package: ZipFile, notes: list[str]) -> list[Passage]:
+    from openpyxl import load_workbook
+
+    warnings.filterwarnings("ignore", module="openpyxl")  # about features that it would lose on saving
+    passages = []
+    with closing(load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)) as book:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # the size that a sheet declares is often wrong
+            rows = ((number, row_text(map(_shown, row))) for number, row in enumerate(sheet.rows, 1) if row)
+
+            def locate(first: int, last: int, title: str = sheet.title) -> str:
+                return f"sheet {title}, {span('row', first, last)}"
+
+            passages += cut(((number, text) for number, text in rows if text), locate)
+    sheets = (package.read(name) for name in package.namelist() if name.startswith("xl/worksheets/"))
+    if missing := sum(len(_UNCALCULATED.findall(xml)) - len(_TEXT_RESULT.findall(xml)) for xml in sheets):
+        notes.append(f"no result is stored for {missing} of its formulas; open it in a spreadsheet and save it")
+    return passages
+
+
+def _shown(cell: Any) -> str:
+    held = cell.value
+    if isinstance(held, bool):
+        return str(held).upper()
+    if isinstance(held, int | float):
+        # Spreadsheets keep 15 digits; the rest is the noise of binary fractions.
+        percent = "%" in re.sub(r'"[^"]*"|[\\_].', "", cell.number_format or "")
+        return f"{held * 100:.15g}%" if percent else str(held) if isinstance(held, int) else f"{held:.15g}"
+    if isinstance(held, datetime) and held.time() == time():
+        return held.date().isoformat()
+    return "" if held is None else str(held)

@@ -1,0 +1,43 @@
+"""Keyword search over files."""
+
+import warnings
+from collections.abc import Iterable
+
+from gemlet.documents import index
+from gemlet.documents.document import Hit
+from gemlet.documents.files import PathName, find_files
+from gemlet.documents.folding import terms
+from gemlet.documents.ranking import rank
+from gemlet.errors import GemletError
+
+
+def search(query: str, paths: PathName | Iterable[PathName], limit: int = 10, password: str | None = None) -> list[Hit]:
+    """The passages of these files and folders that best match `query`, which is plain text and has no operators.
+
+    Files and pages that cannot be read are named with `warnings.warn`; if no file can be read, that is an error.
+    """
+    if not isinstance(limit, int) or limit < 1:
+        raise GemletError(f"limit must be a whole number of at least 1, not {limit!r}.")
+    if not terms(query):
+        raise GemletError("The query has no letters or digits to search for.")
+    index.sweep()
+    files, documents, matches = find_files(paths), [], []
+    for file in files:
+        try:
+            document, postings = index.entry_for(file, password)
+        except (GemletError, OSError) as error:
+            if len(files) == 1:
+                raise
+            warnings.warn(f"Not searched: {error}", stacklevel=2)
+            continue
+        for warning in document.warnings:
+            warnings.warn(warning, stacklevel=2)
+        documents.append(document)
+        matches.append(postings.matching(query))
+    if not documents:
+        raise GemletError(f"None of the {len(files)} files could be read.")
+    hits = []
+    for owner, number, score in rank(matches, limit):
+        passage = documents[owner].passages[number]
+        hits.append(Hit(documents[owner].file, passage.page, passage.location, passage.text, score))
+    return hits
