@@ -1,12 +1,13 @@
 // Images wait for the next message. Documents go to the server at once, and stay until they are removed.
 import { events, request } from "./api.js";
-import { byId, count, el } from "./dom.js";
+import { byId, el } from "./dom.js";
 
 export class Attachments {
   images = [];
   documents = [];
   #arriving = new Set();
   #reading = null;
+  #finished = null;
   #report;
 
   constructor(report) {
@@ -35,6 +36,12 @@ export class Attachments {
     return chips.every((chip) => chip.isConnected);
   }
 
+  // Waits for the reading ahead to end, since a question asked beside it would read the same text again.
+  async *ask(question, signal) {
+    await Promise.race([this.#finished, new Promise((resolve) => signal.addEventListener("abort", resolve))]);
+    yield* events("documents/ask", { documents: this.documents.map((entry) => entry.id), question }, signal);
+  }
+
   takeImages() {
     for (const image of this.images) image.chip.remove();
     return this.images.splice(0);
@@ -61,12 +68,12 @@ export class Attachments {
   async #addDocument(entry, file) {
     entry.state.textContent = "opening…";
     const body = { filename: file.name, file_data: await dataUrl(file) };
-    const { id, pages, warnings } = await (await request("documents", { body })).json();
-    Object.assign(entry, { id, pages });
+    const { id, warnings } = await (await request("documents", { body })).json();
+    entry.id = id;
     if (!entry.chip.isConnected) return forget(entry);
     if (warnings.length) this.#report(warnings.join(" "));
     this.documents.push(entry);
-    this.#read();
+    this.#finished = this.#read();
   }
 
   #remove(entry) {
@@ -75,7 +82,7 @@ export class Attachments {
     if (!this.documents.includes(entry)) return;
     this.documents = this.documents.filter((other) => other !== entry);
     forget(entry);
-    this.#read();
+    this.#finished = this.#read();
   }
 
   // The model reads the documents while the user types, so that a question finds them in the prefix store.
@@ -83,17 +90,17 @@ export class Attachments {
     this.#reading?.abort();
     if (!this.documents.length) return;
     const { signal } = (this.#reading = new AbortController());
-    const show = (state) => this.documents.forEach((entry) => (entry.state.textContent = state(entry)));
-    show(() => "reading…");
+    const show = (state) => this.documents.forEach((entry) => (entry.state.textContent = state));
+    show("reading…");
     try {
       const body = { documents: this.documents.map((entry) => entry.id) };
-      for await (const { read, total } of events("documents/read", body, signal)) {
-        if (total) show(() => `reading ${Math.floor((100 * read) / total)}%`);
+      for await (const { progress } of events("documents/read", body, signal)) {
+        if (progress.total) show(`reading ${Math.floor((100 * progress.done) / progress.total)}%`);
       }
-      show(({ pages }) => (pages > 1 ? `${count(pages, "page")} · ready` : "ready"));
+      show("ready");
     } catch (error) {
       if (signal.aborted) return;
-      show(() => "not read yet");
+      show("not read yet");
       this.#report(error.message);
     }
   }

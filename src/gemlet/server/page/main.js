@@ -52,8 +52,8 @@ async function exchange(signal) {
   }
   reply.finish({ stopped: signal.aborted, problem });
   // Only pairs are kept, because Gemma's templates need the roles to alternate.
-  if (reply.text) earlier.push(message, { role: "assistant", content: reply.text });
-  else if (problem && !input.value) {
+  if (reply.text.trim()) earlier.push(message, { role: "assistant", content: reply.text });
+  else if (problem && !input.value && !signal.aborted) {
     asked.remove();
     reply.node.remove();
     setText(text);
@@ -64,8 +64,7 @@ async function exchange(signal) {
 }
 
 function ask(message, signal) {
-  const documents = attachments.documents.map((entry) => entry.id);
-  if (documents.length) return events("documents/ask", { documents, question: message.content }, signal);
+  if (attachments.documents.length) return attachments.ask(message.content, signal);
   const body = { model, messages: [...history, message], stream: true, stream_options: { include_usage: true } };
   if (byId("think").checked) body.reasoning_effort = "medium";
   return events("v1/chat/completions", body, signal);

@@ -12,8 +12,7 @@ const MAX_COLUMNS = 100;
 
 // Blocks that have not changed stay in place, and so does a selection in them.
 export function renderMarkdown(parent, text) {
-  const lines = text.split(/\r?\n/);
-  const nodes = blocks(lines, 0);
+  const nodes = blocks(text.split(/\r?\n/), 0);
   const old = [...parent.children];
   nodes.forEach((node, index) => {
     if (!old[index]) parent.append(node);

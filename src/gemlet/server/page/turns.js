@@ -8,7 +8,7 @@ export function userTurn(text, images) {
   return el("article", { className: "user", ariaLabel: "You", dir: "auto" }, [...pictures, text]);
 }
 
-// Grows with each chunk of a chat completion.
+// Grows with each event of a chat completion, or of an answer from documents.
 export class ReplyTurn {
   text = "";
   #reasoning = "";
@@ -20,11 +20,11 @@ export class ReplyTurn {
   #notes = el("div", { className: "notes" });
   node = el("article", { className: "reply", ariaLabel: "Reply", ariaBusy: "true" }, [this.#fold, this.#body, this.#notes]);
 
-  take({ choices, usage, timings, documents }) {
+  take({ choices, usage, timings, text, result, summary }) {
     const { delta, finish_reason } = choices?.[0] ?? {};
-    this.text += delta?.content ?? "";
+    this.text += delta?.content ?? text ?? "";
     this.#reasoning += delta?.reasoning_content ?? "";
-    for (const [name, value] of Object.entries({ usage, timings, documents, finish_reason })) {
+    for (const [name, value] of Object.entries({ usage, timings, result, summary, finish_reason })) {
       if (value) this.#facts[name] = value;
     }
     this.#frame ||= requestAnimationFrame(() => this.#draw());
@@ -32,20 +32,20 @@ export class ReplyTurn {
 
   finish({ stopped, problem }) {
     this.#draw();
-    const { usage, timings, documents, finish_reason } = this.#facts;
+    const { usage, timings, result, summary, finish_reason } = this.#facts;
     const speed = timings?.completion_tokens_per_second;
     const notes = [
       stopped && "Stopped",
-      finish_reason === "length" && "Cut off at the length limit",
-      documents?.coverage,
+      (finish_reason === "length" || result?.cut) && "Cut off at the length limit",
+      summary,
       usage && count(usage.completion_tokens, "token"),
       speed && `${speed.toFixed(1)} tokens/s`,
       timings && `first after ${timings.first_token_seconds.toFixed(2)} s`,
       usage && `${usage.prompt_tokens_details.cached_tokens.toLocaleString("en")} of ${count(usage.prompt_tokens, "prompt token")} cached`,
     ];
     const warn = (message) => this.#notes.before(el("p", { className: "problem", role: "alert" }, [message]));
-    if (documents?.citations.length) this.#notes.before(citationList(documents.citations));
-    if (documents?.unsupported.length) warn(`Check these, which are in no document: ${documents.unsupported.join("; ")}`);
+    if (result?.citations.length) this.#notes.before(citationList(result.citations));
+    if (result?.check.length) warn(`Check these, which appear in nothing that was read: ${result.check.join("; ")}`);
     if (problem) warn(problem);
     this.#notes.append(el("span", {}, [notes.filter(Boolean).join(" · ")]));
     if (this.text) this.#notes.append(copyButton(() => this.text));
