@@ -5,6 +5,7 @@ evaluation_interval: 1m
 
 tests:
   - name: GemletDown
+    interval: 1m
     input_series:
       - {series: 'up{job="gemlet", instance="good"}', values: 1 0 1 1 1 1}
       - {series: 'up{job="gemlet", instance="bad"}', values: 1 0 0 0 0 0}
@@ -18,6 +19,7 @@ tests:
               summary: The server cannot be scraped. Check the process, and the key that Prometheus sends.
 
   - name: GemletDown, with no target
+    interval: 1m
     input_series:
       - {series: 'up{job="other", instance="good"}', values: 1+0x5}
     alert_rule_test:
@@ -30,6 +32,7 @@ tests:
               summary: The server cannot be scraped. Check the process, and the key that Prometheus sends.
 
   - name: GemletServerErrors
+    interval: 1m
     input_series:
       - {series: 'gemlet_http_requests_total{instance="good", route="/v1/messages", status="200"}', values: 0+50x20}
       - {series: 'gemlet_http_requests_total{instance="good", route="/v1/messages", status="400"}', values: 0+49x20}
@@ -47,6 +50,7 @@ tests:
               summary: Over 2% of requests get a 5xx answer. Read the server's log.
 
   - name: GemletRepliesFailing
+    interval: 1m
     input_series:
       - {series: 'gemlet_replies_total{instance="good", reason="cancelled"}', values: 0+99x20}
       - {series: 'gemlet_replies_total{instance="good", reason="error"}', values: 0+1x20}
@@ -62,6 +66,7 @@ tests:
               summary: Over 2% of replies end in an error. Read the server's log.
 
   - name: GemletQueueNearlyFull
+    interval: 1m
     input_series:
       - {series: 'gemlet_requests_running{instance="good"}', values: 20+0x20}
       - {series: 'gemlet_requests_waiting{instance="good"}', values: 59+0x20}
@@ -79,6 +84,7 @@ tests:
               summary: The queue is over 80% full, and past its limit requests get 429. Add capacity.
 
   - name: GemletSlowFirstToken
+    interval: 1m
     input_series:
       - {series: 'gemlet_first_token_seconds_bucket{instance="good", le="30.0"}', values: 0+96x20}
       - {series: 'gemlet_first_token_seconds_bucket{instance="good", le="60.0"}', values: 0+100x20}
@@ -96,6 +102,7 @@ tests:
               summary: Over 5% of replies take more than 30 s to start. Look at the queue and the cache hits.
 
   - name: GemletSlowTokens
+    interval: 1m
     input_series:
       - {series: 'gemlet_between_tokens_seconds_bucket{instance="good", le="1.0"}', values: 0+96x20}
       - {series: 'gemlet_between_tokens_seconds_bucket{instance="good", le="2.5"}', values: 0+100x20}
