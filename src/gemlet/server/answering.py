@@ -14,7 +14,7 @@ from gemlet.server.refusals import Json, Refusal, dump, json_response
 from gemlet.server.runner import Run
 from gemlet.server.service import Service, Task
 
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def new_id(prefix: str) -> str:
@@ -116,7 +116,7 @@ class Answer(Response):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
                 due = run.loop.time() + patience
 
-        headers = [(name.lower().encode(), value.encode()) for name, value in (_STREAM_HEADERS | self._extra).items()]
+        headers = [(name.lower().encode(), value.encode()) for name, value in (STREAM_HEADERS | self._extra).items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         due = run.loop.time() + patience
         try:

@@ -9,13 +9,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from gemlet.api import Model
-from gemlet.server import chat, information
+from gemlet.server import asking, chat, information
 from gemlet.server.guards import Guards
 from gemlet.server.refusals import Refusal
 from gemlet.server.service import Service
 from gemlet.server.settings import Settings
+from gemlet.server.uploads import Uploads
 
-_ROUTERS = (chat.router, information.router)
+_ROUTERS = (chat.router, information.router, asking.router)
 
 _PAGE = Path(__file__).parent / "page"
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -34,6 +35,7 @@ def create_app(model: Model, settings: Settings | None = None) -> FastAPI:
     # FastAPI's own pages of documentation load scripts from other hosts.
     app = FastAPI(title="gemlet", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.service = service = Service(model, settings or Settings())
+    app.state.uploads = Uploads()
     for router in _ROUTERS:
         app.include_router(router)
     app.add_api_route("/", _index, methods=["GET", "HEAD"], include_in_schema=False)

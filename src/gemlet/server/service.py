@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -10,14 +10,12 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from gemlet.api import Model, Stream
+from gemlet.server.files import file_text
 from gemlet.server.metrics import Metrics
 from gemlet.server.refusals import Json, Refusal
 from gemlet.server.runner import Run, Runner
 from gemlet.server.settings import Settings
 from gemlet.text import thought_markers
-
-# (the `file` of a part, as OpenAI's chat API has it; the tenant's scope) -> text and image_url parts. It may block.
-FileReader = Callable[[Json, str], list[Json]]
 
 
 @dataclass(frozen=True)
@@ -29,16 +27,11 @@ class Task:
     prompt: str | list[int] = ""
 
 
-def _no_files(file: Json, scope: str) -> list[Json]:
-    raise Refusal(400, "This server takes no files in messages; send their text instead.")
-
-
 class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings, self.started = model, settings, int(time.time())
         self.metrics = Metrics(model._engine, settings.most_requests)
         self.runner = Runner(model._engine, self.metrics)
-        self.read_file: FileReader = _no_files
         self._admitted = 0  # only the event loop touches it
 
     @contextmanager
@@ -82,7 +75,7 @@ class Service:
         messages, images = [], 0
         for message in task.messages or ():
             if isinstance(content := message.get("content"), list):
-                parts = [plain for part in content for plain in self._plain(part, scope)]
+                parts = [plain for part in content for plain in self._plain(part)]
                 images += sum(part["type"] == "image_url" for part in parts)
                 message = message | {"content": parts}
             messages.append(message)
@@ -90,7 +83,7 @@ class Service:
             raise Refusal(413, f"The request has {images} images, and the limit is {most}.")
         return messages
 
-    def _plain(self, part: Json, scope: str) -> list[Json]:
+    def _plain(self, part: Json) -> list[Json]:
         """Only these kinds reach the model, whose `image` parts can name a file on this machine."""
         kind: Any = part.get("type")
         if kind in ("text", "image_url"):
@@ -98,7 +91,7 @@ class Service:
         if kind == "refusal":
             return [{"type": "text", "text": part.get(kind)}]
         if kind == "file" and isinstance(part.get(kind), dict):
-            return self.read_file(part[kind], scope)
+            return [{"type": "text", "text": file_text(part[kind])}]
         raise Refusal(400, f"A part of the type {kind!r:.40} is not supported; send text, or images as data: URLs.")
 
 
