@@ -9,6 +9,7 @@ import logging
 import sys
 import zlib
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -215,6 +216,11 @@ class Tiny:
     def folder(self, layout: str) -> Path:
         folder = self._root / layout
         return folder if folder.exists() else self.save(self.reference(layout), layout)
+
+    def half(self, layout: str) -> Path:
+        """In float16. Unlike the float32 `folder`, it gets 16-bit keys and values on the native back end."""
+        folder = self._root / f"{layout}-half"
+        return folder if folder.exists() else self.save(deepcopy(self.reference(layout)).half(), folder.name)
 
     def gguf(self, layout: str) -> Path:
         path = self._root / f"{layout}.gguf"

@@ -32,6 +32,7 @@ class Rig:
     def __init__(self, path, *, memory=None, disk=None, weights="weights", threads=1, kv_type="f16", **settings):
         checkpoint = open_checkpoint(path)
         self.backend = open_backend(checkpoint.spec, checkpoint.tensors, device="cpu", threads=threads, kv_type=kv_type)
+        self.stored_kv = self.backend.numerics.split()[-1]
         self.engine = Engine(self.backend)
         if memory is not None:
             self.engine.store = PrefixStore(memory, disk and DiskStore(self.engine.pages, weights, "tiny", disk))

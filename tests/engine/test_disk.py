@@ -26,7 +26,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def restart(tiny):
-    return lambda layout="gemma3", disk=PLENTY, **options: Rig(tiny.folder(layout), memory=PLENTY, disk=disk, **options)
+    usual = tiny.folder("gemma3")
+    return lambda path=usual, disk=PLENTY, **options: Rig(path, memory=PLENTY, disk=disk, **options)
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +50,12 @@ def child(tiny, code):
 @pytest.mark.parametrize("kv_type", ["f16", "q8"])
 @pytest.mark.parametrize("layout", ["gemma3", "gemma4-e", "llama"])
 def test_after_a_restart_only_the_question_is_computed(tiny, restart, layout, kv_type):
-    restart(layout, kv_type=kv_type).run(DOCUMENT + tokens(30, 1))
-    cold = Rig(tiny.folder(layout), kv_type=kv_type)
+    path = tiny.half(layout)
+    restart(path, kv_type=kv_type).run(DOCUMENT + tokens(30, 1))
+    cold = Rig(path, kv_type=kv_type)
+    assert cold.stored_kv == kv_type
     for split in (700, 640, 639, 500):
-        rig, prompt = restart(layout, kv_type=kv_type), DOCUMENT[:split] + tokens(9, split)
+        rig, prompt = restart(path, kv_type=kv_type), DOCUMENT[:split] + tokens(9, split)
         reply = rig.run(prompt)
         assert (reply.job.cached_tokens, rig.rows) == (split, 9 + 3)
         assert reply.tokens == cold.run(prompt).tokens

@@ -32,8 +32,9 @@ def test_a_greedy_reply_is_what_transformers_would_choose(tiny, layout):
 @pytest.mark.parametrize("kv_type", ["f16", "q8"])
 @pytest.mark.parametrize("layout", ["quantised", "gemma3", "gemma3n", "gemma4-moe"])
 def test_chunked_and_threaded_equal_whole(tiny, quantised, layout, kv_type):
-    path, prompt = quantised if layout == "quantised" else tiny.folder(layout), tokens(200)
+    path, prompt = quantised if layout == "quantised" else tiny.half(layout), tokens(200)
     whole = Rig(path, kv_type=kv_type, step_rows=200)
+    assert whole.stored_kv == kv_type
     expected, logits = whole.run(prompt).tokens, whole.engine.logits(prompt)
     for rows, threads in [(1, 1), (7, 2), (63, 3), (64, 1), (65, 5)]:
         rig = Rig(path, kv_type=kv_type, step_rows=rows, threads=threads)

@@ -23,8 +23,9 @@ def test_a_second_question_computes_only_itself(tiny):
 @pytest.mark.parametrize("kv_type", ["f16", "q8"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_cached_equals_cold_wherever_two_prompts_part(tiny, layout, kv_type):
-    path, first = tiny.folder(layout), tokens(400)
+    path, first = tiny.half(layout), tokens(400)
     cold = Rig(path, kv_type=kv_type)
+    assert cold.stored_kv == kv_type
     for split in [1, 15, 16, 17, 50, 63, 64, 65, 79, 80, 81, 127, 128, 129, *range(142, 147), 191, 192, 193, 399, 400]:
         rig, second = Rig(path, memory=PLENTY, kv_type=kv_type), first[:split] + tokens(20, split)
         expected = rig.run(first).tokens
