@@ -81,6 +81,17 @@ def test_bits_do_not_depend_on_the_other_tokens(rig, kind):
         assert_same_bits(runner.run(linear, x[rows]), together[rows], count)
 
 
+@pytest.mark.parametrize("kind", TYPES)
+def test_one_token_through_a_tall_matrix(rig, kind):
+    """Alone, a token reads several far-apart tiles at once, in tasks of 64 rows or more; then the rows left over."""
+    columns = 512 if kind in QUANTISED else 301
+    w, x = rig.matrix("w", kind, 470, columns), rig.normal(2, columns)
+    pair = rig.run(linear, x)
+    assert_product(pair, kind, x, w)
+    for threads in (1, 3):
+        assert_same_bits(rig.run(linear, x[:1], threads=threads), pair[:1], threads)
+
+
 @pytest.mark.parametrize("kind", ["BF16", "Q4_0", "Q4_K"])
 def test_bits_do_not_depend_on_threads(rig, kind):
     w = rig.matrix("w", kind, 333, 512)
