@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gemlet.errors import CheckpointError, ContextError, GemletError, HubError, NumericalError
 
 if TYPE_CHECKING:
-    from gemlet.api import Chunk, Logprob, Model, Reply, Stream, Timings, Usage, load
+    from gemlet.api import Chunk, Logprob, Model, Reply, Stream, Timings, ToolCall, ToolCallDelta, Usage, load
 
 __all__ = [
     "CheckpointError",
@@ -22,6 +22,8 @@ __all__ = [
     "Reply",
     "Stream",
     "Timings",
+    "ToolCall",
+    "ToolCallDelta",
     "Usage",
     "load",
 ]

@@ -2,7 +2,7 @@
 
 from gemlet.api.loading import load
 from gemlet.api.model import Model
-from gemlet.api.reply import Chunk, Logprob, Reply, Timings, Usage
+from gemlet.api.reply import Chunk, Logprob, Reply, Timings, ToolCall, ToolCallDelta, Usage
 from gemlet.api.stream import Stream
 
-__all__ = ["Chunk", "Logprob", "Model", "Reply", "Stream", "Timings", "Usage", "load"]
+__all__ = ["Chunk", "Logprob", "Model", "Reply", "Stream", "Timings", "ToolCall", "ToolCallDelta", "Usage", "load"]

@@ -1,23 +1,34 @@
 """The model that Python users hold."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.api.options import ChatOptions, Options, check_names, sampling_from, stop_strings, whole_number
+from gemlet.api.constraints import FORMS, Shape, shape_from
+from gemlet.api.options import (
+    MOST_LOGPROBS,
+    ChatOptions,
+    Options,
+    check_names,
+    sampling_from,
+    stop_strings,
+    whole_number,
+)
 from gemlet.api.prompts import Arriving, Conversation, find_opening, token_ids
-from gemlet.api.reply import Reply
-from gemlet.api.stream import Stream, Transcript
+from gemlet.api.reply import Logprob, Reply
+from gemlet.api.stream import Stream, Transcript, logprob_of
 from gemlet.checkpoint import Checkpoint
 from gemlet.engine import Engine, Prompt, Request, Thought, View
 from gemlet.errors import CheckpointError
 from gemlet.images import Vision
-from gemlet.text import ChatFormat, GrowingPrompt, Tokenizer, image_parts, thought_markers
+from gemlet.text import ChatFormat, GrowingPrompt, Tokenizer, image_parts, in_thought, thought_markers
+from gemlet.text.grammar import Grammars
 from gemlet.text.messages import Message
+from gemlet.text.tools import find_markers, read_tools
 
 RawPrompt = str | Sequence[int] | NDArray[np.integer] | Iterator[str]
 
@@ -28,6 +39,7 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool) -> None:
         self._checkpoint, self._engine, self._tokenizer = checkpoint, engine, tokenizer
         self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
+        self._grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
         self._scope = ""
 
     def __repr__(self) -> str:
@@ -80,39 +92,69 @@ class Model:
         return self._start(Prompt(ids), ids, options)
 
     def chat_stream(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Stream:
-        check_names(options, ChatOptions.__optional_keys__)
-        budget = whole_number("thinking_budget", options.get("thinking_budget"), 0)
-        if (thinking := options.get("thinking")) is None:
-            thinking = bool(budget)
-        conversation = Conversation(self._vocabulary, self._chat_format, bool(thinking))
         opening = find_opening(messages)
         known = opening.fill("") if opening else messages
-        for part in image_parts(known):
-            size, crops = options.get("image_tokens"), options.get("pan_and_scan")
-            conversation.add_image(self._vision.expand(part, image_tokens=size, pan_and_scan=crops))
+        conversation = self._conversation(known, options)
         ids = conversation.render(known)
-        markers = thought_markers(self._vocabulary)
-        thought = Thought(*markers, budget) if markers and budget is not None else None
         if not opening:
-            return self._start(conversation.prompt(ids, messages), ids, options, thought)
+            return self._start(conversation.prompt(ids, messages), ids, options, chat=True)
         growing = GrowingPrompt(lambda text: conversation.render(opening.fill(text)), self._vocabulary)
         arriving = Arriving(opening.pieces, growing, lambda ids, done: conversation.prompt(ids, known if done else ()))
-        return self._start(arriving, ids, options, thought)
+        return self._start(arriving, ids, options, chat=True)
 
-    def _start(
-        self, prompt: Prompt | Arriving, ending: list[int], options: Any, thought: Thought | None = None
-    ) -> Stream:
+    def _conversation(self, messages: Sequence[Message], options: ChatOptions) -> Conversation:
+        check_names(options, ChatOptions.__optional_keys__)
+        if (thinking := options.get("thinking")) is None:
+            thinking = bool(options.get("thinking_budget"))
+        tools = read_tools(options.get("tools"))
+        if options.get("tool_choice") == "none" and not find_markers(self._vocabulary):
+            tools = []  # a prompted call is ordinary text, which cannot be ruled out
+        conversation = Conversation(
+            self._vocabulary, self._chat_format, bool(thinking), tools, bool(options.get("continue_last"))
+        )
+        for part in image_parts(messages):
+            size, crops = options.get("image_tokens"), options.get("pan_and_scan")
+            conversation.add_image(self._vision.expand(part, image_tokens=size, pan_and_scan=crops))
+        return conversation
+
+    def _count_tokens(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> int:
+        """The length of the prompt that `chat` would read, whether or not it fits the context."""
+        conversation = self._conversation(messages, options)
+        items = conversation.prompt(conversation.render(messages)).items
+        return sum(item.count if isinstance(item, View) else 1 for item in items)
+
+    def _prompt_logprobs(
+        self, ids: Sequence[int], alternatives: int, stopped: Callable[[], bool] = lambda: False
+    ) -> list[Logprob]:
+        """For `ids[1:]`, or fewer once `stopped()` is true."""
+        ids, found = self._ids(ids), []
+        count = whole_number("logprobs", alternatives, 0, MOST_LOGPROBS) or 0
+        for token, scores in zip(ids[1:], self._engine.scores(ids, count), strict=False):
+            found.append(logprob_of(self._tokenizer, token, scores))
+            if stopped():
+                break
+        return found
+
+    def _start(self, prompt: Prompt | Arriving, ending: list[int], options: Any, chat: bool = False) -> Stream:
         """`ending` ends as the prompt will, which says whether the reply begins inside a thought."""
-        sampling, stop = sampling_from(options, self._checkpoint), stop_strings(options.get("stop"))
+        shape, thought = Shape(), None
+        if any(options.get(name) is not None for name in (*FORMS, "tools", "tool_choice")):
+            assert self._vocabulary is not None and self._grammars
+            shape = shape_from(options, self._grammars, ending, chat)
+        budget = whole_number("thinking_budget", options.get("thinking_budget"), 0)
+        if budget is not None and (markers := thought_markers(self._vocabulary)):
+            thought = Thought(*markers, budget, in_thought(self._vocabulary, ending))
+        sampling, stop = sampling_from(options, self._checkpoint, shape.banned), stop_strings(options.get("stop"))
         transcript = Transcript(
-            self._vocabulary if stop else self._tokenizer, ending, stop, sampling.logprobs is not None
+            self._vocabulary if stop else self._tokenizer, ending, stop, sampling.logprobs is not None, shape
         )
         stop_ids = self._tokenizer.stop_ids if self._tokenizer else frozenset(self._checkpoint.eos_ids)
         request = Request(
             sampling=sampling,
             max_tokens=whole_number("max_tokens", options.get("max_tokens"), 0),
-            stop_ids=frozenset() if options.get("ignore_eos") else stop_ids,
+            stop_ids=frozenset() if options.get("ignore_eos") and not shape.guide else stop_ids,
             thought=thought,
+            constraint=shape.guide,
             scope=self._scope,
             on_token=transcript.take,
             on_progress=options.get("on_progress"),

@@ -12,6 +12,7 @@ from gemlet.text.tokenizer import check_text
 
 MOST_LOGPROBS = 1024
 MOST_STOPS = 256
+MOST_BIAS = 100
 
 # What the Gemma team recommends. Other layouts get the same, unless their files say otherwise.
 _DEFAULTS = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
@@ -44,7 +45,12 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     logprobs: int | None
+    logit_bias: Mapping[int, float] | None
     ignore_eos: bool | None
+    schema: Mapping[str, Any] | type | None
+    regex: str | None
+    choices: Sequence[str] | None
+    _grammar: str | None  # private: Lark, in llguidance's dialect
     on_progress: Callable[[str, int, int | None], None] | None
 
 
@@ -53,20 +59,36 @@ class ChatOptions(Options, total=False):
     thinking_budget: int | None
     image_tokens: int | None
     pan_and_scan: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    continue_last: bool | None
 
 
 def check_names(options: Mapping[str, object], known: frozenset[str]) -> None:
     if unknown := sorted(options.keys() - known):
-        raise TypeError(f"Unknown option {unknown[0]!r}; the options are {', '.join(sorted(known))}.")
+        public = sorted(name for name in known if not name.startswith("_"))
+        raise TypeError(f"Unknown option {unknown[0]!r}; the options are {', '.join(public)}.")
 
 
 def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int | None:
     return None if value is None else int(_number(name, value, True, least, most))
 
 
-def sampling_from(options: Mapping[str, Any], checkpoint: Checkpoint) -> Sampling:
+def sampling_from(options: Mapping[str, Any], checkpoint: Checkpoint, banned: int | None = None) -> Sampling:
     given = {name: _number(name, options[name], *_RANGES[name]) for name in _RANGES if options.get(name) is not None}
-    return Sampling(**(_DEFAULTS | checkpoint.sampling | given))  # type: ignore[arg-type]
+    biases = _biases(options.get("logit_bias"), checkpoint.spec.vocab_size)
+    if banned is not None:
+        biases[banned] = -1e9
+    return Sampling(**(_DEFAULTS | checkpoint.sampling | given), logit_bias=biases)  # type: ignore[arg-type]
+
+
+def _biases(biases: object, vocab_size: int) -> dict[int, float]:
+    if not isinstance(biases, Mapping | None):
+        raise GemletError("logit_bias must be a mapping from token ids to numbers.")
+    ids = [int(_number("A token id in logit_bias", token, True, 0, vocab_size - 1)) for token in biases or {}]
+    values = [_number("A logit_bias", bias, False, -MOST_BIAS, MOST_BIAS) for bias in (biases or {}).values()]
+    return dict(zip(ids, values, strict=True))
 
 
 def stop_strings(stop: object) -> list[str]:

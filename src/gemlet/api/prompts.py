@@ -11,6 +11,7 @@ from gemlet.engine import Engine, Job, Prompt, View
 from gemlet.errors import GemletError
 from gemlet.text import ChatFormat, GrowingPrompt, Tokenizer
 from gemlet.text.messages import Message
+from gemlet.text.tools import Tool
 
 _TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|im_end|>", "<|eot_id|>")
 
@@ -34,8 +35,11 @@ def token_ids(ids: object, vocab_size: int) -> list[int]:
 class Conversation:
     """Renders messages whose images have been expanded. In the ids, a view is the negative of its number."""
 
-    def __init__(self, tokenizer: Tokenizer, chat: ChatFormat, thinking: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, chat: ChatFormat, thinking: bool, tools: Sequence[Tool], continue_last: bool
+    ) -> None:
         self._tokenizer, self._chat, self._thinking = tokenizer, chat, thinking
+        self._tools, self._continue_last = tools, continue_last
         self._views: list[View] = []
         self._images: list[list[int | str]] = []
 
@@ -47,7 +51,9 @@ class Conversation:
             self._images[-1].append(-len(self._views) if isinstance(item, View) else item)
 
     def render(self, messages: Sequence[Message]) -> list[int]:
-        return self._chat.render(messages, thinking=self._thinking, images=self._images)
+        return self._chat.render(
+            messages, thinking=self._thinking, images=self._images, tools=self._tools, continue_last=self._continue_last
+        )
 
     def prompt(self, ids: Sequence[int], messages: Sequence[Message] = ()) -> Prompt:
         """With `messages`, `ids` are all of their prompt."""
@@ -58,7 +64,7 @@ class Conversation:
         marks = {self._tokenizer.control_id(name) for name in _TURN_ENDS}
         boundaries = [int(end) for end, token in zip(ends, ids, strict=True) if token in marks][:-1]
         # In the last message, what comes before the last part is taken to be a document.
-        content = messages[-1]["content"]
+        content = messages[-1].get("content")
         if isinstance(content, Sequence) and not isinstance(content, str) and len(content) > 1:
             boundaries.append(int(ends[-1]) - len(self._tokenizer.encode(content[-1].get("text") or "")))
         return Prompt(items, boundaries)

@@ -1,7 +1,7 @@
 """What a model returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,23 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object; unfinished in the last call of a reply that was cut off
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """The next part of the reply's call number `index`, from 0. Only its first part has `id` and `name`."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Chunk:
     """The next part of a reply. Its text is whole characters, so it may lag behind its tokens."""
 
@@ -37,6 +54,7 @@ class Chunk:
     reasoning: str
     token_ids: list[int]
     logprobs: list[Logprob] | None = None
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -44,8 +62,10 @@ class Reply:
     text: str
     reasoning: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length", "cancelled"] | None  # None while a stream is open
+    finish_reason: Literal["stop", "length", "tool_calls", "cancelled"] | None  # None while a stream is open
     usage: Usage
     timings: Timings
     logprobs: list[Logprob] | None = None
     stop_string: str | None = None  # the one that ended it
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None  # the value of a constrained reply, if it is complete

@@ -1,33 +1,49 @@
 """A reply as it is written."""
 
+import secrets
 import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Self
+from itertools import groupby
+from typing import Any, Self
 
-from gemlet.api.reply import Chunk, Logprob, Reply, Timings, Usage
+from gemlet.api.constraints import Shape
+from gemlet.api.reply import Chunk, Logprob, Reply, Timings, ToolCall, ToolCallDelta, Usage
 from gemlet.engine import Engine, Job, Token
+from gemlet.engine.sampling import Scores
+from gemlet.errors import GemletError
 from gemlet.text import Delta, ReplyParser, Tokenizer
+
+
+def logprob_of(tokenizer: Tokenizer | None, token: int, scores: Scores) -> Logprob:
+    name = tokenizer.name if tokenizer else lambda token: ""
+    alternatives = tuple(Logprob(other, name(other), value) for other, value in scores.best)
+    return Logprob(token, name(token), scores.chosen, alternatives)
 
 
 class Transcript:
     """Turns tokens into chunks inside the engine's step, so that a stop string ends the reply at once."""
 
-    def __init__(self, tokenizer: Tokenizer | None, prompt_ids: Sequence[int], stop: list[str], logprobs: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, prompt_ids: Sequence[int], stop: list[str], logprobs: bool, shape: Shape
+    ) -> None:
         self._tokenizer = tokenizer
-        self._parser = ReplyParser(tokenizer, prompt_ids, stop) if tokenizer else None
+        self._parser = ReplyParser(tokenizer, prompt_ids, stop, shape.calls) if tokenizer else None
+        self._parse = shape.parse
+        self.calls = 0
         self.logprobs = logprobs
         self.chunks: list[Chunk] = []
         self.unread: deque[Chunk] = deque()
 
     def take(self, token: Token) -> bool:
-        logprobs = None
-        if token.scores:
-            alternatives = tuple(Logprob(other, self._name(other), value) for other, value in token.scores.best)
-            logprobs = [Logprob(token.id, self._name(token.id), token.scores.chosen, alternatives)]
+        logprobs = [logprob_of(self._tokenizer, token.id, token.scores)] if token.scores else None
         delta = self._parser.feed(token.id) if self._parser else Delta()
-        self._add(Chunk(delta.text, delta.reasoning, [token.id], logprobs))
+        calls = []
+        for name, arguments in delta.calls:
+            self.calls += name is not None
+            calls.append(ToolCallDelta(self.calls - 1, name and f"call_{secrets.token_hex(12)}", name, arguments))
+        self._add(Chunk(delta.text, delta.reasoning, [token.id], logprobs, calls))
         return bool(self._parser and self._parser.stopped)
 
     @property
@@ -42,8 +58,15 @@ class Transcript:
         self.chunks.append(chunk)
         self.unread.append(chunk)
 
-    def _name(self, token: int) -> str:
-        return self._tokenizer.name(token) if self._tokenizer else ""
+    def parsed(self) -> Any:
+        """The value of a reply that has ended by itself."""
+        if not self._parse or self.calls or self.stop_string is not None:
+            return None
+        try:
+            return self._parse("".join(chunk.text for chunk in self.chunks))
+        except (ValueError, RecursionError) as error:  # a class's own validators are not in its schema
+            cause = " ".join(str(error).split())[:300]
+            raise GemletError(f"The reply fits the schema, but could not be parsed ({cause}).") from error
 
 
 class Stream:
@@ -52,6 +75,7 @@ class Stream:
     def __init__(self, engine: Engine, job: Job, transcript: Transcript) -> None:
         self._engine, self._job, self._transcript = engine, job, transcript
         self._ended_at = 0.0
+        self._parsed: Any = None
         weakref.finalize(self, engine.cancel, job)
 
     def __iter__(self) -> Self:
@@ -90,11 +114,12 @@ class Stream:
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         first = job.first_token_at or job.submitted_at
         sampled = len(token_ids) + job.met_stop_token
+        called = job.finish_reason == "stop" and self._transcript.calls
         return Reply(
             text="".join(chunk.text for chunk in chunks),
             reasoning="".join(chunk.reasoning for chunk in chunks),
             token_ids=token_ids,
-            finish_reason=job.finish_reason if self._ended_at else None,
+            finish_reason=None if not self._ended_at else "tool_calls" if called else job.finish_reason,
             usage=Usage(job.prompt_tokens, job.cached_tokens, len(token_ids)),
             timings=Timings(
                 first_token_seconds=first - job.submitted_at,
@@ -104,11 +129,23 @@ class Stream:
             ),
             logprobs=[one for chunk in chunks for one in chunk.logprobs or ()] if self._transcript.logprobs else None,
             stop_string=self._transcript.stop_string,
+            tool_calls=_join_calls([delta for chunk in chunks for delta in chunk.tool_calls]),
+            parsed=self._parsed,
         )
 
     def _end(self) -> None:
         self._ended_at = time.perf_counter()
         self._transcript.finish()
+        if self._job.finish_reason == "stop":
+            try:
+                self._parsed = self._transcript.parsed()
+            except GemletError as error:
+                self._job.error = error
+
+
+def _join_calls(deltas: Sequence[ToolCallDelta]) -> list[ToolCall]:
+    runs = (list(run) for _, run in groupby(deltas, key=lambda delta: delta.index))
+    return [ToolCall(run[0].id or "", run[0].name or "", "".join(delta.arguments for delta in run)) for run in runs]
 
 
 def _rate(count: int, start: float, end: float) -> float:

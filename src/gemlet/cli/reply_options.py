@@ -1,5 +1,6 @@
 """The options of `run` and `chat` that shape a reply. One that is left out takes the model's own default."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,6 +36,7 @@ ImageTokens = Annotated[int | None, _number("--image-tokens", "N", "Gemma 4's to
 NoPanAndScan = Annotated[bool, typer.Option("--no-pan-and-scan", help="Gemma 3: do not add crops of long images.")]
 Think = Annotated[bool | None, typer.Option("--think/--no-think", help="Gemma 4: reason first, on stderr.")]
 ThinkBudget = Annotated[int | None, _number("--think-budget", "N", "Think, for at most N tokens.", 0)]
+Schema = Annotated[Path | None, typer.Option("--schema", metavar="FILE", help="Reply in JSON that fits this schema.")]
 
 
 def given(**options: object) -> dict[str, Any]:
@@ -69,6 +71,18 @@ def image_part(path: Path) -> dict[str, Any]:
     if not path.exists() or path.is_dir():
         raise GemletError(f"There is no image file at {path}.")
     return {"type": "image", "image": path}
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(path.read_bytes())
+    except OSError as error:
+        raise GemletError(f"The schema {path} cannot be read ({error.strerror}).") from None
+    except (ValueError, RecursionError) as error:
+        raise GemletError(f"The schema {path} is not JSON ({error}).") from None
+    if not isinstance(schema, dict):
+        raise GemletError(f"The schema {path} must hold a JSON object.")
+    return schema
 
 
 def user_message(images: list[dict[str, Any]], text: object) -> dict[str, Any]:

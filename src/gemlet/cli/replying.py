@@ -52,11 +52,13 @@ def show(stream: Stream, progress: Progress, *, silently: bool = False) -> Reply
     return stream.reply
 
 
-def note_if_cut(reply: Reply, context: int) -> None:
+def note_if_cut(reply: Reply, context: int, *, may_loop: bool = False) -> None:
     if reply.finish_reason != "length":
         return
     written = reply.usage.completion_tokens
     if reply.usage.prompt_tokens + written >= context:
         notice(f"The reply was cut: with the prompt, it filled the context of {context:,} tokens.")
+    elif may_loop:
+        notice(f"The reply was cut at {written:,} tokens, since it only repeated itself.")
     else:
         notice(f"The reply was cut at {written:,} token{'s' * (written != 1)}; --max-tokens sets that limit.")

@@ -31,6 +31,7 @@ def command(
     image: reply.Images = None,
     image_tokens: reply.ImageTokens = None,
     no_pan_and_scan: reply.NoPanAndScan = False,
+    schema: reply.Schema = None,
     think: reply.Think = None,
     think_budget: reply.ThinkBudget = None,
     max_tokens: reply.MaxTokens = None,
@@ -82,6 +83,7 @@ def command(
         stop=[reply.argument_text(text) for text in stop] if stop else None,
         ignore_eos=ignore_eos,
         logprobs=logprobs,
+        schema=reply.read_schema(schema) if schema else None,
     )
     source = _Source(reply.argument_text(prompt or ""), may_be_blank=bool(images) or (raw and prompt is not None))
     source.text()  # Input that is already there is checked before a model is downloaded for it.
@@ -112,7 +114,7 @@ def command(
         _print_json(result)
     elif logprobs is not None:
         _print_logprobs(result)
-    note_if_cut(result, loaded.context)
+    note_if_cut(result, loaded.context, may_loop=bool(schema) and result.usage.completion_tokens != max_tokens)
 
 
 class _Source:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gemlet.backends.base import PAGE_TOKENS, Floats
-from gemlet.engine.drafts import Drafter
+from gemlet.engine.drafts import MOST_DRAFTED, Drafter
 from gemlet.engine.keeper import REWIND, Keeper
 from gemlet.engine.pages import Pages
 from gemlet.engine.points import Keys
 from gemlet.engine.request import Request, Token
-from gemlet.engine.sampling import Logits, Sampler, Want, check_finite
+from gemlet.engine.sampling import Logits, Mask, Sampler, Want, check_finite
 from gemlet.engine.stepping import Slice, Stepper
 from gemlet.engine.store import PrefixStore
 from gemlet.engine.tape import PlacedView, Tape
@@ -18,6 +18,8 @@ from gemlet.errors import NumericalError
 
 FinishReason = Literal["stop", "length", "cancelled"]
 Arrival = tuple[Keys, list[PlacedView], Sequence[int], bool]  # a `Prompt`, laid out
+
+_MOST_FORCED = 128  # in one step, which other replies are waiting for
 
 
 class Job:
@@ -35,13 +37,15 @@ class Job:
         self.submitted_at = time.perf_counter()
         self.started_at = self.first_token_at = self.last_token_at = 0.0
         self._drafts: list[int] = []
+        self._guessed = False  # whether the drafts are the drafter's
+        self._masks: list[Mask | None] = [None]  # for each wanted row
         self._request, self._context, self._drafter = request, context, drafter
         self._tape = Tape(pages, REWIND if store else PAGE_TOKENS)
         self._keeper = Keeper(store, self._tape, request.scope)
         self._taken: Arrival | None = None
         self._sampler: Sampler | None = None  # once the prompt is complete
         self._hidden: Floats | None = None  # that the newest token was sampled from
-        self._thinking, self._thought_tokens = False, 0
+        self._thinking, self._thought_tokens = bool(request.thought and request.thought.open), 0
 
     @property
     def replying(self) -> bool:
@@ -60,22 +64,33 @@ class Job:
             return None
         end = stepper.end_of(tape, min(rows, available - tape.done))
         stepper.encode_views(tape, end, lambda done, total: self._report("image", done, total))
+        if end == tape.length and self._request.constraint:
+            self._masks = self._request.constraint.masks([])
         return Slice(tape, end, int(end == tape.length), mark - 1 - tape.slack)
 
     def plan_reply(self, most_drafts: int) -> Slice:
         tape = self._tape
         tape.truncate(self.prompt_tokens + self.completion_tokens)  # drafts of a step that was interrupted
-        most_drafts = min(most_drafts, self._room() - 1)
-        self._drafts = []
-        if self._drafter and most_drafts > 0:
+        most_drafts, constraint = min(most_drafts, self._room() - 1), self._request.constraint
+        drafts = []
+        if constraint and self._request.sampling.logprobs is not None:
+            # Forced tokens need logits for their scores, so they go through a step as drafts that cannot fail.
+            drafts = constraint.forced()[: min(MOST_DRAFTED, self._room() - 1)]
+        # After forced tokens, `_hidden` is not what the last token came from.
+        self._guessed = not drafts and most_drafts > 0 and tape.done == tape.length - 1
+        if self._drafter and self._guessed:
             assert self._hidden is not None
-            self._drafts = self._drafter.propose(tape, self._hidden, most_drafts)
-            tape.append(self._drafts)
+            drafts = self._drafter.propose(tape, self._hidden, most_drafts)
+        self._masks = constraint.masks(drafts) if constraint else [None] * (1 + len(drafts))
+        self._drafts = drafts[: len(self._masks) - 1]
+        tape.append(self._drafts)
         return Slice(tape, tape.length, 1 + len(self._drafts))
 
-    def want(self) -> Want | None:
+    def wants(self) -> list[Want | None]:
+        """One for each wanted row."""
         assert self._sampler
-        return self._sampler.want(self._drafts)
+        want = self._sampler.want(self._drafts)
+        return [want and Want(want.top_k, want.also, mask) for mask in self._masks]
 
     def advance(self, part: Slice, hidden: Floats, logits: Sequence[Logits]) -> FinishReason | None:
         """Take in a step's results: a row of each for every wanted row of `part`."""
@@ -88,16 +103,18 @@ class Job:
             self._report("prompt", tape.done, total)
         if not part.wanted:
             return None
+        assert self._sampler
         for accepted, row in enumerate(logits):
-            token, reason = self._emit(row)
+            token = self._within_budget(self._sampler.choose(row, self._masks[accepted]))
+            reason = self._emit(token, row)
             if reason or self._drafts[accepted : accepted + 1] != [token]:
                 break
-        if self._drafter and self._drafts:
+        if self._drafter and self._drafts and self._guessed:
             self._drafter.learn(len(self._drafts), accepted)
         tape.truncate(tape.length - len(self._drafts) + accepted)
         tape.append([token])
         self._hidden = hidden[accepted]
-        return reason
+        return reason or self._emit_forced()
 
     def finish(self, reason: FinishReason, error: BaseException | None = None, *, consistent: bool = True) -> None:
         """Leave what was computed to the store and let go of the pages."""
@@ -141,22 +158,39 @@ class Job:
         room, most = max(1, self._context - self.prompt_tokens), self._request.max_tokens
         return (room if most is None else min(room, most)) - self.completion_tokens
 
-    def _emit(self, logits: Logits) -> tuple[int, FinishReason | None]:
+    def _emit_forced(self) -> FinishReason | None:
+        """Forced tokens need no logits. The next step reads them along with the token before them."""
+        constraint, reason = self._request.constraint, None
+        assert self._sampler
+        if constraint and self._request.sampling.logprobs is None:
+            for _ in range(_MOST_FORCED):
+                # One at a time, as masks give them, so that drafts cannot change how forced text is divided.
+                if reason or not (forced := constraint.forced()):
+                    break
+                self._sampler.skip()
+                self._tape.append(forced[:1])
+                reason = self._emit(forced[0], None)
+        return reason
+
+    def _emit(self, token: int, logits: Logits | None) -> FinishReason | None:
         request, sampler = self._request, self._sampler
         assert sampler
-        token = self._within_budget(sampler.choose(logits))
         self.last_token_at = time.perf_counter()
         self.first_token_at = self.first_token_at or self.last_token_at
         if not self._room():
-            return token, "length"
+            return "length"
         if token in request.stop_ids:
             self.met_stop_token = True
-            return token, "stop"
+            return "stop"
         sampler.note(token)
         self.completion_tokens += 1
-        if request.on_token(Token(token, sampler.scores(logits, token))):
-            return token, "stop"
-        return token, None if self._room() else "length"
+        if request.on_token(Token(token, logits and sampler.scores(logits, token))):
+            return "stop"
+        if constraint := request.constraint:
+            constraint.take(token)
+            if constraint.complete or constraint.looping:
+                return "stop" if constraint.complete else "length"
+        return None if self._room() else "length"
 
     def _within_budget(self, token: int) -> int:
         if thought := self._request.thought:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from gemlet.backends.base import Floats
-from gemlet.engine.sampling import Sampling, Scores
+from gemlet.engine.sampling import Mask, Sampling, Scores
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,27 @@ class Thought(NamedTuple):
     opening: int
     closing: int
     budget: int
+    open: bool = False  # the prompt ends inside a thought
+
+
+class Constraint(Protocol):
+    """What one reply may say. It is told every token but the stop token."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing but a stop token can follow."""
+
+    @property
+    def looping(self) -> bool:
+        """Whether the reply is to be cut, as it only repeats itself."""
+
+    def masks(self, drafts: Sequence[int]) -> list[Mask | None]:
+        """For the next token, and for the one after each of the first so many drafts. None allows every token."""
+
+    def forced(self) -> list[int]:
+        """Tokens that must come next. The mask allows only the first of them."""
+
+    def take(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +61,7 @@ class Request:
     max_tokens: int | None = None
     stop_ids: frozenset[int] = frozenset()
     thought: Thought | None = None
+    constraint: Constraint | None = None
     scope: str = ""  # requests share prefixes only within a scope, such as a tenant
     on_token: Callable[[Token], bool] = lambda token: False  # True ends the reply
     on_progress: Progress | None = None

@@ -1,8 +1,9 @@
-"""From logits to a token: penalties, then temperature, top-k, top-p and min-p."""
+"""From logits to a token: the mask, penalties and biases, then temperature, top-k, top-p and min-p."""
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from gemlet.backends.base import Floats, Ints
 from gemlet.errors import NumericalError
 
 Ids = NDArray[np.signedinteger]
+Mask = NDArray[np.bool_]  # over the vocabulary: the tokens that are allowed
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Sampling:
     repetition_penalty: float = 1.0  # on tokens of the prompt and the reply
     presence_penalty: float = 0.0  # these two on tokens of the reply
     frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     logprobs: int | None = None  # how many alternatives to report with each token
 
@@ -39,7 +42,7 @@ class Want(NamedTuple):
 
     top_k: int
     also: Ints
-    allowed: NDArray[np.bool_] | None = None
+    allowed: Mask | None = None
 
 
 class Logits(NamedTuple):
@@ -71,6 +74,14 @@ def best_of(logits: Logits, count: int) -> tuple[Ids, Floats]:
     return found[order], values[order]
 
 
+def scores_of(logits: Logits, token: int, alternatives: int) -> Scores:
+    """`logits` are those of the whole vocabulary."""
+    ids, values = best_of(logits, alternatives or 1)
+    total = float(values[0]) + float(np.log(np.exp(logits.values - values[0]).sum(dtype=np.float64)))
+    best = [(int(other), float(value) - total) for other, value in zip(ids, values, strict=True)]
+    return Scores(float(logits.values[token]) - total, best[:alternatives])
+
+
 class Sampler:
     """Draws one random number for each token, so a reply does not depend on drafts or on the rest of a batch."""
 
@@ -80,18 +91,23 @@ class Sampler:
         self._penalises = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         self._in_prompt = np.unique(prompt[prompt >= 0]) if sampling.repetition_penalty != 1 else prompt[:0]
         self._in_reply: Counter[int] = Counter()
+        self._biased = np.fromiter(sampling.logit_bias, np.int64)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
 
     def want(self, drafts: list[int]) -> Want | None:
         """What suffices for the next token and for those after any of `drafts`; None if it takes every logit."""
         top_k = self._sampling.top_k if self._sampling.temperature else 1
         if not top_k or self._sampling.logprobs is not None:
             return None
-        also = np.union1d(self._penalised(), drafts) if self._penalises else ()
+        also = np.union1d(self._penalised(), [*drafts, *self._biased]) if self._penalises else np.sort(self._biased)
         return Want(top_k, np.array(also, np.int32))
 
-    def choose(self, logits: Logits) -> int:
+    def choose(self, logits: Logits, allowed: Mask | None = None) -> int:
         sampling = self._sampling
-        if self._penalises:
+        if allowed is not None and logits.ids is None:  # a shortlist holds only allowed tokens
+            places = np.flatnonzero(allowed)
+            logits = Logits(logits.values[places], places)
+        if self._penalises or sampling.logit_bias:
             logits = self._penalise(logits)
         if not sampling.temperature:
             return int(best_of(logits, 1)[0][0])
@@ -99,16 +115,15 @@ class Sampler:
         totals = weights.cumsum()
         return int(ids[min(int(totals.searchsorted(self._random.random() * totals[-1], "right")), len(ids) - 1)])
 
+    def skip(self) -> None:
+        """In place of `choose`, for a token that is forced."""
+        self._random.random()
+
     def note(self, token: int) -> None:
         self._in_reply[token] += 1
 
     def scores(self, logits: Logits, token: int) -> Scores | None:
-        if (count := self._sampling.logprobs) is None:
-            return None
-        ids, values = best_of(logits, count or 1)
-        total = float(values[0]) + float(np.log(np.exp(logits.values - values[0]).sum(dtype=np.float64)))
-        best = [(int(other), float(value) - total) for other, value in zip(ids, values, strict=True)]
-        return Scores(float(logits.values[token]) - total, best[:count])
+        return None if (count := self._sampling.logprobs) is None else scores_of(logits, token, count)
 
     def _candidates(self, logits: Logits) -> tuple[Ids, NDArray[np.float64]]:
         sampling = self._sampling
@@ -131,7 +146,7 @@ class Sampler:
             ids = np.flatnonzero(weights >= min(floor, 1))
             if sampling.top_p < 1:
                 ids = ids[np.argsort(-weights[ids], kind="stable")]
-            weights = weights[ids]
+            ids, weights = ids if logits.ids is None else logits.ids[ids], weights[ids]
         kept = weights >= sampling.min_p  # the best token weighs 1
         if sampling.top_p < 1:
             kept &= weights.cumsum() - weights < sampling.top_p * total
@@ -142,16 +157,21 @@ class Sampler:
 
     def _penalise(self, logits: Logits) -> Logits:
         sampling, values = self._sampling, logits.values.copy()
+        order = None if logits.ids is None else logits.ids.argsort(kind="stable")
 
-        def places(tokens: Ids) -> Ids:
-            if logits.ids is None:
-                return tokens
-            order = logits.ids.argsort()
-            return order[logits.ids.searchsorted(tokens, sorter=order)]
+        def places(tokens: Ids) -> tuple[Ids, Mask | slice]:
+            """Where those of `tokens` are that a mask has left in the list, and which they are."""
+            if logits.ids is None or order is None:
+                return tokens, slice(None)
+            nearest = order[np.minimum(logits.ids.searchsorted(tokens, sorter=order), len(order) - 1)]
+            listed = logits.ids[nearest] == tokens
+            return nearest[listed], listed
 
-        seen, factor = places(self._penalised()), sampling.repetition_penalty
+        (seen, _), factor = places(self._penalised()), sampling.repetition_penalty
         values[seen] = np.where(values[seen] > 0, values[seen] / factor, values[seen] * factor)
         counts = np.fromiter(self._in_reply.values(), np.float32)
-        said = places(np.fromiter(self._in_reply, np.int64))
-        values[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        said, listed = places(np.fromiter(self._in_reply, np.int64))
+        values[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts[listed]
+        biased, listed = places(self._biased)
+        values[biased] += self._biases[listed]
         return Logits(values, logits.ids)

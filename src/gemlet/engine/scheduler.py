@@ -17,13 +17,14 @@ from gemlet.engine.job import Job
 from gemlet.engine.pages import Pages
 from gemlet.engine.points import Keys
 from gemlet.engine.request import Item, Prompt, Request
-from gemlet.engine.sampling import check_finite
+from gemlet.engine.sampling import Logits, Scores, check_finite, scores_of
 from gemlet.engine.stepping import Slice, Stepper
 from gemlet.engine.store import PrefixStore
 from gemlet.engine.tape import PlacedView, Tape, lay_out
 from gemlet.errors import ContextError, GemletError
 
 MOST_RUNNING = 64  # further requests wait, since each running one holds pages and a row of logits
+_SCORED_ROWS = 32  # whose logits exist at once
 
 
 class Engine:
@@ -86,6 +87,16 @@ class Engine:
             done += len(part)
         assert logits is not None
         return logits
+
+    def scores(self, ids: Sequence[int], alternatives: int) -> Iterator[Scores]:
+        """Of each token after the first. Between two steps others get their turn, and the caller may give up."""
+        following = iter(ids[1:])
+        for hidden in self._read(ids, lambda hidden: hidden):
+            for start in range(0, len(hidden), _SCORED_ROWS):
+                with self._turn():
+                    logits = self.backend.logits(hidden[start : start + _SCORED_ROWS])
+                for row, token in zip(logits, following, strict=False):
+                    yield scores_of(Logits(row), token, alternatives)
 
     def _read(self, items: Sequence[Item], then: Callable[[Floats], Floats]) -> Iterator[Floats]:
         tape = Tape(self.pages)
@@ -160,7 +171,7 @@ class Engine:
     def _carry_out(self, plan: dict[Job, Slice]) -> None:
         try:
             hidden = self._stepper.run(list(plan.values()))
-            wants = [want for job, part in plan.items() if part.wanted for want in [job.want()] * part.wanted]
+            wants = [want for job, part in plan.items() if part.wanted for want in job.wants()]
             logits = logits_for(self.backend, self.shortlist, hidden, wants)
         except Exception as error:
             for job in plan:

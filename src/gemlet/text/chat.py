@@ -9,15 +9,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.model.spec import Family
-from gemlet.text.messages import Message, Part, Turn, join_turns, read_turns
+from gemlet.text.declarations import MARK, declaration
+from gemlet.text.messages import Message, Part, Turn, join_runs, join_turns, read_turns
 from gemlet.text.reply import thought_markers
 from gemlet.text.tokenizer import Tokenizer
+from gemlet.text.tools import Tool, call_text, find_markers, instructions, result_text
 
 if TYPE_CHECKING:
     from gemlet.text.template import Template
@@ -34,14 +37,22 @@ class ChatFormat:
         self._family = family
         names = {*tokenizer.controls, *_IMAGE_MARKERS, _IMAGE}
         initials = sorted({name[0] for name in names} - {_IMAGE})
-        self._swaps = list(zip(initials, map(chr, range(0xD800, ord(_IMAGE))), strict=False))
+        self._swaps = list(zip(initials, map(chr, range(0xD800, ord(MARK))), strict=False))
         # Looking names up by length avoids compiling a pattern with thousands of alternatives.
         self._names = names
         self._lengths = sorted({len(name) for name in names}, reverse=True)
         self._initial = re.compile(f"[{re.escape(''.join(initials))}{_IMAGE}]")
         self._probed: dict[str, str] = {}
 
-    def render(self, messages: Sequence[Message], *, thinking: bool = False, images: Sequence[Image] = ()) -> list[int]:
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        thinking: bool = False,
+        images: Sequence[Image] = (),
+        tools: Sequence[Tool] = (),
+        continue_last: bool = False,
+    ) -> list[int]:
         """The prompt for the assistant's next turn. `images[n]` takes the place of the n-th image part."""
         turns = read_turns(messages)
         wanted = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
@@ -49,7 +60,12 @@ class ChatFormat:
             raise GemletError(f"The messages have {wanted} image parts, but {len(images)} images were given.")
         if thinking and not self.can_think:
             raise GemletError("This model has no thinking mode; among Gemma models, only Gemma 4 has one.")
-        text = self._template.render([self._message(turn) for turn in self._fit(turns)], thinking=thinking)
+        begun = turns.pop() if continue_last else None
+        if begun and (begun.role != "assistant" or begun.calls or not turns):
+            raise GemletError("continue_last needs a last message from the assistant, after another and without calls.")
+        text = self._text(turns, thinking, tools)
+        if begun:
+            text += "<channel|>" * text.endswith("<|channel>thought\n") + "".join(map(self._hide, begun.parts))
         ids: list[int] = []
         for is_text, run in groupby(self._split(text, images), key=lambda item: isinstance(item, str)):
             items: list[Any] = list(run)
@@ -58,6 +74,31 @@ class ChatFormat:
         if self._family == "llama" or bos is None:
             return ids
         return [self._tokenizer.embedded(bos), *(token for token in ids if token != bos)]
+
+    def _text(self, turns: list[Turn], thinking: bool, tools: Sequence[Tool]) -> str:
+        declared = None
+        if find_markers(self._tokenizer):
+            turns = [part for pair in zip(turns, [*turns[1:], None], strict=True) for part in self._fit_calls(*pair)]
+            declared = [self._hide_all(declaration(tool)) for tool in tools] or None
+        else:
+            turns = [_as_text(turn) for turn in turns]
+            if tools:
+                turns.insert(int(turns[0].role == "system"), Turn("system", (instructions(tools),)))
+            turns = join_runs(turns)
+        messages = [self._message(turn) for turn in self._fit(turns)]
+        text = self._template.render(messages, thinking=thinking, tools=declared)
+        # Gemma 4's templates close a turn that has both text and results, and then open none.
+        return text + "<|turn>model\n" * (turns[-1].role == "tool" and text.endswith("<turn|>\n"))
+
+    def _fit_calls(self, turn: Turn, following: Turn | None) -> list[Turn]:
+        gemma4 = self._family == "gemma4"
+        # The template would put the text after the results. It stays before them if it can be a message of its own.
+        mixed = gemma4 and turn.role == "assistant" and turn.calls and turn.parts
+        if mixed and "①②" in self._probe(("user", "?"), ("assistant", "①"), ("assistant", "②")):
+            return [replace(turn, calls=()), Turn("assistant", calls=turn.calls)]
+        if not gemma4 and turn.role == "tool" and following and following.role == "user":
+            return [turn, Turn("assistant")]  # or FunctionGemma's template leaves the user inside the model's turn
+        return [turn]
 
     @property
     def can_think(self) -> bool:
@@ -102,6 +143,8 @@ class ChatFormat:
     def _fit(self, turns: list[Turn]) -> list[Turn]:
         """Rearranges what this template would refuse or drop."""
         first = int(turns[0].role == "system")
+        if first == len(turns):
+            turns.append(Turn("user"))
         if turns[first].role == "assistant" and "①" not in self._probe(("assistant", "①"), ("user", "?")):
             turns.insert(first, Turn("user"))
         if first and "①" not in self._probe_content("system", "①"):
@@ -124,7 +167,23 @@ class ChatFormat:
             ]
         if turn.reasoning:
             message["reasoning"] = message["reasoning_content"] = self._hide(turn.reasoning)
+        if turn.role == "tool":
+            message |= {"tool_call_id": turn.calls[0].id, "name": turn.calls[0].name}
+            if not message["content"] and self._family != "gemma4":
+                message["content"] = {"value": ""}  # FunctionGemma's template leaves out an empty string
+        elif turn.calls:
+            message["tool_calls"] = [
+                {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": self._hide_all(x.arguments)}}
+                for x in turn.calls
+            ]
         return message
+
+    def _hide_all(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._hide(key): self._hide_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._hide_all(item) for item in value]
+        return self._hide(value) if isinstance(value, str) else value
 
     def _hide(self, part: Part) -> str:
         if not isinstance(part, str):
@@ -136,7 +195,7 @@ class ChatFormat:
     def _reveal(self, text: str) -> str:
         for initial, surrogate in self._swaps:
             text = text.replace(surrogate, initial)
-        return text
+        return text.replace(MARK, "")
 
     def _split(self, text: str, images: Sequence[Image]) -> Iterator[int | str]:
         """The template's output as text, control ids and the items of each image."""
@@ -162,6 +221,14 @@ class ChatFormat:
             if name:
                 yield start, name
             at = start + (len(name) or 1)
+
+
+def _as_text(turn: Turn) -> Turn:
+    """Calls and results in the prompted form."""
+    if turn.role == "tool":
+        return Turn("user", (result_text(turn.calls[0].name, str(turn.parts[0])),))
+    calls = "\n".join(call_text(call.name, call.arguments) for call in turn.calls)
+    return join_turns(turn.role, [replace(turn, calls=()), Turn(turn.role, (calls,))]) if calls else turn
 
 
 def _own_template(tokenizer: Tokenizer, family: Family) -> str:

@@ -3,8 +3,11 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from gemlet.text.calls import CallPiece, CallReader
 from gemlet.text.tokenizer import Tokenizer
+from gemlet.text.tools import TRIGGER, Markers
 
 _CHANNEL_NAME = "thought\n"  # ordinary text that follows the opening marker
 
@@ -13,6 +16,7 @@ _CHANNEL_NAME = "thought\n"  # ordinary text that follows the opening marker
 class Delta:
     text: str = ""
     reasoning: str = ""
+    calls: tuple[CallPiece, ...] = ()
 
 
 def thought_markers(tokenizer: Tokenizer) -> tuple[int, int] | None:
@@ -37,9 +41,22 @@ def _open_thought(tokenizer: Tokenizer, ids: Sequence[int]) -> int | None:
 
 
 class ReplyParser:
-    """Joined, the deltas depend only on the bytes and markers fed, not on how tokens divide them."""
+    """Joined, the deltas depend only on the bytes and markers fed, not on how tokens divide them.
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+    The exception is the prompted opening of a call, which counts only where a token ends, as it does for the grammar.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        calls: Markers | Literal["prompted"] | None = None,
+    ) -> None:
+        """`calls` is the syntax of tool calls, if any may come."""
+        self._syntax = calls
+        self._reader: CallReader | None = None  # from the first call on
+        self._opening = ""  # the end of the answer, while it may still grow into a prompted call
         self.stopped = False
         self.stop_string: str | None = None  # the one that stopped it
         self._tokenizer = tokenizer
@@ -60,18 +77,34 @@ class ReplyParser:
         if self.stopped:
             return Delta()
         if self._markers and token in self._markers:
+            self._opening, text = "", self._answer(self._opening) if self._opening else ""
             self._characters.reset()  # a thinking budget can end a thought inside a character
             reasoning = self._release_heading()
             self._thinking = token == self._markers[0]
             self._heading = "" if self._thinking else None
-            return Delta(reasoning=reasoning)
+            return Delta(text, reasoning)
         text = self._characters.decode(self._tokenizer.piece(token))
-        return Delta(reasoning=self._thought(text)) if self._thinking else Delta(text=self._answer(text))
+        if self._thinking:
+            return Delta(reasoning=self._thought(text))
+        native = self._syntax if isinstance(self._syntax, Markers) else None
+        if self._reader:
+            return Delta(calls=self._reader.quote() if native and token == native.quote else self._reader.read(text))
+        opens = native is not None and token == native.opening
+        if self._syntax == "prompted":
+            text = self._opening + text
+            opens, cut = text.endswith(TRIGGER), _start_of_prefix(text, TRIGGER)
+            text, self._opening = text[:cut], "" if opens else text[cut:]
+        text = self._answer(text)
+        if opens and not self.stopped:
+            self._reader = CallReader(native is not None)
+            text += self.finish().text
+        return Delta(text)
 
     def finish(self) -> Delta:
         """What was held back. The bytes of an unfinished character are dropped."""
         self._characters.reset()
-        text, self._held = self._held, ""
+        text = "" if self.stopped else self._answer(self._opening) + self._held
+        self._held = self._opening = ""
         return Delta(text, self._release_heading())
 
     def _thought(self, text: str) -> str:

@@ -27,10 +27,10 @@ class Template:
         except Exception as error:
             raise CheckpointError(f"The model's chat template is not valid Jinja ({one_line(error)}).") from error
 
-    def render(self, messages: list[dict[str, Any]], *, thinking: bool = False) -> str:
+    def render(self, messages: list[dict[str, Any]], *, thinking: bool = False, tools: object = None) -> str:
         try:
             return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, enable_thinking=thinking
+                messages=messages, tools=tools, documents=None, add_generation_prompt=True, enable_thinking=thinking
             )
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise CheckpointError(f"The model's chat template failed on these messages ({one_line(error)}).") from error

@@ -133,6 +133,16 @@ class Tokenizer:
             return name.replace(SPACE.encode(), b" ")
         return name.decode().translate(_TO_LATIN1).encode("latin-1", "replace") if kind == NORMAL else name
 
+    def pieces(self) -> list[bytes]:
+        """Every token's `piece`. Most of Gemma's differ from their names only in the space."""
+        if self._byte_level:
+            return [self.piece(token) for token in range(len(self))]
+        space = SPACE.encode()
+        pieces = [name.replace(space, b" ") for name in self._names]
+        for token in np.flatnonzero(np.isin(np.frombuffer(self._kinds, np.uint8), (CONTROL, BYTE))).tolist():
+            pieces[token] = self.piece(token)
+        return pieces
+
     def name(self, token: int) -> str:
         """A token for display: its text, a control token's name, or "<0xE4>" for each byte of a partial character."""
         if not 0 <= token < len(self._names):

@@ -1,0 +1,73 @@
+"""From the options that shape a reply (a schema, a pattern, choices, tools) to what enforces and reads it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from gemlet.errors import GemletError
+from gemlet.text import in_thought, thought_markers
+from gemlet.text.call_grammar import call_grammar
+from gemlet.text.grammar import Grammars, Guide, Trigger
+from gemlet.text.schemas import choices_rule, json_rule, plain_json, regex_rule
+from gemlet.text.tools import TRIGGER, Markers, find_markers, read_choice, read_tools
+
+FORMS = ("schema", "regex", "choices", "_grammar")
+
+
+class Shape(NamedTuple):
+    guide: Guide | None = None
+    parse: Callable[[str], Any] | None = None  # gives `Reply.parsed`
+    calls: Markers | Literal["prompted"] | None = None  # the syntax of the tool calls that may come
+    banned: int | None = None  # a token
+
+
+def shape_from(options: Mapping[str, Any], grammars: Grammars, prompt_ids: Sequence[int], chat: bool) -> Shape:
+    tokenizer = grammars.tokenizer
+    declared = read_tools(options.get("tools"))
+    tools, required = read_choice(options.get("tool_choice"), declared)
+    markers = find_markers(tokenizer)
+    given = [name for name in FORMS if options.get(name) is not None]
+    if len(given) > 1:
+        raise GemletError(f"Give either {given[0]} or {given[1]}, not both.")
+    if options.get("continue_last") and (given or required):
+        raise GemletError(f"continue_last cannot go with {given[0] if given else 'a required tool call'}.")
+    if tools and given not in ([], ["schema"]):
+        raise GemletError(f"tools can go with a schema, but not with {given[0]}.")
+    if not given and not tools:
+        return Shape(banned=markers.opening if markers and declared else None)
+
+    rule, parse = _form(given[0], options[given[0]]) if given else (None, None)
+    trigger: Trigger | None = None
+    if tools:
+        if not required and not rule:
+            trigger = markers.opening if markers else TRIGGER.encode()
+        # A choice that names a function asks for one call of it.
+        parallel = options.get("parallel_tool_calls") in (None, True) and not isinstance(
+            options.get("tool_choice"), Mapping
+        )
+        lark = call_grammar(
+            tools, markers, parallel=parallel, triggered=trigger is not None, otherwise=None if required else rule
+        )
+        subject = "A tool's schema" + " or the reply's" * bool(rule)
+    else:
+        lark = options["_grammar"] if rule is None else f"start: {rule}"
+        subject = f"The {given[0].lstrip('_')}"
+
+    thought: Literal["open", "possible"] | None = None
+    if in_thought(tokenizer, prompt_ids):
+        thought = "open"
+    elif chat and (channel := thought_markers(tokenizer)) and prompt_ids[-1] != channel[1]:
+        thought = "possible"
+    guide = Guide(grammars, grammars.compile(lark, subject), trigger, thought)
+    return Shape(guide, parse, (markers or "prompted") if tools else None)
+
+
+def _form(name: str, value: Any) -> tuple[str | None, Callable[[str], Any]]:
+    if name != "schema":
+        return regex_rule(value) if name == "regex" else choices_rule(value) if name == "choices" else None, str
+    parse: Callable[[str], Any] = json.loads
+    if isinstance(value, type) and hasattr(value, "model_json_schema") and hasattr(value, "model_validate_json"):
+        value, parse = value.model_json_schema(), value.model_validate_json
+    if not isinstance(value, Mapping):
+        raise GemletError(f"schema must be a JSON Schema as a dict, or a Pydantic class, not {value!r:.40}.")
+    return json_rule(plain_json(value, "The schema")), parse
