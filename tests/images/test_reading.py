@@ -132,6 +132,13 @@ def test_deep_images_keep_their_tones():
         assert np.array_equal(seen(data), np.dstack([ramp] * 3))
 
 
+@pytest.mark.parametrize(("kind", "top"), [("f4", 0.01), ("f4", 1.001), ("f4", 3.7), ("f4", 256.5), ("i4", 4080)])
+def test_a_deep_image_with_an_unusual_white_is_not_black(kind, top):
+    ramp = np.arange(256).reshape(16, 16)
+    data = saved(Image.fromarray((ramp * top / 255).astype(kind)), "TIFF")
+    assert np.array_equal(seen(data), np.dstack([ramp] * 3))
+
+
 def test_a_colour_profile_is_applied():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     # Renaming two tags makes a space whose first primary is blue and whose third is red.

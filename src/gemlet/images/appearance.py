@@ -49,8 +49,10 @@ def _eight_bits(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
         low, high = 0, 65_535
     elif low >= 0 and high <= 65_535:
-        # Integers of 32 bits and floats have no agreed white: take the least of the usual ones that fits.
-        low, high = 0, next(white for white in (1, 255, 65_535) if high <= white)
+        # Integers of 32 bits and floats have no agreed white: take the least of the usual ones that fits, unless that
+        # leaves the picture nearly black, as when it just overshoots the one before.
+        usual = next(white for white in (1, 255, 65_535) if high <= white)
+        low, high = 0, usual if high > usual / 8 else high
     grey = Image.fromarray(np.rint((values - low) * (255 / (high - low or 1))).clip(0, 255).astype(np.uint8))
     if isinstance(clear := picture.info.get("transparency"), int):
         grey.putalpha(Image.fromarray((stored != clear) * np.uint8(255)))
