@@ -130,7 +130,7 @@ def test_a_full_disk_gives_one_warning_and_the_right_reply(restart, cold, monkey
     monkeypatch.setattr(disk, "atomic_writer", filling)
     rig = restart()
     with pytest.warns(UserWarning, match="No space left") as warned:
-        replies = [rig.run(DOCUMENT + [token]) for token in (1, 2)]
+        replies = [rig.run([*DOCUMENT, token]) for token in (1, 2)]
     assert (len(warned), files()) == (1, [])
     assert replies[1].tokens == cold.run([*DOCUMENT, 2]).tokens
 
@@ -179,7 +179,7 @@ assert 0 < hits < 30
 class PlainPages:
     """All that the store needs of a back end, so that the fixture does not depend on a CPU's kernels."""
 
-    numerics, page_bytes = "fixture", [16, 8]  # noqa: RUF012
+    numerics, page_bytes = "fixture", [16, 8]
 
     def import_page(self, kind, data):
         return data

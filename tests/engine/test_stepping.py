@@ -46,7 +46,11 @@ def test_chunked_and_threaded_equal_whole(tiny, quantised, layout, kv_type):
 def test_batched_equals_alone(quantised, seed):
     random = np.random.default_rng(seed)
     cases = [
-        (tokens(random.integers(1, 300), index), int(random.integers(1, 30)), replace(SCORED, temperature=1, seed=index))
+        (
+            tokens(random.integers(1, 300), index),
+            int(random.integers(1, 30)),
+            replace(SCORED, temperature=1, seed=index),
+        )
         for index in range(12)
     ]
     together, alone, runs = Rig(quantised, threads=2, step_rows=50), Rig(quantised), []
