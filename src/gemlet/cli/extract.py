@@ -57,7 +57,7 @@ def command(
         raise GemletError("Give either --json or --format csv, not both.")
     as_csv = form == "csv" or bool(not form and not as_json and output and output.suffix.lower() == ".csv")
     schema = reply.read_schema(schema_file)
-    names = [field.name for field in wanted_fields(schema)]
+    fields = wanted_fields(schema)
     files = find_files(paths)
     if output:
         _check_output(output, [schema_file, *map(Path, paths)])
@@ -74,6 +74,8 @@ def command(
         draft=draft,
         no_draft=no_draft,
     )
+    for field in fields:  # a schema that cannot be enforced is one error, not one for each file
+        loaded.generate_stream("{", schema=field.schema).close()
     reading = [budget, whole, max_tokens, context, kv_type, dtype]
     journal = batch.Journal.of(
         [fingerprint(loaded._checkpoint), schema, reading, [str(Path(p).resolve()) for p in paths]]
@@ -83,7 +85,7 @@ def command(
 
     with _writing(output, as_csv) as write:
         if as_csv:
-            write(batch.csv_header(names))
+            write(batch.csv_header(field.name for field in fields))
         for number, file in enumerate(files, 1):
             try:
                 digest = batch.digest_of(file)

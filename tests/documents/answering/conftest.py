@@ -29,7 +29,7 @@ def noise(random_folder):
 
 @pytest.fixture
 def told(noise, monkeypatch):
-    """`told(reply)` makes the random model answer with `reply(prompt)`, and returns the prompts. Quotes stay its own."""
+    """`told(reply)` makes the random model answer with `reply(prompt)`, and lists the prompts. Quotes stay its own."""
 
     def tell(reply):
         prompts, chat_stream = [], type(noise).chat_stream

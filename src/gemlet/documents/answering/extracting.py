@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gemlet.documents.answering.checking import unsupported
 from gemlet.documents.answering.material import BUDGET, Excerpt, Material, Source
-from gemlet.documents.answering.prompts import NOT_FOUND, Desk, OnProgress, lay_out
-from gemlet.documents.answering.quotes import Stretch, cite, decoded_spans, likeliest, locate, span_grammar
+from gemlet.documents.answering.prompts import ASK_FOR_WORDS, Desk, OnProgress, lay_out, says_not_found
+from gemlet.documents.answering.quotes import (
+    Stretch,
+    candidates,
+    cite,
+    decoded_spans,
+    locate,
+    sentences,
+    span_grammar,
+    within_limit,
+)
 from gemlet.documents.answering.results import Field, Record
 from gemlet.documents.document import Document
 from gemlet.documents.reading import read
@@ -85,14 +94,22 @@ def extract(
 
 
 def _verbatim(desk: Desk, part: Sequence[Excerpt], field: Wanted, max_tokens: int) -> Field:
-    offered = likeliest([Stretch(excerpt, excerpt.text) for excerpt in part], field.about)
-    question = field.about + " Reply with only the exact words of the document." * desk.model.is_chat
-    reply = desk.reply(question, _grammar=span_grammar(offered, otherwise=NOT_FOUND), max_tokens=max_tokens)
+    """The model answers freely first: held to the source from its first token, a small one stops after "The"."""
+    reply = desk.reply(field.about, max_tokens=max_tokens)
+    if says_not_found(answer := reply.text.strip()):
+        return Field(None, None, [], False)
+    offered, about = [Stretch(excerpt, excerpt.text) for excerpt in part], f"{field.about}\n{answer}"
+    place = locate(answer, offered, about)
+    if not place or not place.aligned:
+        # The value may run on past a sentence, so whole passages are offered.
+        passages = dict.fromkeys(stretch.excerpt for stretch in candidates(sentences(part), field.about, answer))
+        offered = within_limit(Stretch(excerpt, excerpt.text) for excerpt in passages)
+        grammar = span_grammar(offered)
+        reply = desk.reply(field.about, answer, request=ASK_FOR_WORDS, _grammar=grammar, max_tokens=max_tokens)
+        spans = decoded_spans(reply.text, reply.finish_reason == "length")
+        place = locate(spans[0], offered, about) if spans else None
     cut = reply.finish_reason == "length"
-    for span in decoded_spans(reply.text, cut):
-        if span != NOT_FOUND and (place := locate(span, offered, field.about)):
-            return Field(place[1], place[0], [], cut)
-    return Field(None, None, [], cut)
+    return Field(place.span, place.citation, [], cut) if place else Field(None, None, [], cut)
 
 
 def _value(desk: Desk, part: Sequence[Excerpt], field: Wanted, max_tokens: int) -> Field:

@@ -17,6 +17,7 @@ OnProgress = Callable[[str, int, int | None], None]
 NOT_FOUND = "Not in these documents."
 
 ASK_FOR_QUOTE = "Copy the sentence of the documents that proves this answer, word for word."
+ASK_FOR_WORDS = "Now give only the words of the documents that answer the question, exactly as they are written."
 
 _INSTRUCTIONS = (
     "Answer questions from the documents below, briefly and in the language of the question. "
@@ -66,15 +67,15 @@ class Desk:
     def __init__(self, model: Model, text: str, on_progress: OnProgress | None = None) -> None:
         self.model, self._text, self._on_progress = model, text, on_progress
 
-    def start(self, question: str, answer: str | None = None, **options: Any) -> Stream:
-        """The answer to `question`; or, given that answer, its quotes."""
+    def start(self, question: str, answer: str | None = None, request: str = ASK_FOR_QUOTE, **options: Any) -> Stream:
+        """The answer to `question`; or, given that answer, what `request` asks for."""
         options |= {"temperature": 0, "on_progress": self._on_progress}
         asking = f"{self._text}\n\nQuestion: {question}"
         if not self.model.is_chat:
-            quoting = "" if answer is None else f" {answer}\nQuote:"
+            quoting = "" if answer is None or request == ASK_FOR_WORDS else f" {answer}\nQuote:"
             options.setdefault("stop", None if "schema" in options else "\n")
             return self.model.generate_stream(f"{_EXAMPLE}{asking}\nAnswer:{quoting}", **options)
-        turns: Sequence[str] = [_INSTRUCTIONS + asking, *([] if answer is None else [answer, ASK_FOR_QUOTE])]
+        turns: Sequence[str] = [_INSTRUCTIONS + asking, *([] if answer is None else [answer, request])]
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
         return self.model.chat_stream(messages, **options)
 

@@ -47,7 +47,7 @@ class Reader:
         self._model, self._material = model, Material(model, self.documents, budget, whole)
 
     def warm(self, *, stop: threading.Event | None = None, on_progress: OnProgress | None = None) -> bool:
-        """Read into the prefix store what every question will need. False if `stop` was set first; that much is kept."""
+        """Read into the prefix store what every question will need. False if `stop` ends it, which loses nothing."""
 
         def report(stage: str, done: int, total: int | None) -> None:
             if stop and stop.is_set():
