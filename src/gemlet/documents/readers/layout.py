@@ -7,6 +7,7 @@ in columns must not be. The two are told apart by the length of their lines and 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise
 
 _CELL_GAP = 0.8  # in line heights: a wider gap is more than a space
@@ -33,20 +34,21 @@ Row = list[Piece]
 
 def arrange(words: Iterable[Piece]) -> list[str]:
     """Lines of text, with tabs between cells."""
-    return [_line(row) for row in _untangle(_rows(_phrases(words)))]
+    return [_line(row) for row in _untangle(_rows(join(words, " ")))]
 
 
-def _level(one: Piece, other: Piece) -> bool:
+def level(one: Piece, other: Piece) -> bool:
     return min(one.bottom, other.bottom) - max(one.top, other.top) > 0.5 * min(one.height, other.height)
 
 
-def _phrases(words: Iterable[Piece]) -> list[Piece]:
+def join(words: Iterable[Piece], space: str) -> list[Piece]:
+    """Merges each piece into the one stored before it, if it lies right after it."""
     phrases: list[Piece] = []
     for word in words:
         last = phrases[-1] if phrases else None
-        if last and -0.5 * word.height < word.left - last.right < _CELL_GAP * word.height and _level(last, word):
-            last.text += " " + word.text
-            last.right = word.right
+        if last and -word.height < word.left - last.right < _CELL_GAP * word.height and level(last, word):
+            last.text += space + word.text
+            last.right = max(last.right, word.right)
         else:
             phrases.append(word)
     return phrases
@@ -56,7 +58,7 @@ def _rows(pieces: Iterable[Piece]) -> list[Row]:
     rows: list[Row] = []
     anchor = None  # a short piece replaces a very tall one, which would draw two lines together
     for piece in sorted(pieces, key=lambda piece: piece.top + piece.bottom):
-        if anchor and _level(anchor, piece):
+        if anchor and level(anchor, piece):
             rows[-1].append(piece)
             anchor = piece if piece.height < 0.5 * anchor.height else anchor
         else:
@@ -79,15 +81,16 @@ def _untangle(rows: list[Row]) -> list[Row]:
     """Finds a gutter and the rows along it, and reads its two sides apart if they are columns."""
     starts = Counter(round(piece.left) for row in rows for piece in row if _is_prose(piece))
     for gutter in sorted(start - 1.5 for start, count in starts.most_common(6) if count > 1):
-        bands = [
-            (crossed, list(band))
-            for crossed, band in groupby(rows, lambda row: any(piece.left < gutter < piece.right for piece in row))
-        ]
+        bands = [(crossed, list(band)) for crossed, band in groupby(rows, partial(_crosses, gutter))]
         sides = [None if crossed else _columns(band, gutter) for crossed, band in bands]
         if any(sides):
             blocks = [block for (_, band), side in zip(bands, sides, strict=True) for block in side or [band]]
             return [row for block in blocks for row in _untangle(block)]
     return rows
+
+
+def _crosses(gutter: float, row: Row) -> bool:
+    return any(piece.left < gutter < piece.right for piece in row)
 
 
 def _columns(band: list[Row], gutter: float) -> list[list[Row]] | None:
@@ -100,8 +103,8 @@ def _columns(band: list[Row], gutter: float) -> list[list[Row]] | None:
     runs = [list(run) for _, run in groupby(stored, lambda piece: piece.left > gutter)]
     if len(runs) <= 2 or len(runs) > 1.5 * min(map(len, sides)):
         # Stored side by side, or line by line across the page: either may still be a table with long cells.
-        level = sum(len({piece.left > gutter for piece in row}) == 2 for row in band) == len(band)
-        return sides if all(map(_runs_on, sides)) or (len(runs) <= 2 and not level) else None
+        paired = sum(len({piece.left > gutter for piece in row}) == 2 for row in band) == len(band)
+        return sides if all(map(_runs_on, sides)) or (len(runs) <= 2 and not paired) else None
     return [_rows(run) for run in runs]  # whole paragraphs or wrapped cells, in their author's order
 
 

@@ -17,7 +17,7 @@ from pypdfium2 import raw
 from gemlet.documents.document import Passage
 from gemlet.documents.folding import RADICALS
 from gemlet.documents.readers import MOST_EXPANDED, LockedError, UnreadableError, ocr
-from gemlet.documents.readers.layout import Piece, arrange
+from gemlet.documents.readers.layout import Piece, arrange, join, level
 from gemlet.documents.readers.passages import cut
 
 _LOCK = threading.Lock()  # PDFium may be used by one thread at a time, whatever the document
@@ -107,7 +107,7 @@ def _read_page(page: Any) -> tuple[list[str], str, Any]:
         return [], "there is nothing on {}", None
     if not ocr.installed():
         return lines, "there is little or no usable text on {}; `pip install 'gemlet[ocr]'` reads scans", None
-    with closing(page.render(scale=_SCAN_PIXELS / max(*page.get_size(), 1), rev_byteorder=False)) as bitmap:
+    with closing(page.render(scale=_SCAN_PIXELS / max(*page.get_size(), 1))) as bitmap:
         return lines, "", bitmap.to_numpy()[..., :3].copy()
 
 
@@ -129,21 +129,26 @@ def _lines(layer: Any, text: str) -> list[str]:
     turned: dict[int, list[Piece]] = defaultdict(list)
     box = raw.FS_RECTF()
 
-    def place(at: int, turn: int) -> tuple[float, float, float, float]:
+    def place(at: int, turn: int) -> Piece:
         raw.FPDFText_GetLooseCharBox(layer, at, box)
         dx, dy = _DIRECTIONS[turn]
         x0, x1 = box.left * dx + box.top * dy, box.right * dx + box.bottom * dy
         y0, y1 = box.left * dy - box.top * dx, box.right * dy - box.bottom * dx
-        return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)
+        if not math.isfinite(x0 + x1 + y0 + y1):
+            x0 = x1 = y0 = y1 = 0.0
+        return Piece(text[at], min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1), at)
 
     for word in _WORD.finditer(text):
         start, end = word.span()
         turn = round(raw.FPDFText_GetCharAngle(layer, start) / (math.pi / 2)) % 4
-        left, top, right, bottom = place(start, turn)
-        right = max(right, place(end - 1, turn)[2])
-        if not math.isfinite(left + top + right + bottom):
-            left = top = right = bottom = 0.0
-        turned[turn].append(Piece(word[0], left, top, right, bottom, start))
+        first, last = place(start, turn), place(end - 1, turn)
+        # PDFium may put no space between two cells, so a word whose ends lie oddly is looked at letter by letter.
+        width = (end - start) * max(first.right - first.left, last.right - last.left)
+        if 0 <= last.right - first.right < width + 0.5 * first.height and level(first, last):
+            first.text, first.right = word[0], last.right
+            turned[turn].append(first)
+        else:
+            turned[turn] += join((place(at, turn) for at in range(start, end)), "")
     lines = [line for words in sorted(turned.values(), key=len, reverse=True) for line in arrange(words)]
     # Characters beyond the first plane arrive as two halves.
     joined = (line.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for line in lines)

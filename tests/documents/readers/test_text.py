@@ -1,0 +1,104 @@
+import csv
+import io
+import random
+
+import pytest
+
+from gemlet.documents import read_bytes
+from gemlet.documents.readers.passages import PASSAGE_BYTES
+
+SIMPLIFIED = "第一条 乙方应在30日内支付违约金。\n第二条 本合同自双方签字之日起生效。"
+TRADITIONAL = "第一條 乙方應在30日內支付違約金。\n第二條 本合約自雙方簽字之日起生效。"
+JAPANESE = "第一条 乙は三十日以内に違約金を支払う。\n第二条 この契約は署名の日から有効です。"
+WESTERN = "The café’s fee is €30 – “payable” in advance.\nA naïve reading is no defence."
+SPELLINGS = [
+    *((SIMPLIFIED, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030")),
+    *((WESTERN, name) for name in ("utf-8", "utf-16-le", "utf-16-be", "cp1252")),
+    (TRADITIONAL, "big5"),
+    (TRADITIONAL, "gb18030"),
+    (JAPANESE, "shift_jis"),
+    ("姓名 金额\n张三 100", "gbk"),
+    ("姓名 金額\n張三 100", "big5"),
+    ("氏名 金額\n山田 100", "shift_jis"),
+    ("Name City\nMüller Zürich", "cp1252"),
+    ("An English preface comes first.\n" * 30 + SIMPLIFIED, "gbk"),
+]
+ROWS = [["name", "note", "sum"], ["张三", 'said "yes", twice; loudly', "1,200.50"], ["李四", "two\nlines", "3"]]
+
+
+def places(text: str, name: str) -> list[tuple[str, str]]:
+    return [(passage.location, passage.text) for passage in read_bytes(text.encode(), name).passages]
+
+
+@pytest.mark.parametrize(("text", "encoding"), SPELLINGS, ids=[encoding for _, encoding in SPELLINGS])
+def test_encodings_and_line_ends_change_nothing(text, encoding):
+    for end in ("\n", "\r\n", "\r"):
+        document = read_bytes((text + "\n").replace("\n", end).encode(encoding), "a.txt")
+        assert [passage.text for passage in document.passages] == [text]
+        assert not document.warnings
+
+
+def test_utf8_cut_short_is_read_with_a_warning():
+    document = read_bytes(SIMPLIFIED.encode()[:-1], "a.txt")
+    assert document.passages[0].text == SIMPLIFIED[:-1] + "\ufffd"
+    assert "1 of its characters" in document.warnings[0]
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gb18030"])
+def test_csv_spellings_change_nothing(separator, quoting, encoding):
+    csv.writer(file := io.StringIO(), delimiter=separator, quoting=quoting).writerows([["A title"], *ROWS])
+    [passage] = read_bytes(file.getvalue().encode(encoding), "a.csv").passages
+    assert passage.location == "rows 1-4"
+    assert passage.text == 'A title\nname\tnote\tsum\n张三\tsaid "yes", twice; loudly\t1,200.50\n李四\ttwo lines\t3'
+
+
+def test_decimal_commas_are_not_separators():
+    assert (
+        places("a;1,5\nb;2,5\n", "a.csv") == places("sep=;\na;1,5\nb;2,5", "a.csv") == [("rows 1-2", "a\t1,5\nb\t2,5")]
+    )
+
+
+def test_an_unclosed_quote_loses_no_rows():
+    document = read_bytes(b'a,b\n1,"x\n2,y\n', "a.csv")
+    assert document.passages[0].text == 'a,b\n1,"x\n2,y' and "plain text" in document.warnings[0]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_passages_hold_all_the_text_and_name_their_lines(seed):
+    chance = random.Random(seed)
+    parts = ["word", "条款", "𠮷", " ", ". ", "。", "\n", "\n\n", "\u3000", "\x0c"]
+    text = "".join(chance.choices(parts, [chance.random() ** 4 for _ in parts], k=4000))
+    found = places(text, "a.txt")
+    assert "".join("".join(piece for _, piece in found).split()) == "".join(text.split())
+    at = 0
+    for location, piece in found:
+        at = text.index(piece, at)
+        first, last = text.count("\n", 0, at) + 1, text.count("\n", 0, at := at + len(piece)) + 1
+        assert location == (f"line {first}" if first == last else f"lines {first}-{last}")
+        assert len(piece.encode()) <= PASSAGE_BYTES
+
+
+def test_markdown_keeps_its_headings():
+    text = "intro\n\n# Terms\n\n## Fees ##\nten\n```\n# a comment\n```\n\nNotice\n======\nin writing"
+    assert places(text, "a.md") == [
+        ("line 1", "intro"),
+        ("Fees, lines 3-9", "# Terms\n\n## Fees ##\nten\n```\n# a comment\n```"),
+        ("Notice, lines 11-13", "Notice\n======\nin writing"),
+    ]
+
+
+def test_html_gives_what_a_browser_shows():
+    page = """<style>p {}</style><script>let a = "<p>no</p>"</script><!-- no --><p>Fish &amp;
+        ch<b>ips</b><h2>Prices</h2><table><tr><th>Item<th><th>Sum<tr><td><p>Cod</p><p>large</p><td>2<td>9</table>
+        a<br>b<pre>x\n  y</pre>"""
+    assert places(page, "a.html") == [
+        ("paragraph 1", "Fish & chips"),
+        ("Prices, paragraphs 2-7", "Prices\nItem\t\tSum\nCod large\t2\t9\na\nb\nx\n  y"),
+    ]
+
+
+def test_html_may_declare_its_encoding():
+    page = '<meta charset="windows-1251"><p>Договор'
+    assert read_bytes(page.encode("cp1251"), "a.htm").passages[0].text == "Договор"
