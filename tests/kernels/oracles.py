@@ -71,10 +71,16 @@ def silu(x):
 ACTIVATIONS = {"gelu": gelu, "silu": silu}
 
 
+def as_stored(kv_type: str, x: np.ndarray) -> np.ndarray:
+    if kv_type == "Q8":
+        return rounded_to_bytes(x)
+    return x.astype({"F16": np.float16, "F32": np.float32}[kv_type]).astype(np.float64)
+
+
 def attention(q, k, v, low, high, *, dim: int, kv_type: str, scale: float, cap: float) -> np.ndarray:
     """Row `i` of `q` over rows `[low[i], high[i])` of `k` and `v`, as those are after storage."""
     q, k, v = (x.reshape(len(x), -1, dim) for x in (q, k, v))
-    k, v = (rounded_to_bytes(x) if kv_type == "Q8" else x.astype(np.float16).astype(np.float64) for x in (k, v))
+    k, v = (as_stored(kv_type, x) for x in (k, v))
     k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1).swapaxes(0, 1) for x in (k, v))
     scores = q.swapaxes(0, 1) @ k.mT * scale
     if cap:

@@ -8,7 +8,7 @@ from gemlet.backends.native import _core
 from tests.kernels import oracles
 from tests.kernels.oracles import assert_same_bits
 
-pytestmark = pytest.mark.parametrize("kv_type", ["F16", "Q8"])
+pytestmark = pytest.mark.parametrize("kv_type", ["F16", "Q8", "F32"])
 
 
 class Layer:
@@ -116,8 +116,7 @@ def test_stored_values_are_rounded_to_nearest(rig, kv_type):
     halves = rig.rng.integers(0, 0x7BFF, (32, 128), np.uint16)
     ties = (np.float32(halves.view(np.float16)) + (halves + 1).view(np.float16)) / 2
     layer.v = np.float32(np.vstack([ties, 2 ** rig.rng.uniform(-30, 15, (32, 128))]) * rig.rng.choice([-1, 1], 128))
-    expected = oracles.rounded_to_bytes(layer.v) if kv_type == "Q8" else layer.v.astype(np.float16)
-    np.testing.assert_array_equal(layer.run(), expected.astype(np.float32))
+    np.testing.assert_array_equal(layer.run(), oracles.as_stored(kv_type, layer.v).astype(np.float32))
 
 
 @pytest.mark.parametrize("operand", ["q", "k", "v"])
@@ -130,7 +129,7 @@ def test_nan_is_never_hidden(rig, kv_type, operand):
 def test_values_beyond_float16_are_kept_or_reported(rig, kv_type):
     layer = Layer(rig, kv_type, 10, 32)
     layer.v[0, 0] = 1e5
-    if kv_type == "Q8":
+    if kv_type != "F16":
         layer.assert_right(layer.run())
     else:
         assert not np.isfinite(layer.run()[:, 0]).any()
