@@ -1,12 +1,15 @@
 import json
+import sys
 import threading
 
+import pexpect
 import pytest
 
 import gemlet
 from gemlet.documents import Answer, Reader
 from gemlet.documents.answering import quotes
 from gemlet.documents.answering.checking import unsupported
+from gemlet.documents.answering.material import Excerpt
 from tests.documents.answering.conftest import EXAMPLES, codes_in, paged
 
 PAGES = (
@@ -138,3 +141,27 @@ def test_mistakes_are_refused_before_a_model_is_loaded(cli, tmp_path):
     assert "name the files" in cli.error("ask", "Why?", "-m", "absent")
     assert "missing.pdf" in cli.error("ask", "Why?", tmp_path / "missing.pdf", "-m", "absent")
     assert "empty" in cli.error("ask", " ", EXAMPLES / "contract.md", "-m", "absent")
+
+
+def test_typed_questions_are_answered_until_ctrl_d(random_folder):
+    command = ["-m", "gemlet", "ask", str(EXAMPLES / "contract.md"), "-m", str(random_folder), "--max-tokens", "2"]
+    with pexpect.spawn(sys.executable, [*command, "--threads", "1"], timeout=120) as child:
+        child.expect(">>>")
+        child.sendline("Who pays?")
+        child.expect("Read everything")
+        child.expect(">>>")
+        child.sendeof()
+        child.expect(pexpect.EOF)
+    assert child.exitstatus == 0
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["## 1. Fees\n", "Mr. Supplier pays 1.5% under Art. 4. ", "It is due\nat once."],
+        ["违约责任\n\n", "供方逾期交货的，应支付\n违约金。", "买方可以解除合同\n", "品名\t价格\n", "螺栓\t三元"],
+    ],
+)
+def test_quotes_widen_to_sentences_and_rows(sentences):
+    excerpt = Excerpt("", None, "", "".join(sentences), 0, 0, 0)
+    assert [stretch.text for stretch in quotes.sentences([excerpt])] == [text.strip() for text in sentences]

@@ -14,6 +14,7 @@ from typing import Any
 
 from gemlet.checkpoint.home import home, private_folder
 from gemlet.documents.answering.results import Record
+from gemlet.errors import GemletError
 
 VERSION = 1
 Row = dict[str, Any]  # a record as it is printed
@@ -30,6 +31,8 @@ def row_of(record: Record) -> Row:
 
 
 def digest_of(path: Path) -> str:
+    if not path.is_file():  # a pipe could not be read a second time
+        raise GemletError(f"{path} is not an ordinary file.")
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -21,11 +21,12 @@ _SMALL = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _WORDS = {word: value for value, word in enumerate(_SMALL.split())}
 _WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH_NAMES = "january february march april may june july august september october november december"
+_MONTHS = [name[:3] for name in _MONTH_NAMES.split()]
 
 _HAN = f"[{''.join(_DIGITS)}十拾][{''.join([*_DIGITS, *_UNITS])}万萬亿億]{{0,24}}"
 _COUNT = rf"(?:\d{{1,4}}|{_HAN})"
-_MONTH = rf"\b(?P<m>(?:{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?)\b\.?"
+_MONTH = rf"\b(?P<m>{'|'.join([*_MONTH_NAMES.split(), *_MONTHS, 'sept'])})\b\.?"
 _DAY = r"(?<!\d)(?P<d>\d\d?)(?!\d)(?:st|nd|rd|th)?"
 _YEAR = r"(?:,?\s+(?P<y>\d{4})(?!\d))"
 _DATES = [

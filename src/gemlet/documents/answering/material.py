@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gemlet.api.options import whole_number
@@ -34,7 +35,12 @@ class Excerpt(NamedTuple):
     location: str
     text: str
     tokens: int
+    cost: int  # with the labels that a prompt puts before it
     number: int  # in reading order
+
+
+def title_of(file: str) -> str:
+    return f"Document: {PurePath(file).name.encode(errors='replace').decode()}"
 
 
 def open_sources(sources: Source | Iterable[Source], password: str | None) -> list[Document]:
@@ -65,14 +71,18 @@ class Material:
         self.budget = min(budget, max(model.context - _RESERVE, model.context // 2))
         self.excerpts: list[Excerpt] = []
         for document in documents:
+            title = len(model.tokenize(title_of(str(document.file))))
             for passage in document.passages:
                 for text, tokens in self._pieces(passage.text):
                     place = str(document.file), passage.page, passage.location
-                    self.excerpts.append(Excerpt(*place, text, tokens, len(self.excerpts)))
+                    self.excerpts.append(
+                        Excerpt(*place, text, tokens, tokens + title + _LABEL_TOKENS, len(self.excerpts))
+                    )
+                    title = 0
         if not self.excerpts:
             named = f"{documents[0].file} holds" if len(documents) == 1 else "The documents hold"
             raise GemletError(f"{named} no text to read.")
-        self._parts = pack(self.excerpts, _cost, self.budget)
+        self._parts = pack(self.excerpts, lambda excerpt: excerpt.cost, self.budget)
         self.method: Method = "whole" if len(self._parts) == 1 else "parts" if whole else "search"
 
     @property
@@ -84,7 +94,7 @@ class Material:
         if self.method != "search":
             return self._parts
         best = [self.excerpts[index] for index, _ in self._ranking.best(question, MOST_HITS)]
-        return [sorted(hits, key=lambda hit: hit.number) for hits in pack(best, _cost, self.budget)[:1]]
+        return [sorted(hits, key=lambda hit: hit.number) for hits in pack(best, lambda hit: hit.cost, self.budget)[:1]]
 
     def coverage(self, seen: Iterable[Excerpt]) -> Coverage:
         unique = set(seen)
@@ -106,7 +116,3 @@ class Material:
         cut = next((at + 1 for mark in "\n。 " if (at := text.rfind(mark, middle // 2, middle)) >= 0), middle)
         yield from self._pieces(text[:cut])
         yield from self._pieces(text[cut:])
-
-
-def _cost(excerpt: Excerpt) -> int:
-    return excerpt.tokens + _LABEL_TOKENS

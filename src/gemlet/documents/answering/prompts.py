@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from gemlet.documents.answering.material import Excerpt
+from gemlet.documents.answering.material import Excerpt, title_of
 
 if TYPE_CHECKING:
     from gemlet.api import Model, Reply, Stream
@@ -48,7 +47,7 @@ def lay_out(excerpts: Iterable[Excerpt]) -> str:
     for excerpt in excerpts:
         if excerpt.file != file:
             file, page = excerpt.file, None
-            blocks.append(f"Document: {PurePath(file).name.encode(errors='replace').decode()}")
+            blocks.append(title_of(file))
         if excerpt.page != page and page is not None:
             blocks.append(f"[Page {excerpt.page}]")
         page = excerpt.page
