@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -31,7 +31,7 @@ class Writer(ABC):
     def __init__(self, service: Service) -> None:
         self.model, self.created = service.settings.name, int(time.time())
 
-    async def prepare(self) -> None:  # noqa: B027
+    async def prepare(self, cancelled: Callable[[], bool]) -> None:  # noqa: B027
         """Any further work that the answer needs, done once the request has been admitted."""
 
     @abstractmethod
@@ -74,7 +74,7 @@ class Answer(Response):
         with self._service.admit(len(self._tasks)):
             watcher = asyncio.create_task(_watch(receive, run))
             try:
-                await self._writer.prepare()
+                await self._writer.prepare(lambda: run.cancelled or bool(self._service.runner.stopping))
                 await self._service.start(run, self._tasks, scope["state"]["tenant"])
                 if not self._stream:
                     while not run.cancelled and not self._complete:

@@ -4,19 +4,20 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.telemetry import TelemetryConfig
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from gemlet.api import Model
-from gemlet.server import asking, chat, information
+from gemlet.server import asking, chat, completions, information, messages, responses
 from gemlet.server.guards import Guards
 from gemlet.server.refusals import Refusal
 from gemlet.server.service import Service
 from gemlet.server.settings import Settings
 from gemlet.server.uploads import Uploads
 
-_ROUTERS = (chat.router, information.router, asking.router)
+_ROUTERS = (chat.router, completions.router, responses.router, messages.router, information.router, asking.router)
 
 _PAGE = Path(__file__).parent / "page"
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -32,8 +33,9 @@ _PAGE_HEADERS = {
 
 
 def create_app(model: Model, settings: Settings | None = None) -> FastAPI:
-    # FastAPI's own pages of documentation load scripts from other hosts.
-    app = FastAPI(title="gemlet", docs_url=None, redoc_url=None, redirect_slashes=False)
+    # FastAPI's own pages of documentation load scripts from other hosts, and its telemetry can record requests.
+    silent: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+    app = FastAPI(title="gemlet", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=silent)
     app.state.service = service = Service(model, settings or Settings())
     app.state.uploads = Uploads()
     for router in _ROUTERS:

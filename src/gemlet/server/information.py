@@ -68,4 +68,10 @@ def _card(service: Service) -> Json:
     name, context = service.settings.name, service.model.context
     created = datetime.fromtimestamp(service.started, UTC).isoformat()
     openai = {"id": name, "object": "model", "created": service.started, "owned_by": "gemlet", "max_model_len": context}
-    return openai | {"type": "model", "display_name": name, "created_at": created, "max_input_tokens": context}
+    return openai | {
+        "type": "model",
+        "display_name": name,
+        "created_at": created,
+        "max_input_tokens": context,
+        "lifecycle": "active",
+    }

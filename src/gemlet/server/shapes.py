@@ -1,13 +1,15 @@
 """The parts of requests and answers that several protocols have in common."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from gemlet.api import Reply
-from gemlet.server.refusals import Json, Refusal
+from gemlet.server.refusals import Json, Refusal, log
 from gemlet.server.settings import MOST_CHOICES
 
 
@@ -78,6 +80,18 @@ def tool_result(call_id: str, parts: Sequence[Json]) -> tuple[Json, list[Json]]:
     """A tool's message holds only text. Also gives the other parts, for a user's message after the results."""
     text = "\n".join(part["text"] for part in parts if part["type"] == "text")
     return {"role": "tool", "tool_call_id": call_id, "content": text}, [p for p in parts if p["type"] != "text"]
+
+
+def skipped_tools(kinds: Iterable[str | None]) -> dict[str, str]:
+    """The header that says which tools were left out because only a hosted service can run them."""
+    names = ", ".join(sorted({re.sub(r"[^a-z0-9_]", "?", (kind or "")[:40]) for kind in kinds})[:16])
+    return {"Gemlet-Notice": _logged_once(f"Skipped hosted tools: {names}.")} if names else {}
+
+
+@lru_cache(64)
+def _logged_once(notice: str) -> str:
+    log.warning(notice)
+    return notice
 
 
 def thinks(effort: str | None) -> bool | None:
