@@ -7,6 +7,7 @@ import pytest
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
+from gemlet import GemletError
 from gemlet.documents import read_bytes
 
 
@@ -79,3 +80,11 @@ def test_xlsx_keeps_sheets_and_rows():
         ("sheet Far, row 100000", "corner"),
     ]
     assert "1 of its formulas" in document.warnings[0]
+
+
+def test_xlsx_that_spans_too_many_cells_is_refused(monkeypatch):
+    monkeypatch.setattr("gemlet.documents.readers.xlsx._MOST_CELLS", 20_000)
+    book = openpyxl.Workbook()
+    book.active["XFD1"] = book.active["XFD2"] = 1
+    with pytest.raises(GemletError, match="limit of 20,000 cells"):
+        read_saved(book, "a.xlsx")

@@ -17,6 +17,8 @@ SPELLINGS = [
     (TRADITIONAL, "big5"),
     (TRADITIONAL, "gb18030"),
     (JAPANESE, "shift_jis"),
+    ("请求撤销婚姻的，应当", "gbk"),
+    ("A stray\0 zero", "utf-8"),
     ("姓名 金额\n张三 100", "gbk"),
     ("姓名 金額\n張三 100", "big5"),
     ("氏名 金額\n山田 100", "shift_jis"),

@@ -7,8 +7,8 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from gemlet.documents.readers import MOST_EXPANDED, UnreadableError
 
-_MOST_RATIO = 200  # real documents' XML packs about 10 to 50 times
-_SMALL = 8 << 20
+_MOST_RATIO = 100  # real documents' XML packs about 10 to 50 times
+_SMALL = 16 << 20
 
 
 @contextmanager
@@ -16,10 +16,11 @@ def opened(data: bytes) -> Iterator[ZipFile]:
     """Refuses what would expand hugely, and turns any failure of a parser inside the block into one sentence."""
     try:
         with ZipFile(io.BytesIO(data)) as package:
-            parts = [part for part in package.infolist() if "/media/" not in part.filename]
+            parts = package.infolist()
             # `zipfile` gives no more than the size that a part declares.
             size = sum(part.file_size for part in parts)
-            if size > min(MOST_EXPANDED, max(_SMALL, _MOST_RATIO * len(data))):
+            pictures = sum(part.file_size for part in parts if "/media/" in part.filename)
+            if size - pictures > MOST_EXPANDED or size > max(_SMALL, _MOST_RATIO * len(data)):
                 raise UnreadableError(f"expands to {size >> 20:,} MiB, which is over the limit for a file of its size")
             if any(part.flag_bits & 1 or part.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for part in parts):
                 raise UnreadableError("is an encrypted or unusual ZIP archive, not a DOCX or XLSX file")

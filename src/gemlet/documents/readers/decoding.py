@@ -13,7 +13,8 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_GUESSES = ["gb18030", "cp950", "cp932", "cp1252", "utf_16_le", "utf_16_be"]
+_NARROW = ["gb18030", "cp950", "cp932", "cp1252"]
+_WIDE = ["utf_16_le", "utf_16_be"]
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
@@ -31,7 +32,8 @@ def _characters(data: bytes, declared: str | None) -> str | None:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return data.decode(encoding, "replace")
-    if data.rstrip(b"\0").count(0) <= len(data) // 1000:  # or else it is UTF-16, or not text
+    # UTF-16 has a zero byte in every line end, space and digit. Other text has at most a stray one.
+    if data.rstrip(b"\0").count(0) <= 1 + len(data) // 1000:
         text = data.decode(errors="replace")
         # Other encodings seldom form UTF-8 by chance, so a few bad bytes are damage, as in a file cut short.
         if text.count("\ufffd") * 10 <= len(text) - len(text.encode("ascii", "ignore")):
@@ -41,5 +43,8 @@ def _characters(data: bytes, declared: str | None) -> str | None:
             return data.decode(declared)
     from charset_normalizer import from_bytes
 
-    match = from_bytes(data, cp_isolation=_GUESSES, preemptive_behaviour=False).best()
-    return None if match is None else str(match)
+    # Almost any bytes make plausible UTF-16, so without a zero among them it is the last resort.
+    for guesses in [_NARROW + _WIDE] if 0 in data else [_NARROW, _WIDE]:
+        if (match := from_bytes(data, cp_isolation=guesses, preemptive_behaviour=False).best()) is not None:
+            return str(match)
+    return None

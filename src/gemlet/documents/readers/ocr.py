@@ -1,5 +1,6 @@
 """Text from the picture of a page, with the models inside RapidOCR's wheel."""
 
+import os
 import threading
 from functools import cache
 from importlib.util import find_spec
@@ -41,6 +42,7 @@ def recognise(picture: Any) -> list[Piece]:
 
 @cache
 def _engine() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as the runtime starts; the call below is too late for that
     try:
         import onnxruntime
         from rapidocr import RapidOCR
