@@ -146,7 +146,9 @@ scroller.onscroll = () => {
   following = atEnd || (following && scroller.scrollTop >= lastTop);
   lastTop = scroller.scrollTop;
 };
-scroller.onclick = ({ target }) => target.matches("summary") && (following = false);
+scroller.onclick = ({ target }) => {
+  if (target.matches("summary")) following = false;
+};
 new ResizeObserver(() => following && (scroller.scrollTop = scroller.scrollHeight)).observe(byId("turns"));
 
 findModel().catch((error) => report(error.message));
