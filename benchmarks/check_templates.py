@@ -3,7 +3,8 @@
     python benchmarks/check_templates.py --gemma-3 MODEL.gguf --gemma-4 VOCABULARY.gguf TEMPLATE.jinja...
 
 Templates that write `<|turn>` get the Gemma 4 vocabulary and the others Gemma 3's. The reference tokenizer is built
-by transformers from the same tokens; for Gemma 3 it derives the merges from the scores.
+by transformers from the same tokens; for Gemma 3 it derives the merges from the scores. FunctionGemma's
+vocabulary is made from Gemma 3's, by naming seven of its unused tokens.
 """
 
 import argparse
@@ -20,9 +21,10 @@ from transformers.tokenization_utils_base import generate_merges
 from gemlet.checkpoint.gguf import read_gguf
 from gemlet.checkpoint.vocabulary import gguf_vocabulary
 from gemlet.text import ChatFormat, Tokenizer, image_parts
+from gemlet.text.tools import find_markers, read_tools
 
 
-def say(role: str, parts: str | list[str | None], **fields: str) -> dict[str, Any]:
+def say(role: str, parts: str | list[str | None], **fields: Any) -> dict[str, Any]:
     """In a list of parts, None is an image."""
     if isinstance(parts, str):
         return {"role": role, "content": parts, **fields}
@@ -46,10 +48,47 @@ CONVERSATIONS = {
     "images": [say("user", [None, "Compare\n", None, " them"])],
 }
 
+FUNCTION_TOKENS = dict(
+    enumerate(
+        [f"<{edge}_function_{part}>" for part in ("declaration", "call", "response") for edge in ("start", "end")]
+        + ["<escape>"],
+        46,
+    )
+)
+PLACE = {"type": "object", "description": "Where", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+PARAMETERS = {
+    "place": PLACE,
+    "unit": {"type": "string", "enum": ["C", "F"], "description": "If t < 0"},
+    "days": {"type": "array", "items": {"type": "integer"}},
+    "stops": {"type": "array", "items": PLACE},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "now", "description": "The time."}},
+    {
+        "type": "function",
+        "function": {
+            "name": "get-weather",
+            "description": "天气",
+            "parameters": {"type": "object", "properties": PARAMETERS, "required": ["place"]},
+        },
+    },
+]
+ARGUMENTS = {"now": {}, "get-weather": {"unit": "C", "place": {"city": 'a}, "b'}, "days": [1, 2]}}
+CALLS = [{"id": x, "type": "function", "function": {"name": x, "arguments": y}} for x, y in ARGUMENTS.items()]
+RESULTS = [say("tool", '{"t": "< 3"}', tool_call_id=name, name=name) for name in ARGUMENTS]
+ASKED = [say("user", "Rain?"), say("assistant", "", tool_calls=CALLS, reasoning="Look."), *RESULTS]
+WITH_TOOLS = {
+    "tools": [say("user", "Rain?")],
+    "system and tools": [say("system", "Be brief."), say("user", "Rain?")],
+    "results": ASKED,
+    "a second round": [*ASKED, say("assistant", "", tool_calls=CALLS[:1]), RESULTS[0]],
+    "after an answer": [*ASKED, say("assistant", "No."), say("user", "Sure?")],
+}
 
-def reference_tokenizer(path: Path) -> GemmaTokenizer:
+
+def reference_tokenizer(path: Path, renamed: dict[int, str]) -> GemmaTokenizer:
     metadata = read_gguf(path).metadata
-    names = [name.replace(" ", "▁") for name in metadata["tokenizer.ggml.tokens"]]
+    names = [renamed.get(n, name.replace(" ", "▁")) for n, name in enumerate(metadata["tokenizer.ggml.tokens"])]
     vocab, kinds = {name: token for token, name in enumerate(names)}, metadata["tokenizer.ggml.token_type"]
     if "tokenizer.ggml.merges" in metadata:
         merges = [tuple(pair.split(" ")) for pair in metadata["tokenizer.ggml.merges"]]
@@ -61,19 +100,20 @@ def reference_tokenizer(path: Path) -> GemmaTokenizer:
     reference.add_tokens(
         [AddedToken(names[token], normalized=False) for token in np.flatnonzero(np.isin(kinds, (3, 4)))]
     )
-    reference.add_tokens([AddedToken("<image_soft_token>", normalized=False)])
+    reference.add_tokens([AddedToken(name, normalized=False) for name in ("<image_soft_token>", *renamed.values())])
     return reference
 
 
-def compare(chat: ChatFormat, tokenizer: Tokenizer, reference: GemmaTokenizer, messages: Any, thinking: bool) -> str:
+def compare(chat: ChatFormat, tokenizer: Tokenizer, reference: GemmaTokenizer, name: str, thinking: bool) -> str:
     """Where the reference refuses a conversation or prints its parts as a Python list, gemlet must keep the text."""
     template = tokenizer.template or ""
+    messages, tools = (WITH_TOOLS[name], TOOLS) if name in WITH_TOOLS else (CONVERSATIONS[name], None)
     marker = next((name for name in ("<|image|>", "<image_soft_token>") if name in template), "<start_of_image>")
     images = [[reference.convert_tokens_to_ids(marker)]] * len(image_parts(messages))
-    ours = chat.render(messages, thinking=thinking, images=images)
+    ours = chat.render(messages, thinking=thinking, images=images, tools=read_tools(tools))
     options = {"chat_template": template, "add_generation_prompt": True, "enable_thinking": thinking}
     try:
-        theirs = reference.apply_chat_template(messages, return_dict=False, **options)
+        theirs = reference.apply_chat_template(messages, tools=tools, return_dict=False, **options)
     except TemplateError:
         theirs = None
     if theirs is not None and "'type'" not in reference.decode(theirs):
@@ -93,7 +133,9 @@ def main() -> int:
     failed = False
     for family, model in (("gemma3", arguments.gemma_3), ("gemma4", arguments.gemma_4)):
         vocabulary = gguf_vocabulary(model, read_gguf(model).metadata, gemma=True)
-        reference = reference_tokenizer(model)
+        renamed = FUNCTION_TOKENS if family == "gemma3" else {}
+        vocabulary.controls |= {name: token for token, name in renamed.items()}
+        reference = reference_tokenizer(model, renamed)
         for path in arguments.templates:
             template = path.read_text(encoding="utf-8")
             if ("<|turn>" in template) != (family == "gemma4"):
@@ -101,8 +143,8 @@ def main() -> int:
             tokenizer = Tokenizer(replace(vocabulary, template=template))
             chat = ChatFormat(tokenizer, family)
             verdicts = {
-                (name, thinking): compare(chat, tokenizer, reference, messages, thinking)
-                for name, messages in CONVERSATIONS.items()
+                (name, thinking): compare(chat, tokenizer, reference, name, thinking)
+                for name in CONVERSATIONS | (WITH_TOOLS if find_markers(tokenizer) else {})
                 for thinking in ((False, True) if chat.can_think else (False,))
             }
             equal, adapted = (list(verdicts.values()).count(verdict) for verdict in ("equal", "adapted"))

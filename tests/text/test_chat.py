@@ -247,8 +247,8 @@ def test_the_helpers_that_templates_expect():
         ([say("user", [{"type": "video_url"}])], "holds video"),
         ([say("user", [{"type": "file"}])], "unknown type 'file'"),
         ([say("system", [IMAGE])], "system message with an image"),
-        ([say("tool", "4")], "tools"),
-        ([say("assistant", None, tool_calls=[{"id": "1"}])], "tools"),
+        ([say("tool", "4")], "tool_call_id"),
+        ([say("assistant", None, tool_calls=[{"id": "1"}])], "without a function"),
     ],
 )
 def test_bad_messages(gemma3, messages, reason):

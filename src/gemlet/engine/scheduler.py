@@ -40,6 +40,7 @@ class Engine:
         self.draft_model: Proposer | None = None
         self._stepper = Stepper(backend)
         self._jobs: list[Job] = []
+        self._short_first = False
         self._changed = threading.Condition()
         self._driver: tuple[int, int] | None = None  # the process and thread whose turn it is
 
@@ -153,13 +154,15 @@ class Engine:
                 self._jobs = [job for job in self._jobs if not job.finish_reason]
 
     def _plan(self) -> dict[Job, Slice]:
-        """A row for each reply, then prompts in the order of their arrival."""
+        """A row for each reply, then prompts in the order of their arrival, but for the short ones' turns."""
         running = self._jobs[:MOST_RUNNING]
         # Drafts use arithmetic that a step would leave idle while it waits for memory. A batch leaves none.
         most_drafts = (MOST_DRAFTED + 1) // len(running) - 1
         plan: dict[Job, Slice] = {}
-        rows = self.step_rows
-        for job in sorted(running, key=lambda job: not job.replying):
+        replies = [job for job in running if job.replying]
+        # Every reply waits for the whole step, so little of a prompt is read beside them.
+        rows = len(replies) + max(1, self.step_rows // 4) if replies else self.step_rows
+        for job in replies + self._reading_order([job for job in running if not job.replying]):
             if rows <= 0 and not job.replying:
                 break
             with _failing(job):
@@ -167,6 +170,15 @@ class Engine:
                     plan[job] = part
                     rows -= part.end - part.tape.done
         return plan
+
+    def _reading_order(self, jobs: list[Job]) -> list[Job]:
+        """Prompts under half as long as the oldest go first in every other step, so that neither kind is starved.
+
+        Those of like length keep their order, since a later one may then find the earlier one's prefix in the store.
+        """
+        self._short_first = not self._short_first
+        lengths = {job: len(arrival[0]) if (arrival := job.arrival) else 0 for job in jobs}
+        return sorted(jobs, key=lambda job: self._short_first and 2 * lengths[job] >= lengths[jobs[0]])
 
     def _carry_out(self, plan: dict[Job, Slice]) -> None:
         try:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemlet.errors import GemletError
+from gemlet.text.references import resolve, standalone
 from gemlet.text.schemas import json_rule, literal
-from gemlet.text.tools import CLOSING, TRIGGER, Markers, Tool, resolve
+from gemlet.text.tools import CLOSING, TRIGGER, Markers, Tool
 
 _BARE_KEY = r"[\w$@.-]+"
 _TERMINALS = rf"""
@@ -170,11 +171,7 @@ class _Native:
         return f'"{{" ({" | ".join(first)}){"?" * (not required)} "}}"' if first else '"{" "}"'
 
     def _as_json(self, schema: Any) -> str:
-        whole = {"allOf": [_moved(schema)]}
-        if "$ref" in json.dumps(schema):
-            root = {key: value for key, value in self._tool.parameters.items() if key not in ("$id", "id", "$schema")}
-            return json_rule(whole | {"$defs": {"root": _moved(root)}}, strict=self._tool.strict)
-        return json_rule(whole, strict=self._tool.strict)
+        return json_rule(standalone(self._tool.parameters, schema), strict=self._tool.strict)
 
 
 def _are_names(value: object) -> bool:
@@ -191,15 +188,3 @@ def _bounds(schema: dict[str, Any], lower: str, upper: str) -> tuple[int, int | 
     least, most = schema.get(lower, 0), schema.get(upper, "")
     valid = type(least) is int and least >= 0 and (upper not in schema or (type(most) is int and most >= max(least, 1)))
     return (least, most) if valid else None
-
-
-def _moved(node: Any) -> Any:
-    """With its references following the tool's schema to `$defs/root`."""
-    if isinstance(node, list):
-        return [_moved(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    moved = {key: _moved(value) for key, value in node.items()}
-    if isinstance(reference := node.get("$ref"), str) and reference.split("/")[0] == "#":
-        moved["$ref"] = "#/$defs/root" + reference[1:]
-    return moved

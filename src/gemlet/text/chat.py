@@ -86,6 +86,8 @@ class ChatFormat:
                 turns.insert(int(turns[0].role == "system"), Turn("system", (instructions(tools),)))
             turns = join_runs(turns)
         messages = [self._message(turn) for turn in self._fit(turns)]
+        if self._nests_results:
+            messages = _nest_results(messages)
         text = self._template.render(messages, thinking=thinking, tools=declared)
         # Gemma 4's templates close a turn that has both text and results, and then open none.
         return text + "<|turn>model\n" * (turns[-1].role == "tool" and text.endswith("<turn|>\n"))
@@ -94,11 +96,18 @@ class ChatFormat:
         gemma4 = self._family == "gemma4"
         # The template would put the text after the results. It stays before them if it can be a message of its own.
         mixed = gemma4 and turn.role == "assistant" and turn.calls and turn.parts
-        if mixed and "①②" in self._probe(("user", "?"), ("assistant", "①"), ("assistant", "②")):
+        if mixed and (
+            self._nests_results or "①②" in self._probe(("user", "?"), ("assistant", "①"), ("assistant", "②"))
+        ):
             return [replace(turn, calls=()), Turn("assistant", calls=turn.calls)]
         if not gemma4 and turn.role == "tool" and following and following.role == "user":
             return [turn, Turn("assistant")]  # or FunctionGemma's template leaves the user inside the model's turn
         return [turn]
+
+    @cached_property
+    def _nests_results(self) -> bool:
+        """Gemma 4's first template takes results only inside the message that made the calls."""
+        return "tool_responses" in self._source and "tool_call_id" not in self._source
 
     @property
     def can_think(self) -> bool:
@@ -221,6 +230,18 @@ class ChatFormat:
             if name:
                 yield start, name
             at = start + (len(name) or 1)
+
+
+def _nest_results(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    nested: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "tool":
+            nested[-1].setdefault("tool_responses", []).append(
+                {"name": message["name"], "response": message["content"]}
+            )
+        else:
+            nested.append(message)
+    return nested
 
 
 def _as_text(turn: Turn) -> Turn:

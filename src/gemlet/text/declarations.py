@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from gemlet.text.tools import Tool, resolve
+from gemlet.text.references import resolve
+from gemlet.text.tools import Tool
 
 # Some templates leave out a parameter that is named like one of these keywords. A mark that is removed from their
 # output hides the likeness.
@@ -27,7 +28,7 @@ class _Reducer:
     def reduce(self, schema: object, inside: tuple[object, ...], depth: int) -> dict[str, Any]:
         """Every schema gets one `type`, and no references or alternatives. `inside` are the references followed."""
         if not isinstance(schema, dict) or depth > _MOST_DEPTH:
-            return {"type": "object", "properties": {}} if schema else {"type": "string"}
+            return {"type": "object", "properties": {}} if isinstance(schema, dict) else {"type": "string"}
         node = dict(schema)
         if (reference := node.pop("$ref", None)) is not None:
             self._expanded += 1

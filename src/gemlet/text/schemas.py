@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gemlet.errors import GemletError
+from gemlet.text.exclusive import separate_branches
 from gemlet.text.tokenizer import check_text
 
 MOST_DEPTH = 100  # llguidance reads no JSON that is nested much deeper
@@ -39,8 +40,17 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
     """Unless `strict`, keywords that cannot be enforced are passed over."""
+    from llguidance import LLMatcher
+
     options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
-    return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+
+    def rule(schema: Mapping[str, Any]) -> str:
+        return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+
+    text = rule(schema)
+    if strict and '"oneOf"' in text and "oneOf constraints" in LLMatcher.validate_grammar(f"start: {text}"):
+        return rule(separate_branches(schema))
+    return text
 
 
 def literal(text: str) -> str:

@@ -91,16 +91,6 @@ def read_choice(choice: object, tools: list[Tool]) -> tuple[list[Tool], bool]:
     return named, True
 
 
-def resolve(root: dict[str, Any], reference: object) -> Any:
-    """What a `$ref` points to within `root`, or None."""
-    if not isinstance(reference, str) or reference.split("/")[0] != "#":
-        return None
-    node: Any = root
-    for step in reference.split("/")[1:]:
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return node
-
-
 def instructions(tools: Sequence[Tool]) -> str:
     listed = [{"name": x.name, "description": x.description, "parameters": x.parameters} for x in tools]
     return (
