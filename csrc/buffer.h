@@ -53,6 +53,11 @@ class Buffer {
     size_t size_ = 0;
 };
 
+inline std::shared_ptr<uint8_t> allocate_briefly(size_t size) {
+    const auto buffer = std::make_shared<Buffer>(size);
+    return {buffer, buffer->data()};
+}
+
 // Memory for weights, cut from shared stretches of huge pages. Most matrices are smaller than one such page, and
 // reading them through small pages is a sixth slower in a virtual machine. A stretch is freed with its last piece.
 inline std::shared_ptr<uint8_t> allocate_lasting(size_t size) {

@@ -36,7 +36,7 @@ void Executor::load(Matrix& matrix) {
 
 void Executor::decode(Matrix& matrix, float* out) {
     std::lock_guard lock(mutex_);
-    const Strips strips = matrix.load(pool_);
+    const Strips strips = matrix.load(pool_, 0, false);
     pool_.run(round_up(matrix.rows(), PAD) / PAD, [&](size_t task, int) {
         const int first = int(task * PAD);
         const size_t stride = matrix.columns() * sizeof(float);

@@ -95,10 +95,11 @@ void Matrix::read_strip(uint8_t* to, int slice, int first_row) const {
     }
 }
 
-Strips Matrix::load(Pool& pool, int slice) {
+Strips Matrix::load(Pool& pool, int slice, bool lasting) {
     const size_t strip_bytes = STRIP * row_bytes_;
     if (!loaded_[slice]) {
-        std::shared_ptr<uint8_t> packed = allocate_lasting(round_up(rows(), PAD) * row_bytes_);
+        const size_t bytes = round_up(rows(), PAD) * row_bytes_;
+        std::shared_ptr<uint8_t> packed = lasting ? allocate_lasting(bytes) : allocate_briefly(bytes);
         // Tasks of about a huge page each, so that two threads seldom fault on the same one.
         const size_t strips = round_up(rows(), STRIP) / STRIP;
         const size_t share = std::clamp<size_t>((2 << 20) / strip_bytes, 1, strips / pool.threads() + 1);

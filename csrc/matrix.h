@@ -49,8 +49,8 @@ class Matrix {
     size_t input_bytes() const { return quantised() ? quantised_row_bytes(columns()) : float_row_bytes(columns()); }
     size_t loaded_bytes() const;
 
-    // Reads the slice unless it is in memory already.
-    Strips load(Pool& pool, int slice = 0);
+    // Reads the slice unless it is in memory already. Memory that is not `lasting` is returned with the matrix.
+    Strips load(Pool& pool, int slice = 0, bool lasting = true);
 
     // Columns [first, first + count) of one row, straight from the file. For tables too large to be worth loading.
     void read_row(const Kernels& kernels, int row, int first, int count, float* out, Buffer& scratch) const;

@@ -65,6 +65,16 @@ def test_a_smaller_model_drafts_what_it_would_say_itself(tiny):
             assert len(rig.steps) <= most_steps + 1
 
 
+def test_a_smaller_model_does_not_reread_prompts_for_replies_that_run_together(tiny):
+    path, prompts = tiny.folder("gemma3"), [tokens(300, seed) for seed in (1, 2)]
+    helper, sampling = Rig(path), Sampling(temperature=1, top_k=20, seed=0)
+    rig = Rig(path, drafting=True, draft_model=SmallerModel(helper.backend, None, VOCAB))
+    runs = [rig.start(prompt, 40, sampling) for prompt in prompts]
+    rig.finish(*runs)
+    assert [run.ids for run in runs] == [Rig(path).run(prompt, 40, sampling).ids for prompt in prompts]
+    assert 300 < helper.rows < 1000
+
+
 def test_a_drafted_token_keeps_its_probability(tiny):
     """The draft is always the likeliest token, so accepting too readily would show as too many of it."""
     prompt, draws = tokens(5), 600

@@ -80,12 +80,16 @@ class SmallerModel:
     def __init__(self, backend: Backend, shortlist: Shortlist | None, vocab_size: int) -> None:
         self._backend, self._shortlist, self._vocab_size = backend, shortlist, vocab_size
         self._stepper = Stepper(backend)
-        self._tape = Tape(Pages(backend))
+        self._tape = self._followed = Tape(Pages(backend))
 
     def propose(self, tape: Tape, hidden: Floats, count: int) -> list[int]:
         spec, own = self._backend.spec, self._tape
         if tape.views or tape.length + count > spec.context or tape.keys.max() >= spec.vocab_size:
             return []
+        # Taking turns would read each prompt again at every step. A tape that has ended holds no positions.
+        if tape is not self._followed and self._followed.done:
+            return []
+        self._followed = tape
         # Until the tape is in order again, an interruption leaves an empty one behind.
         self._tape = Tape(Pages(self._backend))
         point = own.point()
