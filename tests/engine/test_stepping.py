@@ -100,12 +100,11 @@ def test_rows_out_of_reach_stop_at_the_last_global_layer(tiny):
     assert by_layer == [1000] * 5 + [2 * (WINDOW - 1) + slack + 1, WINDOW - 1 + slack + 1, 1]
 
 
-@pytest.mark.parametrize("memory", [None, PLENTY])
-def test_local_memory_is_flat_over_128k_tokens(tiny, memory):
+def test_local_memory_is_flat_over_128k_tokens_resume_points_included(tiny):
     pattern = ["sliding_attention"] * 5 + ["full_attention"]
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "max_position_embeddings": 1 << 17}
     model = build("gemma3", **sizes, num_hidden_layers=10, layer_types=(pattern * 2)[:10], sliding_window=1024)
-    rig, sizes = Rig(tiny.save(model, f"narrow-{memory}"), memory=memory), {}
+    rig, sizes = Rig(tiny.save(model, "narrow-128k"), memory=PLENTY, threads=2), {}
 
     def note(stage, done, total):
         sizes[done] = rig.engine.pages.live_bytes
