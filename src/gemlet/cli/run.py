@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -16,7 +14,7 @@ from gemlet.cli import reply_options as reply
 from gemlet.cli.piped import Piped
 from gemlet.cli.progress import Progress
 from gemlet.cli.replying import NO_TEMPLATE, note_if_cut, show
-from gemlet.cli.terminal import notice
+from gemlet.cli.terminal import json_text, notice
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
@@ -111,7 +109,7 @@ def command(
         stream = loaded.generate_stream(source.text(), on_progress=progress, **sampling)
     result = show(stream, progress, silently=as_json)
     if as_json:
-        _print_json(result)
+        print(json_text(asdict(result)))
     elif logprobs is not None:
         _print_logprobs(result)
     note_if_cut(result, loaded.context, may_loop=bool(schema) and result.usage.completion_tokens != max_tokens)
@@ -141,13 +139,6 @@ class _Source:
         if self._question:
             newlines = len(end) - len(end.rstrip("\n")) if end else 2
             yield "\n" * (2 - newlines) + self._question
-
-
-def _print_json(result: Reply) -> None:
-    text = json.dumps(asdict(result), ensure_ascii=False)
-    # JSON itself escapes only the controls below U+20, and a terminal may lack the other characters too.
-    unsafe = "[\x7f-\x9f]" if sys.stdout.encoding == "utf-8" else "[^\0-\x7e]"
-    print(re.sub(unsafe, lambda found: json.dumps(found[0])[1:-1], text))
 
 
 def _print_logprobs(result: Reply) -> None:
