@@ -12,6 +12,8 @@ from gemlet.engine.points import Match, Point, Search
 
 _MOST_POINTS = 1024  # every search looks at each
 
+OFF_DISK = "off disk:"  # points in a scope that starts so are never written
+
 
 class PrefixStore:
     def __init__(self, budget: int, disk: DiskStore | None = None) -> None:
@@ -45,7 +47,8 @@ class PrefixStore:
     def persist(self, points: Iterable[Point]) -> None:
         if self._disk:
             for point in points:
-                self._disk.save(point)
+                if not point.scope.startswith(OFF_DISK):
+                    self._disk.save(point)
 
     def forget(self, points: Iterable[Point]) -> None:
         for point in points:

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from gemlet.documents.answering import Reader
 from gemlet.documents.answering.prompts import OnProgress
 from gemlet.documents.answering.reader import ANSWER_TOKENS
+from gemlet.engine.store import OFF_DISK
 from gemlet.server.answering import STREAM_HEADERS, event
 from gemlet.server.files import read_file
 from gemlet.server.refusals import Json, Refusal, json_response
@@ -89,7 +90,7 @@ def _opener(body: ReadRequest, request: Request, service: Service) -> Callable[[
     """An unknown id is refused now. Tokenizing the documents is left for a thread."""
     tenant = request.state.tenant
     documents = [_uploads(request).use(tenant, upload) for upload in dict.fromkeys(body.documents)]
-    return lambda: Reader(service.model._scoped(tenant), documents)
+    return lambda: Reader(service.model._scoped(OFF_DISK + tenant), documents)
 
 
 def _progress(emit: Emit) -> OnProgress:

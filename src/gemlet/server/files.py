@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from gemlet.documents.document import Document
@@ -14,6 +15,11 @@ _DATA_URL = re.compile(r"data:(?P<media_type>[^,;]{0,128})[^,]{0,128};base64,", 
 _LONGEST_NAME = 255
 # For a name with no suffix. PDF, DOCX and XLSX are known by their contents.
 _SUFFIXES = {"text/html": ".html", "text/markdown": ".md", "text/csv": ".csv", "text/tab-separated-values": ".tsv"}
+
+
+def has_files(messages: Iterable[Json]) -> bool:
+    contents = (message.get("content") for message in messages)
+    return any(part.get("type") == "file" for parts in contents if isinstance(parts, list) for part in parts)
 
 
 def file_text(file: Json) -> str:

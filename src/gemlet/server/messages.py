@@ -177,7 +177,7 @@ def _part(block: Plain) -> Json:
     url = f"data:{source.media_type};base64,{source.data}"
     if block.type == "image":
         return image_part(url)
-    return {"type": "file", "file": {"file_data": url, "filename": f"{block.title or 'document'}.pdf"}}
+    return {"type": "file", "file": {"file_data": url, "filename": block.title}}
 
 
 class _MessageWriter(BlockWriter):

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from gemlet.api import Model, Stream
-from gemlet.server.files import file_text
+from gemlet.engine.store import OFF_DISK
+from gemlet.server.files import file_text, has_files
 from gemlet.server.metrics import Metrics
 from gemlet.server.refusals import Json, Refusal
 from gemlet.server.runner import Run, Runner
@@ -61,7 +62,7 @@ class Service:
             )
 
     def _open(self, task: Task, scope: str) -> Stream:
-        model = self.model._scoped(scope)
+        model = self.model._scoped(OFF_DISK + scope if has_files(task.messages or ()) else scope)
         if task.messages is None:
             return model.generate_stream(task.prompt, **self._options(task))
         return model.chat_stream(self._messages(task, scope), **self._options(task))
