@@ -1,0 +1,78 @@
+"""Thoughts and tool calls in each protocol, from a model whose replies are dictated."""
+
+import json
+
+import pytest
+
+from tests.server.serving import in_thread
+from tests.structured.wishful import Wishful
+from tests.text.vocabularies import from_gguf
+
+ASK = [{"role": "user", "content": "Weather?"}]
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+
+
+@pytest.fixture(scope="module")
+def four(tiny, gemma4_vocab):
+    return Wishful(tiny, "gemma4-dense", from_gguf(gemma4_vocab))
+
+
+@pytest.fixture(scope="module")
+def server(four):
+    with in_thread(four.model) as served:
+        yield served
+
+
+def calls(four, name, argument="city"):
+    call = f"call:{name}{{{argument}:", '<|"|>', "北京", '<|"|>', "}"
+    four.says("<|channel>", "thought\nplan", "<channel|>", "<|tool_call>", *call, "<tool_call|>", "<|tool_response>")
+
+
+def test_chat_completions(server, four):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    calls(four, "weather")
+    with server.openai.chat.completions.stream(model="m", messages=ASK, tools=tools, reasoning_effort="low") as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "plan")
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "北京"})
+
+
+def test_messages(server, four):
+    request = {"model": "m", "max_tokens": 99, "tools": [{"name": "weather", "input_schema": CITY}]}
+    calls(four, "weather")
+    with server.anthropic.messages.stream(messages=ASK, thinking={"type": "adaptive"}, **request) as stream:
+        message = stream.get_final_message()
+    thought, call = message.content
+    assert (thought.thinking, call.input, message.stop_reason) == ("plan", {"city": "北京"}, "tool_use")
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "sun"}
+    turns = [*ASK, {"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
+    four.says("Sunny.", "<turn|>")
+    answer = server.anthropic.messages.create(messages=turns, **request)
+    assert (answer.content[0].text, answer.stop_reason) == ("Sunny.", "end_turn")
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "expected"),
+    [
+        ("weather", "city", {"type": "function_call", "name": "weather"}),
+        ("maps__find", "city", {"type": "function_call", "name": "find", "namespace": "maps"}),
+        ("patch", "input", {"type": "custom_tool_call", "name": "patch", "input": "北京"}),
+    ],
+)
+def test_responses_call_every_local_kind_of_tool_and_skip_hosted_ones(server, four, name, argument, expected):
+    function = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
+    namespace = {"type": "namespace", "name": "maps", "description": "", "tools": [function | {"name": "find"}]}
+    request = {
+        "model": "m",
+        "tools": [function, namespace, {"type": "custom", "name": "patch"}, {"type": "web_search"}],
+    }
+    calls(four, name, argument)
+    stream = server.openai.responses.create(input=ASK, reasoning={"effort": "low"}, stream=True, **request)
+    assert "web_search" in stream.response.headers["gemlet-notice"]
+    thought, call = list(stream)[-1].response.output
+    assert thought.content[0].text == "plan" and expected.items() <= call.model_dump().items()
+    result = {"type": f"{call.type}_output", "call_id": call.call_id, "output": "sun"}
+    four.says("Sunny.", "<turn|>")
+    with server.openai.responses.stream(input=[*ASK, thought, call, result], **request) as stream:
+        assert stream.get_final_response().output_text == "Sunny."
