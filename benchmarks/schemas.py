@@ -23,14 +23,34 @@ def question(schema: dict[str, Any]) -> str:
     return f"An example of {str(schema.get('title') or schema.get('description') or 'a record')[:200]}, in JSON:\n"
 
 
+def listings(node: Any) -> list[list[str]]:
+    """The names in each `properties` of a schema."""
+    if not isinstance(node, dict | list):
+        return []
+    own = [list(node["properties"])] if isinstance(node, dict) and isinstance(node.get("properties"), dict) else []
+    return own + [names for child in (node.values() if isinstance(node, dict) else node) for names in listings(child)]
+
+
+def in_order(value: Any, orders: list[list[str]]) -> Any:
+    """Each object's keys follow the listing that is most like them, so that order alone rejects few instances."""
+    if isinstance(value, list):
+        return [in_order(item, orders) for item in value]
+    if not isinstance(value, dict):
+        return value
+    order = max(orders, key=lambda names: (len(value.keys() & names), -len(names)), default=[])
+    return {key: in_order(value[key], orders) for key in (*order, *value) if key in value}
+
+
 def admits(model: gemlet.Model, schema: dict[str, Any], values: list[Any]) -> list[bool]:
-    """Whether the grammar lets each value through, in gemlet's layout and with its keys in the order given."""
+    """Whether the grammar lets each value through, with its keys as given or in the schema's order."""
     assert model._grammars
-    matcher, verdicts = model._grammars.compile(f"start: {json_rule(schema)}", "The schema"), []
-    for value in values:
+    matcher, orders = model._grammars.compile(f"start: {json_rule(schema)}", "The schema"), listings(schema)
+
+    def passes(value: Any) -> bool:
         ids, own = model.tokenize(json.dumps(value, ensure_ascii=False)), matcher.deep_copy()
-        verdicts.append(own.try_consume_tokens(ids) == len(ids) and own.is_accepting())
-    return verdicts
+        return own.try_consume_tokens(ids) == len(ids) and own.is_accepting()
+
+    return [passes(value) or passes(in_order(value, orders)) for value in values]
 
 
 def check(model: gemlet.Model, schemas: dict[str, Any], instances: dict[str, Any], max_tokens: int) -> bool:

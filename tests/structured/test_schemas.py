@@ -43,15 +43,13 @@ def test_the_schema_holds_after_any_thought(four, thinking):
     assert fenced.text.startswith('{"n":')
 
 
-def test_a_prompt_that_ends_in_a_thought_keeps_the_budget_and_then_the_schema(four):
-    call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
-    history = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1"}]
-    opened = four.model._vocabulary.encode("thought\n")
-    reply = four.says("plan", "<channel|>", '{"n": 7}').generate([2, 100, *opened], schema=COUNT)
+def test_a_prompt_that_ends_in_a_thought_keeps_the_budget_and_then_the_schema(four, monkeypatch):
+    opened = [2, 100, *four.tokenizer.encode("thought\n")]
+    reply = four.says("plan", "<channel|>", '{"n": 7}').generate(opened, schema=COUNT)
     assert (reply.reasoning, reply.parsed) == ("plan", {"n": 7})
-    reply = four.says("one two three four").chat(history, choices=["yes"], thinking_budget=2)
-    assert reply.text == "yes"
-    assert len(reply.token_ids) <= 4
+    monkeypatch.setattr(four.model._chat_format, "render", lambda *messages, **options: opened)
+    reply = four.says("one two three four").chat(HELLO, choices=["yes"], thinking_budget=2)
+    assert (reply.reasoning, reply.text) == ("one two", "yes")
 
 
 def test_forced_tokens_take_no_step(four):

@@ -48,7 +48,7 @@ class _Separator:
         for other in others:
             listed, required = self._names(other)
             # Leave out what the other requires, or else include what the two describe differently.
-            absent = [x for x in required if x not in (*own, *needed, *self._names(around)[1])]
+            absent = [x for x in required if x not in (*needed, *self._names(around)[1])]
             tries = [
                 {},
                 *({"properties": {x: False}} for x in absent),
