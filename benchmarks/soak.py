@@ -73,8 +73,7 @@ def main() -> int:
         quarter = len(memory) // 4
         row = dict(sorted(seen.items())) | {
             "answers_500": server.metric("gemlet_http_requests_total", status="500"),
-            # The store also counts its token ids, 8 bytes each, which could hide a page or two but not a steady leak.
-            "leaked_bytes": max(0, server.metric("gemlet_kv_bytes") - server.metric("gemlet_prefix_store_bytes")),
+            "leaked_bytes": server.metric("gemlet_kv_bytes") - server.metric("gemlet_prefix_store_bytes"),
             "second_quarter_mib": round(statistics.median(memory[quarter : 2 * quarter])),
             "last_quarter_mib": round(statistics.median(memory[-quarter:])),
         }

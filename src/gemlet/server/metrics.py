@@ -37,8 +37,9 @@ class Metrics:
         gauge("kv_bytes", "KV pages held by replies or the prefix store.").set_function(
             lambda: sum(engine.pages.live_bytes)
         )
-        gauge("prefix_store_bytes", "Pages and token ids in the prefix store's memory.").set_function(
-            lambda: engine.store.bytes if engine.store else 0
+        gauge("prefix_store_bytes", "KV pages held by the prefix store.").set_function(
+            # Copied in one step, since the driver changes them meanwhile.
+            lambda: sum(page.size for page in list(engine.store._holders)) if engine.store else 0
         )
 
     def ended(self, job: Job, reply: Reply) -> None:
