@@ -102,11 +102,12 @@ def test_a_slow_prompt_gets_keep_alives_holds_its_place_and_resumes_after_a_disc
     assert server.metric("gemlet_replies_total", reason="cancelled") == 1
 
 
-def test_a_short_prompt_passes_a_long_one(model, monkeypatch):
+def test_a_short_prompt_passes_a_long_one(server, model, monkeypatch):
     monkeypatch.setattr(model._engine, "step_rows", 16)
     with model.generate_stream(list(range(400, 600)), max_tokens=1) as long:
         assert len(model.generate([7, 8, 9], max_tokens=3, ignore_eos=True).token_ids) == 3
         assert not long.reply.token_ids
+        assert long._job._tape.done <= 2 * 16 + 2 * 4  # whole steps, and then a quarter beside the reply
 
 
 def test_schemathesis_finds_no_server_error(model, monkeypatch):

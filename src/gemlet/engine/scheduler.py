@@ -36,6 +36,7 @@ class Engine:
         self.pages = Pages(backend)
         self.store: PrefixStore | None = None
         self.shortlist: Shortlist | None = None
+        self.paced = False  # read little of a prompt beside replies, since each waits for the whole step
         self.drafting = False
         self.draft_model: Proposer | None = None
         self._stepper = Stepper(backend)
@@ -160,8 +161,7 @@ class Engine:
         most_drafts = (MOST_DRAFTED + 1) // len(running) - 1
         plan: dict[Job, Slice] = {}
         replies = [job for job in running if job.replying]
-        # Every reply waits for the whole step, so little of a prompt is read beside them.
-        rows = len(replies) + max(1, self.step_rows // 4) if replies else self.step_rows
+        rows = len(replies) + max(1, self.step_rows // 4) if replies and self.paced else self.step_rows
         for job in replies + self._reading_order([job for job in running if not job.replying]):
             if rows <= 0 and not job.replying:
                 break

@@ -50,6 +50,7 @@ class _Followed:
 class Runner:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine, self._metrics = engine, metrics
+        engine.paced = True
         self._lock = threading.Lock()
         self._followed: Sequence[_Followed] = ()  # replaced and never changed, so that it can be read unlocked
         self._driving = False
