@@ -5,9 +5,12 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.serving import in_process
+
+pytestmark = pytest.mark.programs
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

@@ -13,6 +13,8 @@ from playwright.sync_api import Page, expect, sync_playwright
 
 from tests.server.serving import KEY, in_process
 
+pytestmark = pytest.mark.programs
+
 CONTRACT = Path(__file__).parents[2] / "examples" / "contract.md"
 COMPLETIONS = "**/v1/chat/completions"
 

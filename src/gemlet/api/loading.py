@@ -122,7 +122,7 @@ def _cache_mode(asked: object) -> bool | Literal["memory"]:
     order = list(modes.values())
     if asked not in order:
         raise GemletError(f'cache must be True, "memory" or False, not {asked!r:.40}.')
-    return order[min(order.index(modes[allowed]), order.index(asked))]  # type: ignore[arg-type]
+    return order[min(order.index(modes[allowed]), order.index(asked))]
 
 
 def _prefix_store(engine: Engine, checkpoint: Checkpoint, memory_bytes: int, *, on_disk: bool) -> PrefixStore:

@@ -99,7 +99,8 @@ def stop_strings(stop: object) -> list[str]:
 
 
 def _number(name: str, value: Any, whole: bool, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not least <= value <= most:
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not is_number or not least <= value <= most:
         bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}" * (least > -math.inf)
         raise GemletError(f"{name} must be a {'whole ' * whole}number{bounds}, not {value!r:.40}.")
     return int(value) if whole else float(value)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemlet.engine import Engine, Job, Prompt, View
 from gemlet.errors import GemletError
@@ -20,7 +21,7 @@ _HEAD_START_SECONDS = 0.25
 
 
 def token_ids(ids: object, vocab_size: int) -> list[int]:
-    array = np.empty((0, 0))
+    array: NDArray[Any] = np.empty((0, 0))
     if not isinstance(ids, bytes | bytearray):
         with suppress(ValueError, TypeError):
             array = np.asarray(ids)

@@ -116,7 +116,7 @@ class _Native:
             target = resolve(self._tool.parameters, schema["$ref"])
             return None if target is None else self._value(target)
         if keywords == {"anyOf"} or (keywords == {"oneOf"} and not self._tool.strict):
-            options = schema[keywords.pop()]
+            options = schema[min(keywords)]
             return " | ".join(map(self._value, options)) if isinstance(options, list) else None
         if keywords - {"type"} in ({"enum"}, {"const"}):
             return self._constants(schema["enum"] if "enum" in schema else [schema["const"]], kind)
@@ -162,7 +162,8 @@ class _Native:
         if others or False in listed.values():
             return None
         # Built from the last key back: `first` is the members from here on, and `rest` the same after another.
-        first, rest = [], ""
+        first: list[str] = []
+        rest = ""
         for name in sorted(listed, key=str.lower, reverse=True):
             key = literal(name + ":") if re.fullmatch(_BARE_KEY, name) else self._quoted(name) + ' ":"'
             member = f"{key} {self._value(listed[name])}"

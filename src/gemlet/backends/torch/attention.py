@@ -35,7 +35,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, ranges: Tensor | None, scale: float,
         else:
             parts.append(functional.scaled_dot_product_attention(some, k, v, visible, scale=scale))
     out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
-    return out.unflatten(2, (queries, group)).transpose(1, 2).flatten(2).float()
+    return torch.unflatten(out, 2, (queries, group)).transpose(1, 2).flatten(2).float()
 
 
 def _capped(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, cap: float) -> Tensor:

@@ -89,7 +89,7 @@ class TorchOps:
     def rms_norm(self, x: Tensor, weight: str | None, eps: float, group: int | None = None) -> Tensor:
         group = group or x.shape[1]
         gain = self._weights.vector(weight, x.device) if weight else None
-        return functional.rms_norm(x.unflatten(1, (-1, group)), [group], gain, eps).flatten(1)
+        return functional.rms_norm(torch.unflatten(x, 1, (-1, group)), [group], gain, eps).flatten(1)
 
     def layer_norm(self, x: Tensor, weight: str, eps: float) -> Tensor:
         return functional.layer_norm(x, x.shape[1:], self._weights.vector(weight, x.device), None, eps)
@@ -104,13 +104,13 @@ class TorchOps:
 
     def rope(self, x: Tensor, turns: Tensor, group: int) -> Tensor:
         runs = turns.shape[1] // group
-        a, b = x.unflatten(1, (-1, runs, 2, group // 2)).unbind(3)
-        cos, sin = turns.to(x.device).unflatten(1, (1, runs, 2, group // 2)).unbind(3)
+        a, b = torch.unflatten(x, 1, (-1, runs, 2, group // 2)).unbind(3)
+        cos, sin = torch.unflatten(turns.to(x.device), 1, (1, runs, 2, group // 2)).unbind(3)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=3).flatten(1)
 
     def kv_write(self, k: Tensor, v: Tensor, layer: int, head_dim: int) -> None:
         if len(k):
-            self._attention.write(k.unflatten(1, (-1, head_dim)), v.unflatten(1, (-1, head_dim)), layer)
+            self._attention.write(torch.unflatten(k, 1, (-1, head_dim)), torch.unflatten(v, 1, (-1, head_dim)), layer)
 
     def attend(self, q: Tensor, layer: int, scale: float, cap: float = 0.0) -> Tensor:
         return self._attention.attend(q, layer, scale, cap) if len(q) else q
@@ -136,7 +136,7 @@ class TorchOps:
             gated = gated * self._product(rows, self._weights.expert(up, expert))
             outputs.append(self._product(gated, self._weights.expert(down, expert)))
         by_row = torch.cat(outputs).index_select(0, torch.tensor(np.argsort(order), device=self._device))
-        return (by_row.unflatten(0, shares.shape) * self._here(shares)[:, :, None]).sum(1)
+        return (torch.unflatten(by_row, 0, shares.shape) * self._here(shares)[:, :, None]).sum(1)
 
     def _product(self, x: Tensor, matrix: Tensor) -> Tensor:
         self._device = matrix.device

@@ -52,7 +52,7 @@ class LayerStore:
         both, *scales = (plane.index_select(0, places.flatten()) for plane in self.planes)
         if self._quantised:
             both = (both.to(self._dtype) * scales[0].to(self._dtype)).flatten(3)
-        k, v = both.unflatten(0, places.shape).unbind(2)
+        k, v = torch.unflatten(both, 0, places.shape).unbind(2)
         return k, v
 
 
