@@ -50,7 +50,7 @@ def load(
     if adapter is not None:
         raise GemletError("gemlet does not load adapters; merge the adapter into its model first.")
     threads, context = whole_number("threads", threads, 1, MOST_THREADS), whole_number("context", context, 1)
-    cache, chosen = _cache_mode(cache), choose_device(device)
+    cache, chosen = cache_mode(cache), choose_device(device)
     checkpoint = open_checkpoint(hub.resolve(model, progress=progress))
     if context and context > checkpoint.spec.context:
         raise GemletError(f"A context of {context} is more than the {checkpoint.spec.context} that this model has.")
@@ -114,7 +114,7 @@ def _meanwhile(work: Callable[[], T]) -> Callable[[], T]:
     return wait
 
 
-def _cache_mode(asked: object) -> bool | Literal["memory"]:
+def cache_mode(asked: object) -> bool | Literal["memory"]:
     """The stricter of what the caller and the environment allow."""
     modes: dict[str, bool | Literal["memory"]] = {"off": False, "memory": "memory", "on": True}
     if (allowed := os.environ.get("GEMLET_CACHE") or "on") not in modes:

@@ -53,7 +53,7 @@ def command(
         raise GemletError(f"There is no file at {question!r:.80}; name the files or folders after the question.")
     if question is not None and not question.strip():
         raise GemletError("The question is empty.")
-    documents = _read_all(paths, password)  # before a model is downloaded for them
+    documents = _read_all(paths, password, no_cache)  # before a model is downloaded for them
 
     from gemlet.documents import Reader
 
@@ -78,15 +78,18 @@ def command(
         _answer(reader, question, limit, as_json)
 
 
-def _read_all(paths: list[str], password: str | None) -> list[Document]:
+def _read_all(paths: list[str], password: str | None, no_cache: bool) -> list[Document]:
     """A bad file among good ones is named and left out."""
-    from gemlet.documents import read
+    from gemlet.api.loading import cache_mode
+    from gemlet.documents import index, read
     from gemlet.documents.files import find_files
 
     files, documents = find_files(paths), []
+    if indexed := cache_mode(not no_cache) is True:
+        index.sweep()
     for file in files:
         try:
-            documents.append(read(file, password=password))
+            documents.append(index.entry_for(file, password).document if indexed else read(file, password=password))
         except (GemletError, OSError) as error:
             if len(files) == 1:
                 raise

@@ -1,0 +1,27 @@
+import pytest
+
+from gemlet.checkpoint import hub
+from gemlet.documents import index
+from tests.checkpoint.conftest import server  # noqa: F401 (a fixture)
+from tests.documents.answering.conftest import EXAMPLES
+
+ASK = ("ask", "Who pays?", EXAMPLES / "contract.md", "--max-tokens", 4)
+
+
+def test_a_file_is_parsed_once(cli, random_folder, monkeypatch):
+    first = cli.json(*ASK, "-m", random_folder)
+    monkeypatch.setattr(index, "read_bytes", None)
+    assert cli.json(*ASK, "-m", random_folder) == first
+    assert len(list(index.folder().iterdir())) == 1
+
+
+@pytest.mark.parametrize(("flags", "setting"), [(["--no-cache"], "on"), ([], "memory")])
+def test_without_the_cache_no_text_is_stored(cli, random_folder, monkeypatch, flags, setting):
+    monkeypatch.setenv("GEMLET_CACHE", setting)
+    assert cli.json(*ASK, "-m", random_folder, *flags)["citations"]
+    assert not index.folder().exists()
+
+
+def test_a_refused_default_model_is_replaced_aloud(cli, server, random_folder):  # noqa: F811
+    server.repositories[hub.FALLBACK_MODEL] = {file.name: file.read_bytes() for file in random_folder.iterdir()}
+    assert f"Using {hub.FALLBACK_MODEL}" in cli(*ASK).err
