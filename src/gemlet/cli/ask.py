@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The most tokens of documents in a prompt.")]
 Whole = Annotated[bool, typer.Option("--whole", help="Read everything, in parts if need be, instead of searching.")]
-Password = Annotated[str | None, typer.Option("--password", metavar="TEXT", help="Opens encrypted PDFs.")]
 
 
 def command(
@@ -30,7 +29,7 @@ def command(
     model: options.ModelOption = None,
     budget: Budget = 8192,
     whole: Whole = False,
-    password: Password = None,
+    password: options.PasswordOption = None,
     max_tokens: reply.MaxTokens = None,
     as_json: options.JsonOption = False,
     threads: options.ThreadsOption = None,

@@ -13,7 +13,7 @@ import typer
 
 from gemlet.cli import options
 from gemlet.cli import reply_options as reply
-from gemlet.cli.ask import Budget, Password, Whole
+from gemlet.cli.ask import Budget, Whole
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import describe, json_text, notice, printable
 from gemlet.errors import GemletError
@@ -30,7 +30,7 @@ def command(
     model: options.ModelOption = None,
     budget: Budget = 8192,
     whole: Whole = False,
-    password: Password = None,
+    password: options.PasswordOption = None,
     max_tokens: Annotated[int, typer.Option("--max-tokens", min=1, metavar="N", help="The most in a value.")] = 256,
     threads: options.ThreadsOption = None,
     device: options.DeviceOption = "auto",

@@ -55,7 +55,7 @@ def _passages(data: bytes, suffix: str, password: str | None, notes: list[str]) 
         with archive.opened(data) as package:
             if main := docx.main_part(package):
                 _note_mislabel("a DOCX", suffix, notes)
-                return docx.read(package, main)
+                return docx.read(package, main, notes)
             if "xl/workbook.xml" in package.namelist():
                 _note_mislabel("an XLSX", suffix, notes)
                 return xlsx.read(data, package, notes)

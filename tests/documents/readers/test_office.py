@@ -88,3 +88,16 @@ def test_xlsx_that_spans_too_many_cells_is_refused(monkeypatch):
     book.active["XFD1"] = book.active["XFD2"] = 1
     with pytest.raises(GemletError, match="limit of 20,000 cells"):
         read_saved(book, "a.xlsx")
+
+
+def test_a_superscript_does_not_lengthen_a_number():
+    paragraph = (made := docx.Document()).add_paragraph("500")
+    for text, high in (("1", True), ("2", True), (" by the 1", False), ("st", True)):
+        paragraph.add_run(text).font.superscript = high
+    assert read_saved(made, "a.docx").passages[0].text == "500^12 by the 1st"
+
+
+def test_a_file_inserted_in_a_docx_is_not_dropped_silently():
+    (made := docx.Document()).add_paragraph("Annex")
+    made.element.body.insert(1, parse_xml(f"<w:altChunk {nsdecls('w')}/>"))
+    assert "was not read" in read_saved(made, "a.docx").warnings[0]

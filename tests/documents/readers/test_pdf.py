@@ -1,3 +1,4 @@
+import io
 import random
 import socket
 import textwrap
@@ -6,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from reportlab.lib.utils import ImageReader
+from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 from gemlet import GemletError
 from gemlet.documents import read_bytes
@@ -146,3 +148,36 @@ def test_threads_may_read_at_once():
     files = [pdf(*[[(50, 700, f"file {n}")]] * 5) for n in range(16)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(text_of, files)) == ["\n".join([f"file {n}"] * 5) for n in range(16)]
+
+
+@pytest.mark.parametrize("align", ["TOP", "MIDDLE", "BOTTOM"])
+def test_a_row_whose_cells_wrap_is_one_line(align):
+    rows = [
+        ["Risk", "What is covered", "Limit"],
+        ["Fire", "Damage to the building and to its contents, but not by arson", "50,000"],
+        ["Water from a burst pipe or tank", "Repairs", "8,000"],
+        ["Theft", "Goods", "2,000 for each claim and 9,000 in a year"],
+        ["Storm or hail in any season", "Roofs and walls, but not fences", "700"],
+    ]
+    cells = [[Paragraph(cell) for cell in row] for row in rows]
+    table = Table(cells, [100, 130, 100], style=[("VALIGN", (0, 0), (-1, -1), align)], hAlign="LEFT")
+    SimpleDocTemplate(file := io.BytesIO()).build([Paragraph("Cover"), table, Paragraph(PROSE[:80])])
+    assert text_of(file.getvalue()).split("\n") == ["Cover", *map("\t".join, rows), PROSE[:80].strip()]
+
+
+def test_rows_under_one_label_are_not_taken_for_a_wrapped_cell():
+    cells = [(50, 700, "Year"), (150, 700, "Paid"), (50, 688, "Both"), (150, 688, "100"), (150, 676, "200")]
+    assert text_of(pdf(cells)) == "Year\tPaid\nBoth\t100\n200"
+
+
+def test_a_footnote_mark_does_not_lengthen_a_number():
+    SimpleDocTemplate(file := io.BytesIO()).build([Paragraph("Pay 500<super>12</super> by the 1<super>st</super>")])
+    assert text_of(file.getvalue()) == "Pay 500^12 by the 1st"
+
+
+def test_what_was_typed_into_a_form_is_read():
+    def draw(canvas):
+        canvas.drawString(50, 700, "Rent:")
+        canvas.acroForm.textfield(name="rent", value="950 a month", x=150, y=696, height=16, fontSize=10)
+
+    assert text_of(pdf(draw, [(50, 700, "End")])) == "Rent:\t950 a month\nEnd"

@@ -104,3 +104,12 @@ def test_html_gives_what_a_browser_shows():
 def test_html_may_declare_its_encoding():
     page = '<meta charset="windows-1251"><p>Договор'
     assert read_bytes(page.encode("cp1251"), "a.htm").passages[0].text == "Договор"
+
+
+def test_an_empty_first_cell_keeps_the_columns_in_place():
+    assert places(",2023,2024\nSales,5,7", "a.csv") == [("rows 1-2", "\t2023\t2024\nSales\t5\t7")]
+
+
+def test_a_superscript_does_not_lengthen_a_number():
+    page = "<p>500<sup><a>1</a>2</sup> by the 1<sup>st</sup>, 9<sup></sup>0"
+    assert places(page, "a.html") == [("paragraph 1", "500^12 by the 1st, 90")]

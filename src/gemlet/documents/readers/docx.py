@@ -7,7 +7,7 @@ from zipfile import ZipFile
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers.numbering import Numbering, value
-from gemlet.documents.readers.passages import cut, row_text, under_headings
+from gemlet.documents.readers.passages import cut, raised, row_text, under_headings
 
 _MARKS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 # Deleted text, settings (whose tab stops are not tabs), phonetic guides, and a second copy for older programs.
@@ -19,9 +19,12 @@ def main_part(package: ZipFile) -> str | None:
     return next((name for name in package.namelist() if re.fullmatch(r"word/document\d*\.xml", name)), None)
 
 
-def read(package: ZipFile, main: str) -> list[Passage]:
+def read(package: ZipFile, main: str, notes: list[str]) -> list[Passage]:
     walker = _Walker(_part(package, "word/styles.xml"), Numbering(_part(package, "word/numbering.xml")))
-    passages = under_headings(walker.lines(_part(package, main)), "paragraph")
+    body = _part(package, main)
+    passages = under_headings(walker.lines(body), "paragraph")
+    if body.find(".//altChunk") is not None:
+        notes.append("another file is inserted in it, and was not read; open it in a word processor and save it")
     for extra in _EXTRAS:
         names = sorted(name for name in package.namelist() if re.fullmatch(rf"word/{extra}\d*\.xml", name))
         texts = dict.fromkeys("\n".join(line for line, _ in walker.lines(_part(package, name))) for name in names)
@@ -51,6 +54,15 @@ def _within(parent: Element, *tags: str) -> Iterator[Element]:
             yield from _within(child, *tags)
 
 
+def _text(paragraph: Element, parts: list[Element]) -> str:
+    high = {part for run in paragraph.iter("r") if value(run, "rPr/vertAlign") == "superscript" for part in run}
+    texts = [""]
+    for before, part in zip([None, *parts], parts, strict=False):
+        text = part.text or "" if part.tag == "t" else _MARKS.get(part.tag, "")
+        texts.append(raised(texts[-1], text) if part in high and before not in high else text)
+    return "".join(texts)
+
+
 class _Walker:
     def __init__(self, styles: Element, numbering: Numbering) -> None:
         self._styles = {style.get("styleId"): style for style in styles.findall("style")}
@@ -71,7 +83,7 @@ class _Walker:
 
     def _paragraph(self, paragraph: Element) -> Iterator[tuple[str, str]]:
         parts = list(_within(paragraph, "t", "txbxContent", *_MARKS))
-        text = "".join(part.text or "" if part.tag == "t" else _MARKS.get(part.tag, "") for part in parts).strip()
+        text = _text(paragraph, parts).strip()
         settings = [paragraph]  # then its style, and those that the style builds on
         name = value(paragraph, "pPr/pStyle")
         while (style := self._styles.get(name)) is not None and style not in settings:

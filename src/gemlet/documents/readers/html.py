@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import UnreadableError
-from gemlet.documents.readers.passages import row_text, under_headings
+from gemlet.documents.readers.passages import raised, row_text, under_headings
 
 _HEADINGS = {f"h{level}" for level in range(1, 7)}
 _UNSEEN = {"script", "style", "template", "noscript", "ix:header"}
@@ -40,7 +40,7 @@ class _Page(HTMLParser):
         self.lines: list[tuple[str, str]] = []
         self._cells: list[list[str]] = [[]]  # of the current line
         self._unseen = ""  # the element being skipped
-        self._in_row = self._in_heading = self._in_pre = False
+        self._in_row = self._in_heading = self._in_pre = self._raising = False
 
     def end_line(self) -> None:
         cells = ["".join(cell) for cell in self._cells]
@@ -65,7 +65,9 @@ class _Page(HTMLParser):
 
     def handle_data(self, data: str) -> None:
         if not self._unseen:
-            self._cells[-1].append(data)
+            cell = self._cells[-1]
+            cell.append(raised(cell[-1], data) if self._raising and cell else data)
+            self._raising = False
 
     def _edge(self, tag: str, *, opening: bool) -> None:
         if tag in ("tr", "table") or tag in _HEADINGS or (tag in _BLOCKS and not self._in_row):
@@ -74,3 +76,5 @@ class _Page(HTMLParser):
             self._in_pre = opening if tag == "pre" else self._in_pre
         elif tag in _BLOCKS:
             self.handle_data(" ")
+        elif tag == "sup":
+            self._raising = opening

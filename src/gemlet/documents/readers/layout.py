@@ -6,52 +6,16 @@ in columns must not be. The two are told apart by the length of their lines and 
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, pairwise
 
-_CELL_GAP = 0.8  # in line heights: a wider gap is more than a space
-
-
-@dataclass(slots=True)
-class Piece:
-    """Upright text on one line. `top` is less than `bottom`."""
-
-    text: str
-    left: float
-    top: float
-    right: float
-    bottom: float
-    order: int  # in which it is stored
-
-    @property
-    def height(self) -> float:
-        return self.bottom - self.top
-
-
-Row = list[Piece]
+from gemlet.documents.readers.cells import unwrap
+from gemlet.documents.readers.pieces import CELL_GAP, Piece, Row, join, level
 
 
 def arrange(words: Iterable[Piece]) -> list[str]:
     """Lines of text, with tabs between cells."""
-    return [_line(row) for row in _untangle(_rows(join(words, " ")))]
-
-
-def level(one: Piece, other: Piece) -> bool:
-    return min(one.bottom, other.bottom) - max(one.top, other.top) > 0.5 * min(one.height, other.height)
-
-
-def join(words: Iterable[Piece], space: str) -> list[Piece]:
-    """Merges each piece into the one stored before it, if it lies right after it."""
-    phrases: list[Piece] = []
-    for word in words:
-        last = phrases[-1] if phrases else None
-        if last and -word.height < word.left - last.right < _CELL_GAP * word.height and level(last, word):
-            last.text += space + word.text
-            last.right = max(last.right, word.right)
-        else:
-            phrases.append(word)
-    return phrases
+    return [_line(row) for row in unwrap(_untangle(_rows(join(words, " "))))]
 
 
 def _rows(pieces: Iterable[Piece]) -> list[Row]:
@@ -69,7 +33,7 @@ def _rows(pieces: Iterable[Piece]) -> list[Row]:
 def _line(row: Row) -> str:
     parts = [row[0].text]
     for before, piece in pairwise(row):
-        parts += "\t" if piece.left - before.right > _CELL_GAP * piece.height else " ", piece.text
+        parts += "\t" if piece.left - before.right > CELL_GAP * piece.height else " ", piece.text
     return "".join(parts)
 
 

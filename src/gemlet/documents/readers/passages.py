@@ -10,6 +10,7 @@ PASSAGE_BYTES = 1600
 _BREAKS = [
     re.compile(pattern.encode()) for pattern in (r"\n\s*\n", r"(?:\.|。)\n", r"\n", r"[.!?] |。|！|？|；", r"[ \t]")
 ]
+_EMPTY_CELLS = re.compile(r"\t{1,64}")  # at the start of a passage; without them, its first row would slip left
 
 Line = tuple[int, str]  # its number, and its text
 
@@ -20,7 +21,9 @@ def cut(lines: Iterable[Line], locate: Callable[[int, int], str], page: int | No
     passages, at = [], 0
     for piece in _pieces("\n".join(part for _, part in numbered).encode(errors="replace")):
         if text := piece.strip():
-            first = at + piece.count("\n", 0, len(piece) - len(piece.lstrip()))
+            space = piece[: len(piece) - len(piece.lstrip())]
+            first, indent = at + space.count("\n"), space.rpartition("\n")[2]
+            text = indent + text if _EMPTY_CELLS.fullmatch(indent) else text
             passages.append(Passage(text, page, locate(numbered[first][0], numbered[first + text.count("\n")][0])))
         at += piece.count("\n")
     return passages
@@ -48,6 +51,11 @@ def under_headings(lines: Iterable[tuple[str, str]], noun: str = "") -> list[Pas
 
         passages += cut(section, locate)
     return passages
+
+
+def raised(before: str, text: str) -> str:
+    """A superscript's `text`, marked if it would otherwise pass for more digits of the number `before` it."""
+    return "^" * (before[-1:].isdecimal() and text[:1].isdecimal()) + text
 
 
 def row_text(cells: Iterable[str]) -> str:

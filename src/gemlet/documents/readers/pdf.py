@@ -17,8 +17,9 @@ from pypdfium2 import raw
 from gemlet.documents.document import Passage
 from gemlet.documents.folding import RADICALS
 from gemlet.documents.readers import MOST_EXPANDED, LockedError, UnreadableError, ocr
-from gemlet.documents.readers.layout import Piece, arrange, join, level
+from gemlet.documents.readers.layout import arrange
 from gemlet.documents.readers.passages import cut
+from gemlet.documents.readers.pieces import Piece, join, level
 
 _LOCK = threading.Lock()  # PDFium may be used by one thread at a time, whatever the document
 # Fonts often map a glyph to the radical or ligature that looks the same. PDFium gives 2 for a hyphen at a line's end.
@@ -40,7 +41,7 @@ def read(data: bytes, password: str | None, notes: list[str]) -> list[Passage]:
     try:
         for number in range(1, count + 1):
             try:
-                with _LOCK, closing(document[number - 1]) as page:
+                with _LOCK, closing(_page(document, number - 1)) as page:
                     lines, trouble, picture = _read_page(page)
             except pdfium.PdfiumError:
                 lines, trouble, picture = [], "damage prevents reading {}", None
@@ -75,6 +76,20 @@ def _open(data: bytes, password: str | None) -> Any:
             if error.err_code != raw.FPDF_ERR_PASSWORD:
                 raise UnreadableError("is a damaged or incomplete PDF") from None
     raise LockedError("does not open with that password" if password else "is encrypted; give its --password")
+
+
+def _page(document: Any, index: int) -> Any:
+    """With what was typed into its form fields and text boxes, which a PDF keeps apart from the page's own text."""
+    page = document[index]
+    for number in range(raw.FPDFPage_GetAnnotCount(page.raw)):
+        annotation = raw.FPDFPage_GetAnnot(page.raw, number)
+        kind = raw.FPDFAnnot_GetSubtype(annotation)
+        raw.FPDFPage_CloseAnnot(annotation)
+        if kind in (raw.FPDF_ANNOT_WIDGET, raw.FPDF_ANNOT_FREETEXT):
+            raw.FPDFPage_Flatten(page.raw, raw.FLAT_NORMALDISPLAY)
+            page.close()
+            return document[index]
+    return page
 
 
 def _refuse_expansion(data: bytes) -> None:
@@ -144,7 +159,8 @@ def _lines(layer: Any, text: str) -> list[str]:
         first, last = place(start, turn), place(end - 1, turn)
         # PDFium may put no space between two cells, so a word whose ends lie oddly is looked at letter by letter.
         width = (end - start) * max(first.right - first.left, last.right - last.left)
-        if 0 <= last.right - first.right < width + 0.5 * first.height and level(first, last):
+        even = level(first, last) and (abs(first.bottom - last.bottom) < 0.2 * first.height or word[0].isalpha())
+        if even and 0 <= last.right - first.right < width + 0.5 * first.height:
             first.text, first.right = word[0], last.right
             turned[turn].append(first)
         else:

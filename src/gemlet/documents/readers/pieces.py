@@ -1,0 +1,52 @@
+"""Text with its place on a page."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from string import digits
+
+CELL_GAP = 0.8  # in line heights: a wider gap is more than a space
+
+
+@dataclass(slots=True)
+class Piece:
+    """Upright text on one line. `top` is less than `bottom`."""
+
+    text: str
+    left: float
+    top: float
+    right: float
+    bottom: float
+    order: int  # in which it is stored
+
+    @property
+    def height(self) -> float:
+        return self.bottom - self.top
+
+
+Row = list[Piece]
+
+
+def level(one: Piece, other: Piece) -> bool:
+    return min(one.bottom, other.bottom) - max(one.top, other.top) > 0.5 * min(one.height, other.height)
+
+
+def join(words: Iterable[Piece], space: str) -> list[Piece]:
+    """Merges each piece into the one stored before it, if it lies right after it."""
+    phrases: list[Piece] = []
+    for word in words:
+        last = phrases[-1] if phrases else None
+        if last and -word.height < word.left - last.right < CELL_GAP * word.height and level(last, word):
+            last.text += ("^" if _is_raised(last, word) else space) + word.text
+            last.right = max(last.right, word.right)
+        else:
+            phrases.append(word)
+    return phrases
+
+
+def _is_raised(last: Piece, word: Piece) -> bool:
+    """Whether `word` is an exponent or a footnote's mark that would pass for more digits of a number."""
+    small = word.height < 0.85 * last.height and last.bottom - word.bottom > 0.2 * last.height
+    # Only the first raised digit is marked.
+    return (
+        small and word.text[0].isdecimal() and last.text[-1].isdecimal() and not last.text.rstrip(digits).endswith("^")
+    )
