@@ -52,6 +52,7 @@ def command(
     from gemlet.documents.answering import batch
     from gemlet.documents.answering.extracting import wanted_fields
     from gemlet.documents.files import find_files
+    from gemlet.documents.reading import label
 
     if as_json and form == "csv":
         raise GemletError("Give either --json or --format csv, not both.")
@@ -89,7 +90,7 @@ def command(
         for number, file in enumerate(files, 1):
             try:
                 digest = batch.digest_of(file)
-                earlier = journal.find(str(file), digest)
+                earlier = journal.find(label(file), digest)
                 notice(f"[{number}/{len(files)}] {file}{' (done earlier)' * bool(earlier)}")
                 row = earlier or batch.row_of(
                     extract(

@@ -22,6 +22,7 @@ RADICALS.update(zip(map(ord, _PAIRS[::2]), _PAIRS[1::2], strict=True))
 # Scripts written without spaces (Thai, kana, Han), and Hangul, whose words carry their particles.
 UNSPACED = "\u0e01-\u0e4e\u3005\u3007\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7a3\U00020000-\U000323af"
 _TERM = re.compile(rf"([{UNSPACED}](?:\s?[{UNSPACED}])*)|(?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0970-\u0dff])+")
+_HYPHENATED = re.compile(r"\b([a-z]+)-\n([a-z]+)")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _ACCENTS_AND_INVISIBLES = re.compile("[\u0300-\u036f\u3099\u309a\u00ad\u200b-\u200f\u2060\ufeff]")
 
@@ -44,8 +45,10 @@ def offsets(text: str) -> list[int]:
 
 def terms(text: str) -> list[str]:
     """Word stems; for unspaced scripts, every character and every adjacent pair, across a line break too."""
-    found: list[str] = []
-    for match in _TERM.finditer(_THOUSANDS.sub("", fold(text))):
+    text = _THOUSANDS.sub("", fold(text))
+    # A hyphen at a line's end may split one word or join two, so both readings count.
+    found = [_stem(head + tail) for head, tail in _HYPHENATED.findall(text)] if "-\n" in text else []
+    for match in _TERM.finditer(text):
         if match[1]:
             run = "".join(match[1].split())
             found += run

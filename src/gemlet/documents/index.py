@@ -22,7 +22,7 @@ from gemlet.checkpoint.home import atomic_writer, home
 from gemlet.documents.document import Document, Passage
 from gemlet.documents.ranking import POSTING, Postings
 from gemlet.documents.readers import LockedError, ocr
-from gemlet.documents.reading import load, read_bytes
+from gemlet.documents.reading import label, load, read_bytes
 
 VERSION = 1
 _SETTLED_NS = 3 * 10**9  # a file this new could change again without its times changing
@@ -55,7 +55,7 @@ def entry_for(path: Path, password: str | None) -> Entry:
     place = folder() / hashlib.sha256(os.fsencode(real) + os.fsencode(path.suffix)).hexdigest()[:32]
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
     settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
-    name = str(path).encode(errors="replace").decode()
+    name = label(path)
     header, entry = _load(place, name) or (None, None)
     if header and entry and header.stamp == stamp:
         return entry

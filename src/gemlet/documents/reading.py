@@ -19,7 +19,7 @@ def read(path: str | os.PathLike[str], password: str | None = None) -> Document:
 
 def read_bytes(data: bytes, name: str, password: str | None = None) -> Document:
     """Like `read`, for a file's contents. `name` gives the suffix and labels the result; the disk is not touched."""
-    name = name.encode(errors="replace").decode()  # a name that is not UTF-8 must still be printable
+    name = label(name)
     notes: list[str] = []
     try:
         passages = _passages(data, PurePath(name).suffix.lower(), password, notes)
@@ -28,6 +28,11 @@ def read_bytes(data: bytes, name: str, password: str | None = None) -> Document:
     if not passages and not notes:
         notes.append("it holds no text")
     return Document(name, passages, [f"{name}: {note}." for note in notes])
+
+
+def label(name: str | os.PathLike[str]) -> str:
+    """Names that are not UTF-8 must be printable, and still tell their files apart."""
+    return os.fspath(name).encode(errors="backslashreplace").decode()
 
 
 def load(path: Path) -> bytes:

@@ -132,6 +132,8 @@ def test_passwords():
         text_of(data)
     with pytest.raises(GemletError, match="does not open with that password"):
         text_of(data, "barley")
+    with pytest.raises(GemletError, match="not UTF-8"):
+        text_of(data, "\udcff")
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -171,8 +173,8 @@ def test_rows_under_one_label_are_not_taken_for_a_wrapped_cell():
 
 
 def test_a_footnote_mark_does_not_lengthen_a_number():
-    SimpleDocTemplate(file := io.BytesIO()).build([Paragraph("Pay 500<super>12</super> by the 1<super>st</super>")])
-    assert text_of(file.getvalue()) == "Pay 500^12 by the 1st"
+    SimpleDocTemplate(file := io.BytesIO()).build([Paragraph("Pay 500<super>12</super>, by the 1<super>st</super>")])
+    assert text_of(file.getvalue()) == "Pay 500^12, by the 1st"
 
 
 def test_what_was_typed_into_a_form_is_read():
@@ -181,3 +183,14 @@ def test_what_was_typed_into_a_form_is_read():
         canvas.acroForm.textfield(name="rent", value="950 a month", x=150, y=696, height=16, fontSize=10)
 
     assert text_of(pdf(draw, [(50, 700, "End")])) == "Rent:\t950 a month\nEnd"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_layout_loses_or_repeats_a_word(seed):
+    chance, pages = random.Random(seed), []
+    for _ in range(10):
+        cells = [(x, y, line) for y in range(6) for x in range(3) for line in range(chance.randrange(4))]
+        pages.append(
+            [(50 + 90 * x, 700 - 36 * y - 12 * line, f"{chance.choice('aB7')}{x}{y}{line}") for x, y, line in cells]
+        )
+    assert sorted(text_of(pdf(*pages)).split()) == sorted(word for page in pages for _, _, word in page)

@@ -113,3 +113,8 @@ def test_an_empty_first_cell_keeps_the_columns_in_place():
 def test_a_superscript_does_not_lengthen_a_number():
     page = "<p>500<sup><a>1</a>2</sup> by the 1<sup>st</sup>, 9<sup></sup>0"
     assert places(page, "a.html") == [("paragraph 1", "500^12 by the 1st, 90")]
+
+
+def test_names_that_are_not_utf8_stay_distinct():
+    names = [f"{word}.txt".encode("gbk").decode(errors="surrogateescape") for word in ("甲方", "丙方")]
+    assert len({read_bytes(b"text", name).file.encode() for name in names}) == 2

@@ -142,3 +142,8 @@ def test_the_command_shows_the_part_that_matches(tmp_path, capsys):
 def test_bad_arguments_are_named(papers, query, limit, cause):
     with pytest.raises(GemletError, match=cause):
         search(query, papers, limit)
+
+
+def test_a_word_hyphenated_at_a_line_end_is_found(tmp_path):
+    (tmp_path / "a.txt").write_text("Early termi-\nnation of a long-\nterm lease")
+    assert [len(search(query, tmp_path)) for query in ("termination", "term", "tenant")] == [1, 1, 0]

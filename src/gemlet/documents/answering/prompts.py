@@ -51,7 +51,7 @@ def lay_out(excerpts: Iterable[Excerpt]) -> str:
         if excerpt.page != page and page is not None:
             blocks.append(f"[Page {excerpt.page}]")
         page = excerpt.page
-        blocks.append(excerpt.text.strip())
+        blocks.append(excerpt.text.strip("\n "))  # a leading tab is an empty cell
     return "\n\n".join(blocks)
 
 

@@ -25,6 +25,7 @@ _LOCK = threading.Lock()  # PDFium may be used by one thread at a time, whatever
 # Fonts often map a glyph to the radical or ligature that looks the same. PDFium gives 2 for a hyphen at a line's end.
 _REPAIRS = RADICALS | {2: "-", 0xFB00: "ff", 0xFB01: "fi", 0xFB02: "fl", 0xFB03: "ffi", 0xFB04: "ffl"}
 _WORD = re.compile(r"[^\s\x02]+\x02?|\x02")
+_LAST_DIGIT = re.compile(r"(?<=\d)\d(?=\D*$)")  # of several, so it may be a footnote's mark
 _NONSENSE = re.compile("[\x00\x01\x03-\x08\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff]")
 _DIRECTIONS = [(1, 0), (0, -1), (-1, 0), (0, 1)]  # of text, by clockwise quarter turns
 _SCAN_PIXELS = 2000  # along a page's longer side
@@ -70,6 +71,8 @@ def _open(data: bytes, password: str | None) -> Any:
     for attempt in dict.fromkeys((None, password)):
         try:
             return pdfium.PdfDocument(data, password=attempt)
+        except UnicodeEncodeError:
+            raise LockedError("cannot be opened with a password that is not UTF-8") from None
         except pdfium.PdfiumError as error:
             if error.err_code == raw.FPDF_ERR_SECURITY:
                 raise UnreadableError("is encrypted in a way that gemlet cannot open") from None
@@ -159,8 +162,9 @@ def _lines(layer: Any, text: str) -> list[str]:
         first, last = place(start, turn), place(end - 1, turn)
         # PDFium may put no space between two cells, so a word whose ends lie oddly is looked at letter by letter.
         width = (end - start) * max(first.right - first.left, last.right - last.left)
-        even = level(first, last) and (abs(first.bottom - last.bottom) < 0.2 * first.height or word[0].isalpha())
-        if even and 0 <= last.right - first.right < width + 0.5 * first.height:
+        digit = _LAST_DIGIT.search(text, start, end)
+        raised = digit and first.bottom - place(digit.start(), turn).bottom > 0.2 * first.height
+        if 0 <= last.right - first.right < width + 0.5 * first.height and level(first, last) and not raised:
             first.text, first.right = word[0], last.right
             turned[turn].append(first)
         else:
