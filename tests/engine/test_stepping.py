@@ -80,6 +80,29 @@ def test_requests_beyond_the_limit_wait_their_turn(tiny, monkeypatch):
     assert [len(run.tokens) for run in runs] == [4] * 10
 
 
+def test_requests_wait_until_their_pages_fit(tiny):
+    def run(budget):
+        rig, held = Rig(tiny.folder("gemma3"), page_budget=budget), []
+
+        def note(*progress):
+            held.append(sum(rig.engine.pages.live_bytes))
+
+        runs = [rig.start(tokens(400, seed), 60, on_progress=note) for seed in range(8)]
+        rig.finish(*runs)
+        return [run.tokens for run in runs], max(held), len(rig.steps)
+
+    expected, peak, _ = run(None)
+    some, alone = run(peak * 3 // 4), run(0)
+    assert some[0] == alone[0] == expected
+    assert alone[1] < some[1] <= peak * 3 // 4 and some[2] < alone[2]
+
+
+def test_a_prompt_that_is_still_arriving_blocks_nobody(tiny):
+    rig = Rig(tiny.folder("gemma3"), page_budget=0)
+    rig.start(Prompt(tokens(100), complete=False))
+    assert len(rig.run(tokens(100, 1)).tokens) == 4
+
+
 def test_shared_kv_layers_and_the_head_see_one_row(tiny):
     rig, prompt, heads = Rig(tiny.folder("gemma4-e")), tokens(512), []
     logits = rig.backend.logits

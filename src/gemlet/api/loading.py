@@ -73,6 +73,7 @@ def load(
         engine.context_name = "the context that was set"
     elif fit.longest_context < engine.context:
         engine.context, engine.context_name = fit.longest_context, "the longest context that fits in memory"
+    engine.page_budget = fit.page_bytes
     if cache:
         engine.store = _prefix_store(engine, checkpoint, fit.store_bytes, on_disk=cache is True)
     if not exact_head:

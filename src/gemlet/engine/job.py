@@ -55,6 +55,11 @@ class Job:
     def runnable(self) -> bool:
         return self.arrival is not self._taken or self._sampler is not None or self._tape.done < self._tape.length - 1
 
+    def page_bytes(self, step_rows: int) -> int:
+        """The most that it holds for its whole prompt and the reply so far."""
+        arrival = self.arrival
+        return self._tape.most_bytes(max(self._tape.length, len(arrival[0]) if arrival else 0), step_rows)
+
     def plan_reading(self, stepper: Stepper, rows: int) -> Slice | None:
         self._take_arrival()
         tape, mark = self._tape, self._keeper.next_mark()

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Engine:
         self.context_name = "the model's context"  # in errors
         self.step_rows = backend.step_rows
         self.pages = Pages(backend)
+        self.page_budget: int | None = None  # bytes; requests wait until their pages fit
         self.store: PrefixStore | None = None
         self.shortlist: Shortlist | None = None
         self.paced = False  # read little of a prompt beside replies, since each waits for the whole step
@@ -156,7 +158,7 @@ class Engine:
 
     def _plan(self) -> dict[Job, Slice]:
         """A row for each reply, then prompts in the order of their arrival, but for the short ones' turns."""
-        running = self._jobs[:MOST_RUNNING]
+        running = self._admitted()
         # Drafts use arithmetic that a step would leave idle while it waits for memory. A batch leaves none.
         most_drafts = (MOST_DRAFTED + 1) // len(running) - 1
         plan: dict[Job, Slice] = {}
@@ -170,6 +172,15 @@ class Engine:
                     plan[job] = part
                     rows -= part.end - part.tape.done
         return plan
+
+    def _admitted(self) -> list[Job]:
+        """The oldest jobs whose pages fit together, and always one that can run. Shared pages count for each."""
+        jobs = self._jobs[:MOST_RUNNING]
+        if self.page_budget is None:
+            return jobs
+        totals = accumulate(job.page_bytes(self.step_rows) for job in jobs)
+        first = next((index for index, job in enumerate(jobs) if job.runnable), 0)
+        return jobs[: max(first + 1, sum(total <= self.page_budget for total in totals))]
 
     def _reading_order(self, jobs: list[Job]) -> list[Job]:
         """Prompts under half as long as the oldest go first in every other step, so that neither kind is starved.

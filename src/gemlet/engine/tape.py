@@ -104,6 +104,12 @@ class Tape:
             point.sound_from,
         )
 
+    def most_bytes(self, length: int, step_rows: int) -> int:
+        """Of the pages that `reserve` holds at once on the way to `length`."""
+        whole, sizes = -(-length // PAGE_TOKENS), self._pages.backend.page_bytes
+        local = -(-((self._spec.window or 0) + self.slack + step_rows) // PAGE_TOKENS) + 1
+        return whole * sizes[GLOBAL] + min(whole, local) * sizes[LOCAL]
+
     def reserve(self, end: int) -> list[PageRun]:
         """The page tables for computing up to `end`. Local pages behind the window are let go first."""
         if window := self._spec.window:

@@ -17,6 +17,7 @@ MINIMAL_CONTEXT = 256
 class Fit(NamedTuple):
     store_bytes: int  # the budget for the prefix store in memory that `longest_context` allows for
     longest_context: int  # of one stream, by memory alone: it may exceed the model's own limit
+    page_bytes: int | None = None  # for the pages of all running replies; None if it is not known
 
 
 def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: str | None = None) -> Fit:
@@ -36,4 +37,5 @@ def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: s
             f"{checkpoint.path.name} needs at least {format_size(needed)} of memory but {format_size(memory)} is "
             "available; use a smaller model or quantisation, or set GEMLET_MEMORY if there is more."
         )
-    return Fit(store_budget(footprint.spare), footprint.longest_context())
+    store = store_budget(footprint.spare)
+    return Fit(store, footprint.longest_context(), footprint.spare - store)
