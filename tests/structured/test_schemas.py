@@ -69,9 +69,24 @@ def test_a_cut_reply_says_so(four):
 def test_whitespace_is_bounded_and_a_loop_is_cut(prompted):
     spaces = prompted.says('{"n":' + " " * 300).chat(HELLO, schema=COUNT, max_tokens=64, temperature=0)
     assert spaces.text.count(" ") == 1
-    words = prompted.says('"' + " again" * 1000).chat(HELLO, schema={"type": "string"}, max_tokens=400)
-    assert (words.finish_reason, words.parsed) == ("length", None)
-    assert LOOP_TOKENS <= len(words.token_ids) <= LOOP_TOKENS + 32
+    digits = prompted.says('"' + "12" * 1000).chat(HELLO, schema={"type": "string"}, max_tokens=400)
+    assert (digits.finish_reason, digits.parsed) == ("length", None)
+    assert LOOP_TOKENS <= len(digits.token_ids) <= LOOP_TOKENS + 8
+
+
+@pytest.mark.parametrize(("word", "shortest"), [(" again", False), (" ", True)])
+def test_one_word_over_and_over_is_cut_within_64_tokens(prompted, word, shortest):
+    model = prompted.says('"' + word * 1000, shortest=shortest)
+    reply = model.chat(HELLO, schema={"type": "string"}, max_tokens=64, temperature=0)
+    assert (reply.finish_reason, reply.parsed) == ("length", None)
+    assert 48 <= len(reply.token_ids) < 64
+
+
+@pytest.mark.parametrize(
+    ("value", "schema"), [([True] * 35, {}), (" x" * 60, {}), (" again" * 60, {"type": "string", "maxLength": 400})]
+)
+def test_repeated_data_and_a_bounded_run_are_not_cut(prompted, value, schema):
+    assert prompted.says(json.dumps(value), "<|im_end|>").chat(HELLO, schema=schema, temperature=0).parsed == value
 
 
 def test_control_tokens_never_satisfy_a_grammar(four):

@@ -22,6 +22,7 @@ Trigger = int | bytes  # a control token, or text that ends where a token ends
 
 LOOP_TOKENS = 256  # a constrained reply is cut once so many tokens repeat one short cycle
 _LONGEST_CYCLE = 16
+STUTTER_TOKENS = 48  # or once so many repeat one word, or spaces
 
 _SPECIAL = b"\xff"  # never in UTF-8: llguidance keeps tokens that begin with it out of all text
 # llguidance admits each of these classes of tokens at once inside a string, rather than trying them one by one.
@@ -139,8 +140,8 @@ class Guide:
             self._matcher.consume_token(token)
             _check(self._matcher)
             self._taken.append(token)
-            if len(self._taken) % 32 == 0:
-                self.looping = _is_cycle(self._taken[-LOOP_TOKENS:])
+            if len(self._taken) % 8 == 0:
+                self.looping = bool(_cycle(self._taken, LOOP_TOKENS, _LONGEST_CYCLE)) or self._stutters()
         else:
             self._tail = self._extend(self._tail, token)
             if self._trigger in (token, self._tail):
@@ -158,6 +159,17 @@ class Guide:
     @property
     def _holds(self) -> bool:
         return self._trigger is None and not self._thinking and not self._may_think
+
+    def _stutters(self) -> bool:
+        """Runs of numbers, punctuation, lines or single letters may well be data, and get the longer limit."""
+        cycle = _cycle(self._taken, STUTTER_TOKENS, 2)
+        text = b"".join(map(self._grammars.tokenizer.piece, cycle)).decode(errors="replace")
+        word = text.replace(" ", "")
+        if word == text or (word and not (word.isalpha() and len(word) > 1)):
+            return False
+        # A run that the grammar will soon end, as `maxLength` or `const` does, still gives a valid reply.
+        more = cycle * ((LOOP_TOKENS - STUTTER_TOKENS) // len(cycle))
+        return self._matcher.validate_tokens(more) == len(more)
 
     def _is_marker(self, token: int) -> bool:
         return token in self._markers or token == self._trigger or token in self._grammars.stop_ids
@@ -185,8 +197,10 @@ class Guide:
         return mask
 
 
-def _is_cycle(tokens: list[int]) -> bool:
-    return len(tokens) == LOOP_TOKENS and any(tokens[n:] == tokens[:-n] for n in range(1, _LONGEST_CYCLE + 1))
+def _cycle(tokens: list[int], span: int, longest: int) -> list[int]:
+    """The last turn of the shortest cycle that the last `span` tokens repeat, or nothing."""
+    last = tokens[-span:]
+    return next((last[-n:] for n in range(1, longest + 1) if len(last) == span and last[n:] == last[:-n]), [])
 
 
 def _check(matcher: LLMatcher, subject: str = "The reply's grammar") -> None:
