@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import numpy as np
 import pytest
 
 from gemlet import GemletError
@@ -115,6 +116,40 @@ def test_values_of_every_kind(four, schema, script, value):
     model = four.says(OPEN, "call:g{v:", *script, "}", CLOSE, END)
     reply = model.chat(HELLO, tools=[tool("g", {"v": schema}, ["v"])], max_tokens=40)
     assert calls(reply) == [("g", {"v": value})]
+
+
+UNENFORCEABLE = [
+    ({"type": "string", "pattern": r"^(?!\.)[a-z]+$"}, str),
+    ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, int),
+    ({"type": "number", "maximum": 1.7e308}, int | float),
+    ({"type": "string", "format": "binary"}, str),
+    ({"type": "array", "items": {"type": "string", "pattern": r"\bx"}, "uniqueItems": True, "minItems": 1}, list),
+    ({"type": "object", "patternProperties": {"^a": {}, "b$": {}}, "additionalProperties": False}, dict),
+    ({"type": "object", "propertyNames": {"maxLength": 1}}, dict),
+    ({"oneOf": [{"type": "integer"}, {"type": "number"}], "not": {"const": 1}}, int | float),
+    ({"$ref": "other.json"}, object),
+    ({"type": "any"}, object),
+]
+
+
+@pytest.mark.parametrize("form", ["four", "prompted"])
+def test_any_call_of_a_loose_tool_parses_and_fits_the_rest(request, monkeypatch, form):
+    wishful, random = request.getfixturevalue(form), np.random.default_rng(0)
+    tokenizer = wishful.tokenizer
+    awkward = [token for text in '"{}[],:\\ \n1a-.' for token in tokenizer.encode(text)]
+    awkward += [tokenizer.controls[Q]] if form == "four" else []
+
+    def babble(hidden):
+        logits = np.zeros((1, len(tokenizer)), np.float32)
+        logits[0, awkward] = 1 + random.random(len(awkward))
+        return logits
+
+    monkeypatch.setattr(wishful.model._engine.backend, "logits", babble)
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0, "max_tokens": 600}
+    for schema, kind in UNENFORCEABLE:
+        loose = tool("g", {"v": schema, "pattern": {"enum": ["kept"]}}, ["v", "pattern"])
+        ((_, arguments),) = calls(wishful.model.chat(HELLO, tools=[loose], **options))
+        assert isinstance(arguments.pop("v"), kind) and arguments == {"pattern": "kept"}
 
 
 @pytest.mark.parametrize("shortest", [False, True])

@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from gemlet.errors import GemletError
+from gemlet.text.loosening import loosened
 from gemlet.text.references import resolve, standalone
 from gemlet.text.schemas import json_rule, literal
 from gemlet.text.tools import CLOSING, TRIGGER, Markers, Tool
@@ -40,6 +42,7 @@ def call_grammar(
 ) -> str:
     """If `triggered`, it begins after the first call's opening. `otherwise` is a rule for a reply without calls."""
     rules = _Rules()
+    tools = [x if x.strict else replace(x, parameters=loosened(x.parameters)) for x in tools]
     if markers:
         opening, closing, between = f"<[{markers.opening}]>", f"<[{markers.closing}]>", ""
         try:
