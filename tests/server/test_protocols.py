@@ -76,3 +76,24 @@ def test_responses_call_every_local_kind_of_tool_and_skip_hosted_ones(server, fo
     four.says("Sunny.", "<turn|>")
     with server.openai.responses.stream(input=[*ASK, thought, call, result], **request) as stream:
         assert stream.get_final_response().output_text == "Sunny."
+
+
+def test_a_strict_tool_is_refused_in_every_protocol(server):
+    tool, schema = {"name": "f", "strict": True}, {"type": "object", "properties": {"v": {"uniqueItems": True}}}
+    function = tool | {"parameters": schema}
+    for path, body in {
+        "chat/completions": {"messages": ASK, "tools": [{"type": "function", "function": function}]},
+        "responses": {"input": ASK, "tools": [{"type": "function"} | function]},
+        "messages": {"messages": ASK, "tools": [tool | {"input_schema": schema}]},
+    }.items():
+        answer = server.http.post(f"/v1/{path}", json=body | {"max_tokens": 1, "max_output_tokens": 1})
+        assert (answer.status_code, "uniqueItems" in answer.text) == (400, True)
+
+
+def test_only_a_full_context_is_reported_as_one(server, four, monkeypatch):
+    four.says('"' + " again" * 99)
+    body = {"messages": ASK, "max_tokens": 99, "output_config": {"format": {"type": "json_schema", "schema": {}}}}
+    loop = server.http.post("/v1/messages", json=body).json()
+    assert loop["stop_reason"] == "max_tokens" and loop["usage"]["output_tokens"] < 64
+    monkeypatch.setattr(four.model._engine, "context", 30)
+    assert server.http.post("/v1/messages", json=body).json()["stop_reason"] == "model_context_window_exceeded"

@@ -69,6 +69,7 @@ class Tool(Shape):
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
+    strict: bool | None = None
 
     @property
     def is_hosted(self) -> bool:
@@ -124,7 +125,9 @@ def _task(body: CountRequest, **more: object) -> Task:
     turns = [{"role": "system", "content": system}] if system else []
     turns += [message for turn in body.messages for message in _messages(turn)]
     choice, thinking = body.tool_choice or ToolChoice(), body.thinking or Thinking()
-    tools = [function_tool(t.name, t.description, t.input_schema) for t in body.tools or () if not t.is_hosted]
+    tools = [
+        function_tool(t.name, t.description, t.input_schema, t.strict) for t in body.tools or () if not t.is_hosted
+    ]
     named = {"type": "function", "function": {"name": choice.name}}
     options = {
         "tools": tools or None,
@@ -183,7 +186,7 @@ def _part(block: Plain) -> Json:
 class _MessageWriter(BlockWriter):
     def __init__(self, service: Service, max_tokens: int) -> None:
         super().__init__(service)
-        self._max_tokens = max_tokens
+        self._max_tokens, self._context = max_tokens, service.model.context
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model}
 
     def whole(self, replies: Sequence[Reply]) -> Json:
@@ -220,8 +223,11 @@ class _MessageWriter(BlockWriter):
         yield _event("ping")
 
     def _stop(self, reply: Reply) -> Json:
-        full = "max_tokens" if reply.usage.completion_tokens >= self._max_tokens else "model_context_window_exceeded"
-        reason = {"length": full, "tool_calls": "tool_use"}.get(reply.finish_reason or "", "end_turn")
+        written = reply.usage.completion_tokens
+        # A loop is cut short of both limits, and must not make an agent shorten its conversation.
+        full = written < self._max_tokens and reply.usage.prompt_tokens + written >= self._context
+        cut = "model_context_window_exceeded" if full else "max_tokens"
+        reason = {"length": cut, "tool_calls": "tool_use"}.get(reply.finish_reason or "", "end_turn")
         return {"stop_reason": "stop_sequence" if reply.stop_string else reason, "stop_sequence": reply.stop_string}
 
 

@@ -61,6 +61,7 @@ class Member(Shape):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
     format: Grammar | None = None
 
 
@@ -143,7 +144,7 @@ def task_for(body: ResponsesRequest) -> Task:
 def _function(one: Offered) -> Json:
     tool, name = one.tool, flat_name(one.namespace, one.tool.name)
     if tool.type == "function":
-        return function_tool(name, tool.description, tool.parameters)
+        return function_tool(name, tool.description, tool.parameters, tool.strict)
     grammar = f"\nThe input follows this grammar:\n{text}" if (text := tool.format and tool.format.definition) else ""
     return function_tool(name, (tool.description or "") + grammar, _FREE_TEXT)
 

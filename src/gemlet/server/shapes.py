@@ -63,9 +63,10 @@ def schema_of(form: Format | None) -> Json | None:
     return {"type": "object"} if schema is None else schema
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
     parameters = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}
+    function = {"name": name, "description": description or "", "parameters": parameters, "strict": bool(strict)}
+    return {"type": "function", "function": function}
 
 
 def function_call(call_id: str, name: str, arguments: str) -> Json:
