@@ -2,12 +2,14 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import pytest
 import schemathesis
 
 from gemlet.checkpoint import open_checkpoint
+from gemlet.server.completions import _CompletionWriter
 from gemlet.text import load_tokenizer
 from tests.api.scripted import Scripted
 from tests.server.serving import KEY, in_thread, wait_for
@@ -100,6 +102,23 @@ def test_a_slow_prompt_gets_keep_alives_holds_its_place_and_resumes_after_a_disc
         server.http.post("/v1/completions", json=body).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
     )
     assert server.metric("gemlet_replies_total", reason="cancelled") == 1
+
+
+def test_prompts_being_scored_do_not_hold_up_other_requests(model, monkeypatch):
+    go_on, many = threading.Event(), 32  # asyncio never has more threads
+    monkeypatch.setattr(type(model), "_prompt_logprobs", lambda *given: [] if go_on.wait(120) else None)
+    waiting, prepare = [], _CompletionWriter.prepare
+    monkeypatch.setattr(_CompletionWriter, "prepare", lambda *given: waiting.append(1) or prepare(*given))
+    body = {"prompt": [7], "max_tokens": 1}
+    scored = body | {"echo": True, "logprobs": 0}
+    with in_thread(model) as served, ThreadPoolExecutor(many) as pool:
+        try:
+            answers = [pool.submit(served.http.post, "/v1/completions", json=scored) for _ in range(many)]
+            wait_for(lambda: len(waiting) == many)
+            assert served.http.post("/v1/completions", json=body, timeout=60).status_code == 200
+        finally:
+            go_on.set()
+        assert {answer.result().status_code for answer in answers} == {200}
 
 
 def test_a_short_prompt_passes_a_long_one(server, model, monkeypatch):

@@ -51,13 +51,15 @@ class _CompletionWriter(Writer):
     def __init__(self, service: Service, body: CompletionRequest, prompts: list[Prompt]) -> None:
         super().__init__(service)
         self._body, self._model, self._prompts = body, service.model, prompts
+        self._scoring = service.scoring
         self._head = {"id": new_id("cmpl-"), "object": "text_completion", "created": self.created, "model": self.model}
         self._echoes: list[tuple[str, list[Logprob]]] = []  # by choice
         self._written: Counter[int] = Counter()  # characters in the tokens listed so far, by choice
 
     async def prepare(self, cancelled: Callable[[], bool]) -> None:
+        run = asyncio.get_running_loop().run_in_executor
         for prompt in self._prompts:
-            echo = await asyncio.to_thread(self._echo, prompt, cancelled) if self._body.echo else ("", [])
+            echo = await run(self._scoring, self._echo, prompt, cancelled) if self._body.echo else ("", [])
             self._echoes += [echo] * (self._body.n or 1)
 
     def whole(self, replies: Sequence[Reply]) -> Json:

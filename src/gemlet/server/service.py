@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -33,6 +34,8 @@ class Service:
         self.model, self.settings, self.started = model, settings, int(time.time())
         self.metrics = Metrics(model._engine, settings.most_requests)
         self.runner = Runner(model._engine, self.metrics)
+        # Scoring a prompt is slow, and must leave free the loop's few threads, which every request needs to start.
+        self.scoring = ThreadPoolExecutor(2, "gemlet-scoring")
         self._admitted = 0  # only the event loop touches it
 
     @contextmanager
