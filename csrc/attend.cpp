@@ -25,7 +25,9 @@ std::vector<Executor::QueryBlock> Executor::query_blocks(const Op& op) const {
             low = std::min(low, step.low(op.kv.kind, last));
             high = std::max(high, step.high(op.kv.kind, last));
         }
-        for (int head = 0; head < op.kv.heads; ++head) blocks.push_back({first, last, head, low / PAGE, (high - 1) / PAGE + 1});
+        for (int head = 0; head < op.kv.heads; ++head) {
+            blocks.push_back({first, last, head, low / PAGE, (high - 1) / PAGE + 1});
+        }
     }
     // The longest first, so that threads finish together.
     const auto work = [](const QueryBlock& block) { return (block.last - block.first) * (block.high - block.low); };
@@ -70,7 +72,9 @@ void Executor::run_attention(const Op& op) {
     tasks.clear();
     for (const QueryBlock& block : blocks) {
         const int queries = queries_of(block), share = std::max(1, 64 / (block.high - block.low));
-        for (int first = 0; first < queries; first += share) tasks.push_back({&block, first, std::min(queries, first + share)});
+        for (int first = 0; first < queries; first += share) {
+            tasks.push_back({&block, first, std::min(queries, first + share)});
+        }
     }
     pool_.run(tasks.size(), [&](size_t index, int) {
         const auto [block, first, last] = tasks[index];
@@ -114,7 +118,9 @@ void Executor::attend_pages(const Op& op, const QueryBlock& block, int low, int 
             if (!seen && !partials) continue;
             float* out = partials ? partials + (size_t(page - low) * count + first) * stride : fresh;
             kernels_.attend_page({kv.type, head, queries + size_t(first) * kv.dim, size, kv.dim, lows, highs, op.b, out});
-            for (int q = 0; q < size && !partials; ++q) kernels_.merge(totals + (first + q) * stride, fresh + q * stride, kv.dim);
+            for (int q = 0; q < size && !partials; ++q) {
+                kernels_.merge(totals + (first + q) * stride, fresh + q * stride, kv.dim);
+            }
         }
     }
     for (int query = 0; query < count && !partials; ++query) write_attended(op, block, query, totals + query * stride);

@@ -1,6 +1,7 @@
 """Fixtures for all tests. One that needs a download fails if it cannot be had: it never skips."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ from tests.tiny import Tiny
 
 # huggingface_hub reads this once, when it is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# A shell starts background jobs with SIGINT ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -69,7 +69,10 @@ def test_bench_refuses_what_it_cannot_measure(cli, talker):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_and_option_is_in_the_help_and_the_manual(cli, name):
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "cli.md").read_text()
+    if own_page := re.search(rf"\[`gemlet {name}`\]\(([a-z-]+\.md)\)", manual):
+        manual += (docs / own_page[1]).read_text()
     options = set(re.findall(r"^  (?:-\w, )?(--[a-z-]+)", cli(name, "--help").out, re.MULTILINE))
     assert name in cli().out and f"gemlet {name}" in manual
     assert options - set(re.findall(r"--[a-z-]+", manual)) == set() and len(options) > 1

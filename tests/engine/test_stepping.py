@@ -15,7 +15,7 @@ from tests.tiny import LAYOUTS, WINDOW, build
 @pytest.fixture(scope="module")
 def quantised(tiny):
     """Its activations are rounded to 8 bits, which turns a last-bit difference into a visible one."""
-    return tiny.convert(tiny.folder("gemma4-e"), "gemma4-e-q8", "MOSTLY_Q8_0")
+    return tiny.convert(tiny.folder("gemma4-e"), "engine-q8", "MOSTLY_Q8_0")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -10,7 +10,7 @@ from gemlet.api.model import Model
 from gemlet.api.options import whole_number
 from gemlet.backends.assistant import open_assistant
 from gemlet.backends.base import Backend, KvType
-from gemlet.backends.choose import choose_device, open_backend
+from gemlet.backends.choose import check_types, choose_device, open_backend
 from gemlet.checkpoint import Checkpoint, hub, open_checkpoint
 from gemlet.checkpoint.assistant import is_assistant
 from gemlet.checkpoint.identity import fingerprint
@@ -50,6 +50,7 @@ def load(
     if adapter is not None:
         raise GemletError("gemlet does not load adapters; merge the adapter into its model first.")
     threads, context = whole_number("threads", threads, 1, MOST_THREADS), whole_number("context", context, 1)
+    check_types(kv_type, dtype)
     cache, chosen = cache_mode(cache), choose_device(device)
     checkpoint = open_checkpoint(hub.resolve(model, progress=progress))
     if context and context > checkpoint.spec.context:

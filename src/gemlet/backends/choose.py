@@ -51,6 +51,13 @@ def choose_device(device: str) -> str:
     return device
 
 
+def check_types(kv_type: object, dtype: object) -> None:
+    if kv_type not in ("f16", "q8"):
+        raise GemletError(f"The KV type {kv_type!r} is neither f16 nor q8.")
+    if dtype not in (None, "bfloat16", "float32"):
+        raise GemletError(f"The dtype {dtype!r} is neither bfloat16 nor float32 (Gemma overflows float16).")
+
+
 def open_backend(
     spec: ModelSpec,
     tensors: Mapping[str, StoredTensor],
@@ -65,10 +72,7 @@ def open_backend(
 
     `on_fallback` is called before that, and may refuse by raising.
     """
-    if kv_type not in ("f16", "q8"):
-        raise GemletError(f"The KV type {kv_type!r} is neither f16 nor q8.")
-    if dtype not in (None, "bfloat16", "float32"):
-        raise GemletError(f"The dtype {dtype!r} is neither bfloat16 nor float32 (Gemma overflows float16).")
+    check_types(kv_type, dtype)
     chosen = choose_device(device)
     if chosen != "cpu":
         from gemlet.backends.torch import TorchBackend
