@@ -24,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.server.serving import KEY, in_process, wait_for
 
 PROMPT_TOKENS = 32
+HEADERS = {"x-api-key": KEY, "Connection": "close"}  # llama-server drops a connection that is used again after a stream
 
 
 def stream(http: httpx2.Client, prompt: list[int], tokens: int, times: list[float], stop: threading.Event) -> str:
@@ -89,7 +90,7 @@ def main() -> None:
             part = ids[turn * share :][:share]
             prompts = [[bos, *part[n * PROMPT_TOKENS :][:PROMPT_TOKENS]] for n in range(arguments.clients)]
             for name in list(urls)[:: -1 if turn % 2 else 1]:
-                with httpx2.Client(base_url=urls[name], headers={"x-api-key": KEY}, timeout=600) as http:
+                with httpx2.Client(base_url=urls[name], headers=HEADERS, timeout=600) as http:
                     stream(http, [bos], 2, [], threading.Event())  # pages the weights in
                     row = measure(http, prompts, [bos, *part[-arguments.long :]], arguments.tokens, turn == 0)
                 results[name].append(row)
