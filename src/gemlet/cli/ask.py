@@ -13,6 +13,7 @@ import typer
 
 from gemlet.cli import options
 from gemlet.cli import reply_options as reply
+from gemlet.cli.groups import with_groups
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import describe, json_text, notice, printable
 from gemlet.errors import ContextError, GemletError
@@ -24,7 +25,9 @@ Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The 
 Whole = Annotated[bool, typer.Option("--whole", help="Read everything, in parts if need be, instead of searching.")]
 
 
+@with_groups
 def command(
+    *,
     arguments: Annotated[list[str], typer.Argument(metavar="[QUESTION] PATH...", help="Files or folders.")],
     model: options.ModelOption = None,
     budget: Budget = 8192,
@@ -32,15 +35,7 @@ def command(
     password: options.PasswordOption = None,
     max_tokens: reply.MaxTokens = None,
     as_json: options.JsonOption = False,
-    threads: options.ThreadsOption = None,
-    device: options.DeviceOption = "auto",
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    kv_type: options.KvTypeOption = "f16",
-    no_cache: options.NoCacheOption = False,
-    exact_head: options.ExactHeadOption = False,
-    draft: options.DraftOption = None,
-    no_draft: options.NoDraftOption = False,
+    loading: options.Loading,
 ) -> None:
     """Answer from documents, with quotes and their pages. Without QUESTION, take one question a line.
 
@@ -52,39 +47,26 @@ def command(
         raise GemletError(f"There is no file at {question!r:.80}; name the files or folders after the question.")
     if question is not None and not question.strip():
         raise GemletError("The question is empty.")
-    documents = _read_all(paths, password, no_cache)  # before a model is downloaded for them
+    documents = _read_all(paths, password, loading.uses_disk)  # before a model is downloaded for them
 
     from gemlet.documents import Reader
 
-    loaded = options.load_model(
-        model,
-        threads=threads,
-        device=device,
-        dtype=dtype,
-        context=context,
-        kv_type=kv_type,
-        no_cache=no_cache,
-        exact_head=exact_head,
-        draft=draft,
-        no_draft=no_draft,
-        fallback=True,
-    )
+    loaded = loading.load(model, fallback=True)
     reader = Reader(loaded, documents, budget=budget, whole=whole)
     limit = reply.given(max_tokens=max_tokens)
     if question is None:
-        _converse(reader, limit, as_json, keep_history=not no_cache)
+        _converse(reader, limit, as_json, keep_history=not loading.no_cache)
     else:
         _answer(reader, question, limit, as_json)
 
 
-def _read_all(paths: list[str], password: str | None, no_cache: bool) -> list[Document]:
+def _read_all(paths: list[str], password: str | None, indexed: bool) -> list[Document]:
     """A bad file among good ones is named and left out."""
-    from gemlet.api.loading import cache_mode
     from gemlet.documents import index, read
     from gemlet.documents.files import find_files
 
     files, documents = find_files(paths), []
-    if indexed := cache_mode(not no_cache) is True:
+    if indexed:
         index.sweep()
     for file in files:
         try:

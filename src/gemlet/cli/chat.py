@@ -12,6 +12,7 @@ import typer
 
 from gemlet.cli import options
 from gemlet.cli import reply_options as reply
+from gemlet.cli.groups import with_groups
 from gemlet.cli.progress import Progress
 from gemlet.cli.replying import NO_TEMPLATE, note_if_cut, show
 from gemlet.cli.terminal import describe, notice
@@ -33,7 +34,9 @@ Ctrl-C stops a reply. Alt-Enter starts a new line. To send a message that looks 
 _COMMAND = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)
 
 
+@with_groups
 def command(
+    *,
     model: options.ModelOption = None,
     system: reply.System = None,
     image: reply.Images = None,
@@ -41,56 +44,16 @@ def command(
     no_pan_and_scan: reply.NoPanAndScan = False,
     think: reply.Think = None,
     think_budget: reply.ThinkBudget = None,
-    max_tokens: reply.MaxTokens = None,
-    temperature: reply.Temperature = None,
-    top_k: reply.TopK = None,
-    top_p: reply.TopP = None,
-    min_p: reply.MinP = None,
-    repetition_penalty: reply.RepetitionPenalty = None,
-    presence_penalty: reply.PresencePenalty = None,
-    frequency_penalty: reply.FrequencyPenalty = None,
-    seed: reply.Seed = None,
-    stop: reply.Stop = None,
+    sampling: reply.Sampling,
     no_history: Annotated[bool, typer.Option("--no-history", help="Do not keep typed lines on disk.")] = False,
-    threads: options.ThreadsOption = None,
-    device: options.DeviceOption = "auto",
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    kv_type: options.KvTypeOption = "f16",
-    no_cache: options.NoCacheOption = False,
-    exact_head: options.ExactHeadOption = False,
-    draft: options.DraftOption = None,
-    no_draft: options.NoDraftOption = False,
+    loading: options.Loading,
 ) -> None:
     """Hold a conversation. /help lists its commands. With piped input, each line is a message."""
     from gemlet.cli.chat_input import is_interactive, piped_lines, typed_lines
 
     images = [reply.image_part(path) for path in image or ()]
-    settings = reply.chat_options(think, think_budget, image_tokens, no_pan_and_scan) | reply.given(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-        stop=[reply.argument_text(text) for text in stop] if stop else None,
-    )
-    loaded = options.load_model(
-        model,
-        threads=threads,
-        device=device,
-        dtype=dtype,
-        context=context,
-        kv_type=kv_type,
-        no_cache=no_cache,
-        exact_head=exact_head,
-        draft=draft,
-        no_draft=no_draft,
-        fallback=True,
-    )
+    settings = reply.chat_options(think, think_budget, image_tokens, no_pan_and_scan) | sampling.given()
+    loaded = loading.load(model, fallback=True)
     conversation = Conversation(loaded, reply.argument_text(system or ""), settings, images)
     if not loaded.is_chat:
         notice(NO_TEMPLATE)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,12 +13,15 @@ import typer
 from gemlet.cli import options
 from gemlet.cli import reply_options as reply
 from gemlet.cli.ask import Budget, Whole
+from gemlet.cli.groups import with_groups
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import describe, json_text, notice, printable
 from gemlet.errors import GemletError
 
 
+@with_groups
 def command(
+    *,
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders.")],
     schema_file: Annotated[Path, typer.Option("--schema", metavar="FILE", help="A JSON Schema of the record.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Instead of stdout.")] = None,
@@ -32,15 +34,7 @@ def command(
     whole: Whole = False,
     password: options.PasswordOption = None,
     max_tokens: Annotated[int, typer.Option("--max-tokens", min=1, metavar="N", help="The most in a value.")] = 256,
-    threads: options.ThreadsOption = None,
-    device: options.DeviceOption = "auto",
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    kv_type: options.KvTypeOption = "f16",
-    no_cache: options.NoCacheOption = False,
-    exact_head: options.ExactHeadOption = False,
-    draft: options.DraftOption = None,
-    no_draft: options.NoDraftOption = False,
+    loading: options.Loading,
 ) -> None:
     """Extract a record from each file. After an interruption, the same command goes on where it stopped.
 
@@ -63,25 +57,14 @@ def command(
     if output:
         _check_output(output, [schema_file, *map(Path, paths)])
         files = [file for file in files if file.resolve() != output.resolve()]  # an earlier run's, in a folder
-    loaded = options.load_model(
-        model,
-        threads=threads,
-        device=device,
-        dtype=dtype,
-        context=context,
-        kv_type=kv_type,
-        no_cache=no_cache,
-        exact_head=exact_head,
-        draft=draft,
-        no_draft=no_draft,
-    )
+    loaded = loading.load(model)
     for field in fields:  # a schema that cannot be enforced is one error, not one for each file
         loaded.generate_stream("{", schema=field.schema).close()
-    reading = [budget, whole, max_tokens, context, kv_type, dtype]
+    reading = [budget, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
     journal = batch.Journal.of(
         [fingerprint(loaded._checkpoint), schema, reading, [str(Path(p).resolve()) for p in paths]]
     )
-    keeps = not no_cache and os.environ.get("GEMLET_CACHE", "on") == "on"
+    keeps = loading.uses_disk
     progress, failures = Progress(sys.stderr), 0
 
     with _writing(output, as_csv) as write:

@@ -1,10 +1,6 @@
-"""The options that several commands share, and loading a model from them.
+"""The options that several commands share, and loading a model from them."""
 
-A command gives each its default: `model: ModelOption = None, threads: ThreadsOption = None, device: DeviceOption =
-"auto", dtype: DtypeOption = None, context: ContextOption = None, kv_type: KvTypeOption = "f16", draft: DraftOption =
-None`, and `False` for the switches.
-"""
-
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -57,46 +53,52 @@ def one_model(argument: str | None, option: str | None) -> str:
     return next(name for name in (argument, option, DEFAULT_MODEL) if name is not None)
 
 
-def load_model(
-    model: str | None,
-    *,
-    threads: int | None = None,
-    device: Device = "auto",
-    dtype: Dtype | None = None,
-    context: int | None = None,
-    kv_type: KvType = "f16",
-    no_cache: bool = False,
-    exact_head: bool = False,
-    draft: str | None = None,
-    no_draft: bool = False,
-    fallback: bool = False,
-) -> "Model":
-    """Loads `model`, or the default one. With `fallback`, a small model replaces a default that the hub refuses."""
-    if draft is not None and no_draft:
-        raise GemletError("Give either --draft or --no-draft, not both.")
+@dataclass(frozen=True)
+class Loading:
+    threads: ThreadsOption = None
+    device: DeviceOption = "auto"
+    dtype: DtypeOption = None
+    context: ContextOption = None
+    kv_type: KvTypeOption = "f16"
+    no_cache: NoCacheOption = False
+    exact_head: ExactHeadOption = False
+    draft: DraftOption = None
+    no_draft: NoDraftOption = False
 
-    from gemlet.api import load
-    from gemlet.checkpoint import hub
+    @property
+    def uses_disk(self) -> bool:
+        """Whether what is derived from the user's text may be stored."""
+        from gemlet.api.loading import cache_mode
 
-    if model is None:
-        model = hub.DEFAULT_MODEL
-        if fallback:
-            # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
-            try:
-                hub.resolve(model, progress=True)
-            except HubError as error:
-                notice(f"The default model, {model}, is not available. {error}")
-                notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
-                model = hub.FALLBACK_MODEL
-    return load(
-        model,
-        threads=threads,
-        device=device,
-        dtype=dtype,
-        context=context,
-        kv_type=kv_type,
-        # Memory is kept so that a chat still reads each turn once; it ends with the process.
-        cache="memory" if no_cache else True,
-        exact_head=exact_head,
-        draft=not no_draft if draft is None else draft,
-    )
+        return cache_mode(not self.no_cache) is True
+
+    def load(self, model: str | None, *, fallback: bool = False) -> "Model":
+        """Loads `model`, or the default one. With `fallback`, a small model replaces a default that the hub refuses."""
+        if self.draft is not None and self.no_draft:
+            raise GemletError("Give either --draft or --no-draft, not both.")
+
+        from gemlet.api import load
+        from gemlet.checkpoint import hub
+
+        if model is None:
+            model = hub.DEFAULT_MODEL
+            if fallback:
+                # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
+                try:
+                    hub.resolve(model, progress=True)
+                except HubError as error:
+                    notice(f"The default model, {model}, is not available. {error}")
+                    notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
+                    model = hub.FALLBACK_MODEL
+        return load(
+            model,
+            threads=self.threads,
+            device=self.device,
+            dtype=self.dtype,
+            context=self.context,
+            kv_type=self.kv_type,
+            # Memory is kept so that a chat still reads each turn once; it ends with the process.
+            cache="memory" if self.no_cache else True,
+            exact_head=self.exact_head,
+            draft=not self.no_draft if self.draft is None else self.draft,
+        )

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,6 +38,23 @@ NoPanAndScan = Annotated[bool, typer.Option("--no-pan-and-scan", help="Gemma 3: 
 Think = Annotated[bool | None, typer.Option("--think/--no-think", help="Gemma 4: reason first, on stderr.")]
 ThinkBudget = Annotated[int | None, _number("--think-budget", "N", "Think, for at most N tokens.", 0)]
 Schema = Annotated[Path | None, typer.Option("--schema", metavar="FILE", help="Reply in JSON that fits this schema.")]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: MaxTokens = None
+    temperature: Temperature = None
+    top_k: TopK = None
+    top_p: TopP = None
+    min_p: MinP = None
+    repetition_penalty: RepetitionPenalty = None
+    presence_penalty: PresencePenalty = None
+    frequency_penalty: FrequencyPenalty = None
+    seed: Seed = None
+    stop: Stop = None
+
+    def given(self) -> dict[str, Any]:
+        return given(**asdict(self) | {"stop": [argument_text(text) for text in self.stop] if self.stop else None})
 
 
 def given(**options: object) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import typer
 
 from gemlet.cli import options
 from gemlet.cli import reply_options as reply
+from gemlet.cli.groups import with_groups
 from gemlet.cli.piped import Piped
 from gemlet.cli.progress import Progress
 from gemlet.cli.replying import NO_TEMPLATE, note_if_cut, show
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
     from gemlet.api import Reply
 
 
+@with_groups
 def command(
+    *,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Follows any piped text.")] = None,
     model: options.ModelOption = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without a chat template.")] = False,
@@ -32,30 +35,13 @@ def command(
     schema: reply.Schema = None,
     think: reply.Think = None,
     think_budget: reply.ThinkBudget = None,
-    max_tokens: reply.MaxTokens = None,
-    temperature: reply.Temperature = None,
-    top_k: reply.TopK = None,
-    top_p: reply.TopP = None,
-    min_p: reply.MinP = None,
-    repetition_penalty: reply.RepetitionPenalty = None,
-    presence_penalty: reply.PresencePenalty = None,
-    frequency_penalty: reply.FrequencyPenalty = None,
-    seed: reply.Seed = None,
-    stop: reply.Stop = None,
+    sampling: reply.Sampling,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Carry on past the model's stop tokens.")] = False,
     logprobs: Annotated[
         int | None, typer.Option("--logprobs", min=0, metavar="N", help="Log-probabilities, with N alternatives.")
     ] = None,
     as_json: options.JsonOption = False,
-    threads: options.ThreadsOption = None,
-    device: options.DeviceOption = "auto",
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    kv_type: options.KvTypeOption = "f16",
-    no_cache: options.NoCacheOption = False,
-    exact_head: options.ExactHeadOption = False,
-    draft: options.DraftOption = None,
-    no_draft: options.NoDraftOption = False,
+    loading: options.Loading,
 ) -> None:
     """Answer one prompt. Piped text comes first and PROMPT after it, so a document is read only once:
 
@@ -68,17 +54,7 @@ def command(
     if raw and needs_chat:
         raise GemletError("--raw uses no chat template, so it cannot go with --system, --image or thinking.")
     opening = [{"role": "system", "content": reply.argument_text(system)}] if system else []
-    sampling = reply.given(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-        stop=[reply.argument_text(text) for text in stop] if stop else None,
+    settings = sampling.given() | reply.given(
         ignore_eos=ignore_eos,
         logprobs=logprobs,
         schema=reply.read_schema(schema) if schema else None,
@@ -86,33 +62,21 @@ def command(
     source = _Source(reply.argument_text(prompt or ""), may_be_blank=bool(images) or (raw and prompt is not None))
     source.text()  # Input that is already there is checked before a model is downloaded for it.
 
-    loaded = options.load_model(
-        model,
-        threads=threads,
-        device=device,
-        dtype=dtype,
-        context=context,
-        kv_type=kv_type,
-        no_cache=no_cache,
-        exact_head=exact_head,
-        draft=draft,
-        no_draft=no_draft,
-        fallback=True,
-    )
+    loaded = loading.load(model, fallback=True)
     progress = Progress(sys.stderr)
     if needs_chat or (loaded.is_chat and not raw):
         messages = [*opening, reply.user_message(images, source.text())]
-        stream = loaded.chat_stream(messages, on_progress=progress, **sampling, **chat_options)
+        stream = loaded.chat_stream(messages, on_progress=progress, **settings, **chat_options)
         if not loaded.is_chat:
             notice(NO_TEMPLATE)
     else:
-        stream = loaded.generate_stream(source.text(), on_progress=progress, **sampling)
+        stream = loaded.generate_stream(source.text(), on_progress=progress, **settings)
     result = show(stream, progress, silently=as_json)
     if as_json:
         print(json_text(asdict(result)))
     elif logprobs is not None:
         _print_logprobs(result)
-    note_if_cut(result, loaded.context, may_loop=bool(schema) and result.usage.completion_tokens != max_tokens)
+    note_if_cut(result, loaded.context, may_loop=bool(schema) and result.usage.completion_tokens != sampling.max_tokens)
 
 
 class _Source:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gemlet.cli import options
+from gemlet.cli.groups import with_groups
 from gemlet.cli.terminal import notice
 from gemlet.errors import GemletError
 from gemlet.planning.sizes import parse_size
@@ -14,7 +15,9 @@ from gemlet.server import Settings, create_app
 from gemlet.server.hosting import Server, bind, url_of
 
 
+@with_groups
 def command(
+    *,
     model: options.ModelOption = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
@@ -30,15 +33,7 @@ def command(
     ] = Settings.most_requests,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "32M",
     max_images: Annotated[int, typer.Option(min=0, metavar="N", help="Images in a request.")] = Settings.most_images,
-    threads: options.ThreadsOption = None,
-    device: options.DeviceOption = "auto",
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    kv_type: options.KvTypeOption = "f16",
-    no_cache: options.NoCacheOption = False,
-    exact_head: options.ExactHeadOption = False,
-    draft: options.DraftOption = None,
-    no_draft: options.NoDraftOption = False,
+    loading: options.Loading,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs, with a chat page at /."""
     keys = api_key or os.environ.get("GEMLET_API_KEY", "").split()
@@ -46,18 +41,7 @@ def command(
         raise GemletError("A key must be ASCII letters, digits and punctuation, without spaces, and not empty.")
     body_bytes = parse_size(max_body, "--max-body")
     with bind(host, port, loopback_only=not keys and not no_key) as listener:
-        loaded = options.load_model(
-            model,
-            threads=threads,
-            device=device,
-            dtype=dtype,
-            context=context,
-            kv_type=kv_type,
-            no_cache=no_cache,
-            exact_head=exact_head,
-            draft=draft,
-            no_draft=no_draft,
-        )
+        loaded = loading.load(model)
         settings = Settings(
             name=name or _public_name(options.one_model(None, model)),
             keys=keys,
