@@ -12,7 +12,7 @@ from gemlet.api import Reply
 from gemlet.server.answering import Answer, event, new_id
 from gemlet.server.blocks import Block, BlockWriter, blocks_of
 from gemlet.server.refusals import Json, Refusal, json_response
-from gemlet.server.service import Served, Service, Task, Tenant
+from gemlet.server.service import Served, Service, Task
 from gemlet.server.shapes import (
     Format,
     Generation,
@@ -114,8 +114,8 @@ async def messages(body: MessagesRequest, service: Served) -> Answer:
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: CountRequest, service: Served, tenant: Tenant) -> Response:
-    return json_response({"input_tokens": await service.count_tokens(_task(body), tenant)})
+async def count_tokens(body: CountRequest, service: Served) -> Response:
+    return json_response({"input_tokens": await service.count_tokens(_task(body))})
 
 
 def _task(body: CountRequest, **more: object) -> Task:

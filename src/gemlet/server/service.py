@@ -58,28 +58,28 @@ class Service:
 
         await asyncio.to_thread(work)
 
-    async def count_tokens(self, task: Task, scope: str) -> int:
+    async def count_tokens(self, task: Task) -> int:
         with self.admit():
             return await asyncio.to_thread(
-                lambda: self.model._count_tokens(self._messages(task, scope), **self._options(task))
+                lambda: self.model._count_tokens(self._messages(task), **self._options(task))
             )
 
     def _open(self, task: Task, scope: str) -> Stream:
         model = self.model._scoped(OFF_DISK + scope if has_files(task.messages or ()) else scope)
         if task.messages is None:
             return model.generate_stream(task.prompt, **self._options(task))
-        return model.chat_stream(self._messages(task, scope), **self._options(task))
+        return model.chat_stream(self._messages(task), **self._options(task))
 
     def _options(self, task: Task) -> Json:
         # Agents ask every model to think, so one that cannot is not an error here.
         ignored = () if thought_markers(self.model._vocabulary) else ("thinking", "thinking_budget")
         return {name: value for name, value in task.options.items() if value is not None and name not in ignored}
 
-    def _messages(self, task: Task, scope: str) -> list[Json]:
+    def _messages(self, task: Task) -> list[Json]:
         messages, images = [], 0
         for message in task.messages or ():
             if isinstance(content := message.get("content"), list):
-                parts = [plain for part in content for plain in self._plain(part)]
+                parts = [self._plain(part) for part in content]
                 images += sum(part["type"] == "image_url" for part in parts)
                 message = message | {"content": parts}
             messages.append(message)
@@ -87,15 +87,15 @@ class Service:
             raise Refusal(413, f"The request has {images} images, and the limit is {most}.")
         return messages
 
-    def _plain(self, part: Json) -> list[Json]:
+    def _plain(self, part: Json) -> Json:
         """Only these kinds reach the model, whose `image` parts can name a file on this machine."""
         kind: Any = part.get("type")
         if kind in ("text", "image_url"):
-            return [{"type": kind, kind: part.get(kind)}]
+            return {"type": kind, kind: part.get(kind)}
         if kind == "refusal":
-            return [{"type": "text", "text": part.get(kind)}]
+            return {"type": "text", "text": part.get(kind)}
         if kind == "file" and isinstance(part.get(kind), dict):
-            return [{"type": "text", "text": file_text(part[kind])}]
+            return {"type": "text", "text": file_text(part[kind])}
         raise Refusal(400, f"A part of the type {kind!r:.40} is not supported; send text, or images as data: URLs.")
 
 

@@ -57,7 +57,6 @@ class ReplyParser:
         self._syntax = calls
         self._reader: CallReader | None = None  # from the first call on
         self._opening = ""  # the end of the answer, while it may still grow into a prompted call
-        self.stopped = False
         self.stop_string: str | None = None  # the one that stopped it
         self._tokenizer = tokenizer
         self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
@@ -72,6 +71,10 @@ class ReplyParser:
             for token in prompt_ids[start:]:
                 self.feed(token)
             self._heading_given = len(self._heading or "")
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def feed(self, token: int) -> Delta:
         if self.stopped:
@@ -127,7 +130,7 @@ class ReplyParser:
         matches = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
             _, start, self.stop_string = min(matches)
-            self.stopped, self._held = True, ""
+            self._held = ""
             return text[:start]
         cut = min((_start_of_prefix(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
