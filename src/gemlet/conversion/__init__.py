@@ -1,0 +1,1 @@
+"""Private: merging adapters into a model, and writing it as GGUF or safetensors."""

@@ -1,0 +1,1 @@
+"""Private: measuring models on text, and on the questions and tasks that users bring."""

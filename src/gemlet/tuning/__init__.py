@@ -1,0 +1,1 @@
+"""Private: training adapters and whole models on the PyTorch back end."""
