@@ -1,6 +1,7 @@
 """Where gemlet keeps what it stores, and the one way in which it writes there."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,16 +27,20 @@ def private_folder(folder: Path) -> Path:
 
 
 @contextmanager
-def atomic_writer(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file, for the owner only, that replaces `path` when the block ends without an exception.
+def atomic_writer(path: Path, *, durable: bool = True, private: bool = True) -> Iterator[BinaryIO]:
+    """A file that replaces `path` when the block ends without an exception.
 
-    Until then it is `.NAME.RANDOM.tmp` beside `path`. Without `durable` it is not flushed to the disk first, so a
-    power cut may leave it damaged: that suits only files with a checksum. Failures are plain `OSError`s, since most
-    callers can carry on without their file.
+    Until then it is `.NAME.RANDOM.tmp` beside `path`. It is for the owner only, or without `private` for whoever the
+    umask allows. Without `durable` it is not flushed to the disk first, so a power cut may leave it damaged: that suits
+    only files with a checksum. Failures are plain `OSError`s, since most callers can carry on without their file.
     """
-    temporary = private_folder(path.parent) / f".{path.name}.{os.urandom(6).hex()}.tmp"
+    if private:
+        private_folder(path.parent)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    temporary, mode = _beside(path), 0o600 if private else 0o666
     try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             if durable:
                 file.flush()
@@ -45,6 +50,38 @@ def atomic_writer(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    with atomic_writer(path) as file:
+def write_atomically(path: Path, data: bytes, *, private: bool = True) -> None:
+    with atomic_writer(path, private=private) as file:
         file.write(data)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """An empty folder, open to whoever the umask allows, that takes the place of `path` when the block ends well.
+
+    A folder that was there is deleted with all that it holds, so the caller must know that it may be. It is first
+    moved to `.NAME.RANDOM.old`, where a crash between the two moves would leave it. Failures are plain `OSError`s.
+    """
+    path = Path(os.path.realpath(path))  # a link stays, and leads to the new folder
+    temporary = _beside(path)
+    old = temporary.with_suffix(".old")
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        for written in filter(Path.is_file, temporary.rglob("*")):
+            with written.open("rb") as file:
+                os.fsync(file.fileno())
+        try:
+            if path.is_dir():
+                path.rename(old)
+            temporary.rename(path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
