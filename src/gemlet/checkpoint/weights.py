@@ -6,71 +6,11 @@ from dataclasses import replace
 from gemlet.checkpoint.files import quoted
 from gemlet.checkpoint.safetensors import Safetensors
 from gemlet.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from gemlet.checkpoint.tensor_names import HEADS, LAYER_NAMES, MODEL_NAMES, PREFIXES
 from gemlet.errors import CheckpointError
 from gemlet.model.spec import ModelSpec
 
 Shape = tuple[int, ...]
-
-# Our name -> (transformers' name, GGUF's name), each without ".weight".
-_MODEL_NAMES = {
-    "embedding": ("embed_tokens", "token_embd"),
-    "final_norm": ("norm", "output_norm"),
-    "head": ("lm_head", "output"),
-    "per_layer_embedding": ("embed_tokens_per_layer", "per_layer_token_embd"),
-    "per_layer_norm": ("per_layer_projection_norm", "per_layer_proj_norm"),
-    "per_layer_in": ("per_layer_model_projection", "per_layer_model_proj"),
-    "altup_in": ("altup_projections", "altup_proj"),
-    "altup_out": ("altup_unembed_projections", "altup_unembd_proj"),
-}
-_LAYER_NAMES = {
-    "attention_norm": ("input_layernorm", "attn_norm"),
-    "q": ("self_attn.q_proj", "attn_q"),
-    "k": ("self_attn.k_proj", "attn_k"),
-    "v": ("self_attn.v_proj", "attn_v"),
-    "qkv": ("self_attn.qkv_proj", "attn_qkv"),
-    "o": ("self_attn.o_proj", "attn_output"),
-    "q_norm": ("self_attn.q_norm", "attn_q_norm"),
-    "k_norm": ("self_attn.k_norm", "attn_k_norm"),
-    "post_attention_norm": ("post_attention_layernorm", "post_attention_norm"),
-    "mlp_norm": ("pre_feedforward_layernorm", "ffn_norm"),
-    "gate": ("mlp.gate_proj", "ffn_gate"),
-    "up": ("mlp.up_proj", "ffn_up"),
-    "down": ("mlp.down_proj", "ffn_down"),
-    "post_mlp_norm": ("post_feedforward_layernorm", "post_ffw_norm"),
-    "scale": ("layer_scalar", "layer_output_scale"),
-    "post_dense_norm": ("post_feedforward_layernorm_1", "post_ffw_norm_1"),
-    "router_gain": ("router.scale", "ffn_gate_inp.scale"),
-    "router": ("router.proj", "ffn_gate_inp"),
-    "expert_gain": ("router.per_expert_scale", "ffn_down_exps.scale"),
-    "experts_norm": ("pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
-    "experts_gate": ("experts.gate_proj", "ffn_gate_exps"),
-    "experts_up": ("experts.up_proj", "ffn_up_exps"),
-    "experts_gate_up": ("experts.gate_up_proj", "ffn_gate_up_exps"),
-    "experts_down": ("experts.down_proj", "ffn_down_exps"),
-    "post_experts_norm": ("post_feedforward_layernorm_2", "post_ffw_norm_2"),
-    "per_layer_gate": ("per_layer_input_gate", "inp_gate"),
-    "per_layer_out": ("per_layer_projection", "proj"),
-    "post_per_layer_norm": ("post_per_layer_input_norm", "post_norm"),
-    "altup_router_norm": ("altup.router_norm", "altup_router_norm"),
-    "altup_router": ("altup.modality_router", "altup_router"),
-    "altup_predict": ("altup.prediction_coefs", "altup_predict_coef"),
-    "altup_correct": ("altup.correction_coefs", "altup_correct_coef"),
-    "altup_gain": ("altup.correct_output_scale", "altup_correct_scale"),
-    "laurel_in": ("laurel.linear_left", "laurel_l"),
-    "laurel_out": ("laurel.linear_right", "laurel_r"),
-    "laurel_norm": ("laurel.post_laurel_norm", "laurel_post_norm"),
-}
-
-# The text decoder's place in plain models, in the hub's multimodal ones and in those that transformers saved.
-_PREFIXES = (
-    "model.",
-    "language_model.model.",
-    "model.language_model.",
-    "model.language_model.model.",
-    "language_model.",
-    "",
-)
-_HEADS = ("lm_head.weight", "language_model.lm_head.weight", "model.language_model.lm_head.weight")
 
 
 def gguf_weights(spec: ModelSpec, tensors: Mapping[str, StoredTensor], source: str) -> dict[str, StoredTensor]:
@@ -80,9 +20,9 @@ def gguf_weights(spec: ModelSpec, tensors: Mapping[str, StoredTensor], source: s
 def safetensors_weights(spec: ModelSpec, files: Safetensors, source: str) -> tuple[ModelSpec, dict[str, StoredTensor]]:
     """The spec comes back untied if the files hold a head of their own, as after a fine-tune that trained it."""
     names = files.tensors.keys() | files.other_types.keys()
-    prefix = next((prefix for prefix in _PREFIXES if prefix + "embed_tokens.weight" in names), "model.")
+    prefix = next((prefix for prefix in PREFIXES if prefix + "embed_tokens.weight" in names), "model.")
     embedding = files.tensors.get(prefix + "embed_tokens.weight")
-    head = next((files.tensors[name] for name in _HEADS if name in files.tensors), None)
+    head = next((files.tensors[name] for name in HEADS if name in files.tensors), None)
     if embedding and head and not _look_equal(embedding, head):
         spec = replace(spec, tied_head=False)
     return spec, _Binder(spec, files.tensors, files.other_types, source, prefix).bind()
@@ -134,7 +74,7 @@ class _Binder:
             stacked = self.take(stored, (self.spec.altup.streams - 1, *shape))
             return _rows(stacked, (int(stream) - 1) * shape[0], shape)
         if name == "head" and not self.is_gguf:
-            return self.take(next((head for head in _HEADS if self.find(head)), "lm_head"), shape)
+            return self.take(next((head for head in HEADS if self.find(head)), "lm_head"), shape)
         if name == "per_layer_embedding" and self.is_gguf:
             return _rows(self.take(stored, (self.tensors[stored + ".weight"].shape[0], shape[1])), 0, shape)
         return self.take(stored, shape)
@@ -167,10 +107,10 @@ class _Binder:
         return tensor
 
     def model_name(self, name: str) -> str:
-        return self.prefix + _MODEL_NAMES[name][self.is_gguf]
+        return self.prefix + MODEL_NAMES[name][self.is_gguf]
 
     def layer_name(self, index: int, name: str) -> str:
-        return f"{self.layer_prefix}{index}.{_LAYER_NAMES[name][self.is_gguf]}"
+        return f"{self.layer_prefix}{index}.{LAYER_NAMES[name][self.is_gguf]}"
 
     def find(self, stem: str) -> str | None:
         return next(
