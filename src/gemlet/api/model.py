@@ -22,8 +22,9 @@ from gemlet.api.prompts import Arriving, Conversation, find_opening, token_ids
 from gemlet.api.reply import Logprob, Reply
 from gemlet.api.stream import Stream, Transcript, logprob_of
 from gemlet.checkpoint import Checkpoint
-from gemlet.engine import Engine, Prompt, Request, Thought, View
+from gemlet.engine import Adaptation, Engine, Prompt, Request, Thought, View
 from gemlet.errors import CheckpointError
+from gemlet.forking import unforked
 from gemlet.images import Vision
 from gemlet.text import ChatFormat, GrowingPrompt, Tokenizer, image_parts, in_thought, thought_markers
 from gemlet.text.grammar import Grammars
@@ -36,9 +37,16 @@ RawPrompt = str | Sequence[int] | NDArray[np.integer] | Iterator[str]
 class Model:
     """Made by `gemlet.load`. Several threads may use one at once, and their requests are then batched."""
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        vision: Vision,
+        adapter: Adaptation | None,
+    ) -> None:
         self._checkpoint, self._engine, self._tokenizer = checkpoint, engine, tokenizer
-        self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
+        self._adapter, self._vision = adapter, vision
         self._grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
         self._scope = ""
 
@@ -56,7 +64,7 @@ class Model:
 
     @property
     def is_chat(self) -> bool:
-        """Whether the model has a chat template of its own. One without is a base model, which continues text."""
+        """Whether the model or its adapter has a chat template. Otherwise it is a base model, which continues text."""
         return bool(self._tokenizer and self._tokenizer.template)
 
     @property
@@ -64,10 +72,12 @@ class Model:
         """Where it computes, for people."""
         return self._engine.backend.description + ", shortlisted head" * bool(self._engine.shortlist)
 
+    @unforked()
     def tokenize(self, text: str) -> list[int]:
         """Without BOS. Text never gives control tokens, even if it spells their names."""
         return self._vocabulary.encode(text)
 
+    @unforked()
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._vocabulary.decode(self._ids(token_ids))
 
@@ -83,6 +93,7 @@ class Model:
         """The assistant's next turn after OpenAI-shaped `messages`."""
         return _complete(self.chat_stream(messages, **options))
 
+    @unforked()
     def generate_stream(self, prompt: RawPrompt, **options: Unpack[Options]) -> Stream:
         check_names(options, Options.__optional_keys__)
         if isinstance(prompt, Iterator):
@@ -91,6 +102,7 @@ class Model:
         ids = self._vocabulary.encode_prompt(prompt) if isinstance(prompt, str) else self._ids(prompt)
         return self._start(Prompt(ids), ids, options)
 
+    @unforked()
     def chat_stream(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Stream:
         opening = find_opening(messages)
         known = opening.fill("") if opening else messages
@@ -129,7 +141,7 @@ class Model:
         """For `ids[1:]`, or fewer once `stopped()` is true."""
         ids, found = self._ids(ids), []
         count = whole_number("logprobs", alternatives, 0, MOST_LOGPROBS) or 0
-        for token, scores in zip(ids[1:], self._engine.scores(ids, count), strict=False):
+        for token, scores in zip(ids[1:], self._engine.scores(ids, count, self._adapter), strict=False):
             found.append(logprob_of(self._tokenizer, token, scores))
             if stopped():
                 break
@@ -158,6 +170,7 @@ class Model:
             scope=self._scope,
             on_token=transcript.take,
             on_progress=options.get("on_progress"),
+            adapter=self._adapter,
         )
         job = self._engine.submit(request, prompt if isinstance(prompt, Prompt) else None)
         stream = Stream(self._engine, job, transcript)
@@ -172,7 +185,7 @@ class Model:
         return other
 
     def _logits(self, items: Sequence[int | View]) -> NDArray[np.float32]:
-        return self._engine.logits(items)
+        return self._engine.logits(items, self._adapter)
 
     def _ids(self, ids: object) -> list[int]:
         return token_ids(ids, self.vocab_size)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gemlet.engine import Engine, Job, Prompt, View
 from gemlet.errors import GemletError
+from gemlet.forking import unforked
 from gemlet.text import ChatFormat, GrowingPrompt, Tokenizer
 from gemlet.text.messages import Message
 from gemlet.text.tools import Tool
@@ -111,11 +112,13 @@ class Arriving(NamedTuple):
             for piece in self.pieces:
                 if job.cancelled or job.finish_reason:
                     return
-                ids += self.growing.feed(piece)
+                with unforked():
+                    ids += self.growing.feed(piece)
                 # An update costs time in proportion to the whole prompt, so a busy engine is not given every one.
                 if len(ids) > given and (not job.runnable or len(ids) - given >= min(32, given // 64)):
                     engine.update(job, self.prompt(ids, False))
                     given = len(ids)
-            engine.update(job, self.prompt(self.growing.finish(), True))
+            with unforked():
+                engine.update(job, self.prompt(self.growing.finish(), True))
         except BaseException as error:
             engine.cancel(job, error)

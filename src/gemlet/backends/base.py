@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.checkpoint.stored import StoredTensor
+from gemlet.model.adapter import LowRank
 from gemlet.model.spec import LayerSpec, ModelSpec
 
 Floats = NDArray[np.float32]
@@ -24,6 +25,9 @@ GLOBAL, LOCAL = 0, 1
 
 # Keys and values of PAGE_TOKENS positions, for all layers of one kind. Opaque; freed with its last reference.
 Page = Any
+
+# What an adapter changes in the matrices, in a back end's own form. Opaque.
+Changes = Any
 
 # A definition `block(ops, *inputs) -> value` that needs no tokens, such as one layer of a vision tower.
 Block = Callable[..., Any]
@@ -57,6 +61,7 @@ class Batch:
     survivors: Sequence[int]  # [layers]: the leading rows that need each layer's output; never increases
     supplied_rows: Ints | None = None  # [rows]: the row of `supplied` that replaces a token's embedding, or -1
     supplied: Floats | None = None  # [any, width]
+    changes: Sequence[Changes | None] = ()  # [sequence]; may be empty if none has an adapter
 
 
 # A block that `Backend.attach` has prepared. It takes a step and the block's inputs, and returns all rows.
@@ -75,6 +80,7 @@ class Backend(Protocol):
     description: str  # for people, such as "native avx2, 2 threads"
     numerics: str  # equal for two back ends only if one may go on from the other's pages
     step_rows: int  # how many rows in a step use this back end well
+    survives_fork: bool
     page_bytes: list[int]  # by kind; 0 for a kind that the model lacks
 
     def new_page(self, kind: int) -> Page: ...
@@ -85,6 +91,9 @@ class Backend(Protocol):
         """`page_bytes[kind]` bytes, which may be a view of the page."""
 
     def import_page(self, kind: int, data: Bytes) -> Page: ...
+
+    def adapt(self, matrices: Mapping[str, LowRank]) -> Changes:
+        """Prepare an adapter's matrices, for `Batch.changes`."""
 
     def forward(self, batch: Batch) -> Floats:
         """Write the rows' keys and values; return the final hidden states of the `survivors[-1]` leading rows."""

@@ -63,7 +63,10 @@ def _locked(shelf: Shelf, progress: bool) -> Iterator[None]:
             if progress:
                 print(f"Waiting for another download of {shelf.repository}.", file=sys.stderr)
             fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing would leave it held by a child forked meanwhile
 
 
 def _partial(shelf: Shelf, file: RemoteFile) -> Path:

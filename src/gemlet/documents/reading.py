@@ -7,6 +7,7 @@ from gemlet.documents.document import Document, Passage
 from gemlet.documents.readers import MOST_BYTES, UnreadableError, html, plain
 from gemlet.documents.readers.decoding import decode
 from gemlet.errors import GemletError
+from gemlet.forking import unforked
 
 SUFFIXES = (".pdf", ".docx", ".xlsx", ".xlsm", ".html", ".htm", ".xhtml", ".md", ".markdown", ".csv", ".tsv", ".txt")
 _BINARY = {".pdf": "a PDF", ".docx": "a DOCX", ".xlsx": "an XLSX", ".xlsm": "an XLSX"}
@@ -17,6 +18,7 @@ def read(path: str | os.PathLike[str], password: str | None = None) -> Document:
     return read_bytes(load(Path(path)), os.fspath(path), password)
 
 
+@unforked()
 def read_bytes(data: bytes, name: str, password: str | None = None) -> Document:
     """Like `read`, for a file's contents. `name` gives the suffix and labels the result; the disk is not touched."""
     name = label(name)

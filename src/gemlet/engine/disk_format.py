@@ -94,6 +94,7 @@ class Folder:
                     time.sleep(0.02)
             yield
         finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it held by a child forked meanwhile
             os.close(descriptor)
 
     def entries(self) -> list[Entry]:

@@ -8,12 +8,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from weakref import WeakSet
 
 import numpy as np
 
 from gemlet.backends.base import Backend, Floats
+from gemlet.engine.adapting import Adaptation
 from gemlet.engine.drafts import MOST_DRAFTED, Drafter, Proposer
-from gemlet.engine.head import Shortlist, logits_for
+from gemlet.engine.head import Shortlist, logits_for, whole_head
 from gemlet.engine.job import Job
 from gemlet.engine.pages import Pages
 from gemlet.engine.points import Keys
@@ -23,6 +25,7 @@ from gemlet.engine.stepping import Slice, Stepper
 from gemlet.engine.store import PrefixStore
 from gemlet.engine.tape import PlacedView, Tape, lay_out
 from gemlet.errors import ContextError, GemletError
+from gemlet.forking import unforked
 
 MOST_RUNNING = 64  # further requests wait, since each running one holds pages and a row of logits
 _SCORED_ROWS = 32  # whose logits exist at once
@@ -45,7 +48,15 @@ class Engine:
         self._jobs: list[Job] = []
         self._short_first = False
         self._changed = threading.Condition()
-        self._driver: tuple[int, int] | None = None  # the process and thread whose turn it is
+        self._driver: int | None = None  # the thread whose turn it is
+        self._forked = False
+        _ENGINES.add(self)
+
+    def after_fork(self) -> None:
+        """In the child, which has none of the threads that were waiting for a turn or for their requests."""
+        self._changed, self._driver, self._forked = threading.Condition(), None, True
+        for job in self._jobs:
+            self.cancel(job, GemletError("A stream cannot be read in a forked process; start another one there."))
 
     def submit(self, request: Request, prompt: Prompt | None) -> Job:
         drafter = Drafter(self.draft_model) if self.drafting else None
@@ -78,13 +89,13 @@ class Engine:
                 if mine:
                     self._step()
 
-    def hidden_states(self, items: Sequence[Item]) -> Floats:
-        return np.concatenate(list(self._read(items, lambda hidden: hidden)))
+    def hidden_states(self, items: Sequence[Item], adapter: Adaptation | None = None) -> Floats:
+        return np.concatenate(list(self._read(items, adapter, lambda hidden: hidden)))
 
-    def logits(self, items: Sequence[Item]) -> Floats:
+    def logits(self, items: Sequence[Item], adapter: Adaptation | None = None) -> Floats:
         rows = sum(getattr(item, "count", 1) for item in items)
         logits, done = None, 0
-        for part in self._read(items, self.backend.logits):
+        for part in self._read(items, adapter, lambda hidden: self._head(hidden, adapter)):
             check_finite(part)
             logits = np.empty((rows, part.shape[1]), np.float32) if logits is None else logits
             logits[done : done + len(part)] = part
@@ -92,18 +103,23 @@ class Engine:
         assert logits is not None
         return logits
 
-    def scores(self, ids: Sequence[int], alternatives: int) -> Iterator[Scores]:
+    def scores(self, ids: Sequence[int], alternatives: int, adapter: Adaptation | None = None) -> Iterator[Scores]:
         """Of each token after the first. Between two steps others get their turn, and the caller may give up."""
         following = iter(ids[1:])
-        for hidden in self._read(ids, lambda hidden: hidden):
+        for hidden in self._read(ids, adapter, lambda hidden: hidden):
             for start in range(0, len(hidden), _SCORED_ROWS):
                 with self._turn():
-                    logits = self.backend.logits(hidden[start : start + _SCORED_ROWS])
+                    logits = self._head(hidden[start : start + _SCORED_ROWS], adapter)
                 for row, token in zip(logits, following, strict=False):
                     yield scores_of(Logits(row), token, alternatives)
 
-    def _read(self, items: Sequence[Item], then: Callable[[Floats], Floats]) -> Iterator[Floats]:
-        tape = Tape(self.pages)
+    def _head(self, hidden: Floats, adapter: Adaptation | None) -> Floats:
+        return whole_head(self.backend, hidden, [adapter] * len(hidden))
+
+    def _read(
+        self, items: Sequence[Item], adapter: Adaptation | None, then: Callable[[Floats], Floats]
+    ) -> Iterator[Floats]:
+        tape = Tape(self.pages, adapter=adapter)
         tape.replace(*self._lay_out(items, complete=True))
         steps = self._stepper.read(tape, 0, self.step_rows)
         while tape.done < tape.length:
@@ -127,17 +143,18 @@ class Engine:
         self, needless: Callable[[], object] = lambda: False, useful: Callable[[], bool] = lambda: True
     ) -> Iterator[bool]:
         """Wait for the back end to be free and `useful`; gives False if that became `needless` meanwhile."""
-        me = os.getpid(), threading.get_ident()
+        me = threading.get_ident()
         if self._driver == me:
             raise GemletError("A model cannot be used from inside one of its own callbacks.")
-        if (driver := self._driver) and driver[0] != me[0]:
-            raise GemletError("This process was forked while another thread was using the model, so load it again.")
+        if self._forked and not self.backend.survives_fork:
+            raise GemletError("PyTorch cannot be used after a fork; start the process with the spawn method instead.")
         try:
             with self._changed:
                 self._changed.wait_for(lambda: needless() or (not self._driver and useful()))
                 if not needless():
                     self._driver = me
-            yield self._driver == me
+            with unforked():
+                yield self._driver == me
         finally:
             if self._driver == me:
                 with self._changed:
@@ -195,7 +212,8 @@ class Engine:
         try:
             hidden = self._stepper.run(list(plan.values()))
             wants = [want for job, part in plan.items() if part.wanted for want in job.wants()]
-            logits = logits_for(self.backend, self.shortlist, hidden, wants)
+            adapters = [part.tape.adapter for part in plan.values() for _ in range(part.wanted)]
+            logits = logits_for(self.backend, self.shortlist, hidden, wants, adapters)
         except Exception as error:
             for job in plan:
                 job.finish("cancelled", error)
@@ -213,6 +231,10 @@ class Engine:
             else:
                 if reason:
                     job.finish(reason)
+
+
+_ENGINES: WeakSet[Engine] = WeakSet()
+os.register_at_fork(after_in_child=lambda: [engine.after_fork() for engine in _ENGINES])
 
 
 @contextmanager

@@ -7,12 +7,14 @@ import numpy as np
 from gemlet.backends.base import Attached, Batch, Block, Bytes, Floats, KvType, kind_of, stored_kv
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
+from gemlet.backends.native.adapter import pack_adapter
 from gemlet.backends.native.blocks import NativeBlockRunner
 from gemlet.backends.native.recorder import Recorder
 from gemlet.backends.native.targets import choose_kernels
 from gemlet.backends.native.weights import Weights, reading_weights
 from gemlet.checkpoint.stored import StoredTensor
 from gemlet.errors import CheckpointError
+from gemlet.model.adapter import LowRank
 from gemlet.model.decoder import decode, head
 from gemlet.model.spec import ModelSpec
 
@@ -20,6 +22,7 @@ from gemlet.model.spec import ModelSpec
 class NativeBackend:
     # Enough rows to make unpacking the weights negligible, few enough that a step is short and stays in cache.
     step_rows = 192
+    survives_fork = True
 
     def __init__(
         self, spec: ModelSpec, tensors: Mapping[str, StoredTensor], threads: int | None = None, kv_type: KvType = "f16"
@@ -30,6 +33,7 @@ class NativeBackend:
         stored = stored_kv(kv_type, (tensor.type for tensor in tensors.values()))
         self.numerics = f"native {kernels} {stored}"
         self.page_bytes = [0, 0]
+        self._rounds = any(tensor.type != "F32" for tensor in tensors.values())
         self._kv_type = _core.KvType[stored.upper()]
         self._executor = _core.Executor(kernels, threads)
         self.weights = Weights(tensors, self._executor)
@@ -56,6 +60,9 @@ class NativeBackend:
         page.bytes()[:] = data
         return page
 
+    def adapt(self, matrices: Mapping[str, LowRank]) -> _core.Adapter:
+        return pack_adapter(matrices, self.weights, half=self._rounds)
+
     def forward(self, batch: Batch) -> Floats:
         hidden = np.empty((batch.survivors[-1], self.spec.width), np.float32)
         with reading_weights():
@@ -71,6 +78,7 @@ class NativeBackend:
                 batch.tables,
                 batch.supplied_rows,
                 batch.supplied,
+                batch.changes,
             )
         return hidden
 

@@ -12,13 +12,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, Attached, Batch, Block, Bytes, Floats, KvType, kind_of
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.torch.attention import OpenAttention
-from gemlet.backends.torch.ops import Attention, TorchOps
+from gemlet.backends.torch.ops import Attention, Factors, TorchOps
 from gemlet.backends.torch.paged_attention import PagedAttention
 from gemlet.backends.torch.pages import LayerStore, Page, PagePool, token_bytes
 from gemlet.backends.torch.placement import place
 from gemlet.backends.torch.weights import ON_DISK, Weights
 from gemlet.checkpoint.stored import StoredTensor
 from gemlet.errors import GemletError
+from gemlet.model.adapter import LowRank
 from gemlet.model.decoder import decode, head
 from gemlet.model.spec import ModelSpec
 
@@ -47,6 +48,7 @@ class TorchBackend:
         self.description = f"torch {dtype}, {_describe(home, devices)}"
         self.numerics = f"torch {home.type} {dtype} {kv_type}"
         self.step_rows = 1024 if home.type == "cuda" else 256
+        self.survives_fork = False  # neither a GPU's context nor OpenMP's threads do
 
         self.weights = Weights(tensors, compute, home, devices)
         with _memory_checked():
@@ -75,6 +77,16 @@ class TorchBackend:
     def import_page(self, kind: int, data: Bytes) -> Page:
         with _memory_checked():
             return self.pools[kind].restore(data)
+
+    def adapt(self, matrices: Mapping[str, LowRank]) -> Factors:
+        """In float32 whatever the weights' type, each pair on the device of its matrix."""
+        factors = {}
+        with _memory_checked():
+            for name, change in matrices.items():
+                device = self.weights.matrix(name).device
+                a, b = torch.tensor(change.a, device=device), torch.tensor(change.b, device=device)
+                factors[name] = a, b * change.scale
+        return factors
 
     def forward(self, batch: Batch) -> Floats:
         # On a GPU an index out of range is no exception: it ends the use of that GPU by this process.
