@@ -27,6 +27,12 @@ def read_safetensors(folder: Path) -> Safetensors:
     return found
 
 
+def read_safetensors_file(path: Path) -> Safetensors:
+    found = Safetensors()
+    _add_file(found, path)
+    return found
+
+
 def shard_names(index: Path) -> list[str]:
     """The files that a `model.safetensors.index.json` refers to."""
     places = read_json(index).get("weight_map")

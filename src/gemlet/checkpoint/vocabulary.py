@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import tokenizers
 
     from gemlet.checkpoint import Checkpoint
+    from gemlet.model.adapter import Adapter
 
 # Kinds of token, numbered as in both sentencepiece and GGUF. A user-defined token is text that is matched whole.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -33,6 +35,9 @@ _MARKER = re.compile(
     rb"<(pad|eos|bos|unk|mask|escape|unused\d+|(start|end)_(of|function)_\w+|\w+_soft_token|\|\w+\|?|\w+\||\|\"\|)>"
 )
 _BYTE = re.compile(rb"<0x[0-9A-F]{2}>")
+_RESERVED = re.compile(r"<unused\d+>")
+_NOT_IN_TERMS = re.compile(f"[\x00-\x1f\x7f-\x9f\ud800-\udfff{SPACE}]")
+_TERM_BYTES = 255
 _PRE_TOKENIZERS = {
     "gpt-2": "gpt-2",
     "smollm": "smollm",
@@ -87,11 +92,81 @@ def reading_tokenizer(path: Path) -> Iterator[None]:
         raise CheckpointError(f"The tokenizer in {path} is damaged ({reason}).") from error
 
 
-def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
+def read_vocabulary(checkpoint: Checkpoint, adapter: Adapter | None = None) -> Vocabulary | None:
+    """With the adapter's template, and its terms as user-defined tokens whose names have `SPACE` for a space."""
     gemma = checkpoint.spec.family != "llama"
     if checkpoint.is_gguf:
-        return gguf_vocabulary(checkpoint.path, checkpoint.metadata, gemma=gemma)
-    return folder_vocabulary(checkpoint.path, gemma=gemma)
+        vocabulary = gguf_vocabulary(checkpoint.path, checkpoint.metadata, gemma=gemma)
+    else:
+        vocabulary = folder_vocabulary(checkpoint.path, gemma=gemma)
+    if vocabulary is None or adapter is None:
+        return vocabulary
+    if adapter.terms:
+        vocabulary = _with_terms(vocabulary, adapter.terms, reserved_tokens(vocabulary, checkpoint))
+    return replace(vocabulary, template=adapter.template or vocabulary.template)
+
+
+def own_template(checkpoint: Checkpoint) -> str | None:
+    """The model's chat template, without the cost of reading its tokens."""
+    if not checkpoint.is_gguf:
+        return folder_template(checkpoint.path)
+    with reading_tokenizer(checkpoint.path):
+        return _default_template(checkpoint.metadata.get("tokenizer.chat_template"))
+
+
+def reserved_tokens(vocabulary: Vocabulary, checkpoint: Checkpoint) -> set[int]:
+    """Gemma's <unusedN>, but for those that have no row or that the model's settings or template put to use."""
+    if vocabulary.byte_level:
+        return set()
+    ids = [value for key, value in checkpoint.metadata.items() if key.endswith(("_token_id", "_token_index"))]
+    used = {vocabulary.eos_id, *checkpoint.eos_ids, *(token for token in ids if isinstance(token, int))}
+    used.update(map(vocabulary.controls.get, _RESERVED.findall(vocabulary.template or "")))
+    reserved = {token for name, token in vocabulary.controls.items() if _RESERVED.fullmatch(name)}
+    return {token for token in reserved - used if token < checkpoint.spec.vocab_size}
+
+
+def term_fault(term: str, vocabulary: Vocabulary) -> str | None:
+    """Why `term` cannot be a token, as the end of a sentence."""
+    if not term or term != term.strip():
+        return "begins or ends with white space" if term else "is empty"
+    if found := _NOT_IN_TERMS.search(term):
+        return f"has the character U+{ord(found[0]):04X}"
+    if len(term.encode()) > _TERM_BYTES:
+        return f"is longer than {_TERM_BYTES} bytes"
+    # Names of these forms would be taken for control tokens or bytes when an exported model is read.
+    if _MARKER.search(term.encode()) or _BYTE.fullmatch(term.encode()) or term in vocabulary.controls:
+        return "spells a control token"
+    return None
+
+
+def _with_terms(vocabulary: Vocabulary, terms: Mapping[int, str], reserved: set[int]) -> Vocabulary:
+    taken, names = set(vocabulary.names), {}
+    for token, term in terms.items():
+        if fault := term_fault(term, vocabulary):
+            raise CheckpointError(f"The adapter's term {quoted(term)} {fault}.")
+        names[token] = term.replace(" ", SPACE).encode()
+        if token not in reserved or names[token] in taken:
+            reason = "is a token already" if token in reserved else f"has the id {token}, which is not free"
+            raise CheckpointError(f"The adapter's term {quoted(term)} {reason} in {vocabulary.path}.")
+        taken.add(names[token])
+    kinds, rules = vocabulary.kinds.copy(), vocabulary.rules
+    kinds[list(terms)] = USER_DEFINED
+    if not isinstance(rules, Scores | Merges):
+        with reading_tokenizer(vocabulary.path):
+            rules = _pipeline_with_terms(rules, terms)
+    controls = {name: token for name, token in vocabulary.controls.items() if token not in terms}
+    return replace(vocabulary, names=vocabulary.names.renamed(names), kinds=kinds, rules=rules, controls=controls)
+
+
+def _pipeline_with_terms(pipeline: tokenizers.Tokenizer, terms: Mapping[int, str]) -> tokenizers.Tokenizer:
+    """The library can add a token but not rename one, so this goes through its JSON."""
+    settings = json.loads(pipeline.to_str())
+    model, flags = settings["model"], dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    model["vocab"] = {terms.get(token, name): token for name, token in model["vocab"].items()}
+    added = {entry["id"]: entry for entry in settings["added_tokens"]}
+    added |= {token: {"id": token, "content": term, **flags} for token, term in terms.items()}
+    settings["added_tokens"] = [added[token] for token in sorted(added)]
+    return type(pipeline).from_str(json.dumps(settings))
 
 
 def gguf_vocabulary(path: Path, metadata: Mapping[str, Any], *, gemma: bool) -> Vocabulary | None:
@@ -156,7 +231,7 @@ def folder_vocabulary(folder: Path, *, gemma: bool) -> Vocabulary | None:
     if path is None:
         return None
     config = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
-    template = _folder_template(folder, config)
+    template = folder_template(folder, config)
     with reading_tokenizer(path):
         if path.suffix == ".json":
             vocabulary = (_read_as_gemma(path) if gemma else None) or _read_tokenizer_json(path)
@@ -179,11 +254,13 @@ def _json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _folder_template(folder: Path, config: Mapping[str, Any]) -> str | None:
+def folder_template(folder: Path, config: Mapping[str, Any] | None = None) -> str | None:
+    """`config` is the folder's tokenizer_config.json, if that has been read."""
     path = folder / "chat_template.jinja"
     with reading_tokenizer(path if path.exists() else folder):
         if path.exists():
             return _default_template(read_small(path).decode("utf-8-sig"))
+        config = _json(folder / "tokenizer_config.json") if config is None else config
         processor = _json(folder / "chat_template.json")
         return _default_template(processor.get("chat_template") or config.get("chat_template"))
 

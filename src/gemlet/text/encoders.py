@@ -30,7 +30,13 @@ def build_encoder(vocabulary: Vocabulary) -> Encoder:
 def _pipeline(vocabulary: Vocabulary, merges: Merges) -> tokenizers.Tokenizer:
     from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-    ids = {name.decode(): token for token, name in enumerate(vocabulary.names)}
+    names = [name.decode() for name in vocabulary.names]
+    whole = np.flatnonzero(vocabulary.kinds == USER_DEFINED).tolist()
+    for token in whole:
+        # Added tokens are found before spaces are replaced. Runs of spaces are left to the merges.
+        if names[token].strip(SPACE) == names[token] and not vocabulary.byte_level:
+            names[token] = names[token].replace(SPACE, " ")
+    ids = {name: token for token, name in enumerate(names)}
     pairs = [pair.decode().partition(" ")[::2] for pair in merges.pairs.raw()]
     for left, right in pairs:
         if not (left in ids and right in ids and left + right in ids):
@@ -49,8 +55,7 @@ def _pipeline(vocabulary: Vocabulary, merges: Merges) -> tokenizers.Tokenizer:
             first = [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated")]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=merges.pre_tokenizer != "llama3")
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([*first, to_bytes])
-    whole = np.flatnonzero(vocabulary.kinds == USER_DEFINED).tolist()
-    pipeline.add_tokens([AddedToken(vocabulary.names[token].decode(), normalized=False) for token in whole])
+    pipeline.add_tokens([AddedToken(names[token], normalized=False) for token in whole])
     return pipeline
 
 

@@ -14,6 +14,7 @@ from gemlet.text.encoders import build_encoder
 
 if TYPE_CHECKING:
     from gemlet.checkpoint import Checkpoint
+    from gemlet.model.adapter import Adapter
 
 # Found by name because the ids differ between generations and files often list only some of them.
 _STOP_NAMES = (
@@ -26,9 +27,9 @@ _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    """None when the checkpoint has no vocabulary."""
-    vocabulary = read_vocabulary(checkpoint)
+def load_tokenizer(checkpoint: Checkpoint, adapter: Adapter | None = None) -> Tokenizer | None:
+    """With the adapter's terms and template. None when the checkpoint has no vocabulary."""
+    vocabulary = read_vocabulary(checkpoint, adapter)
     return None if vocabulary is None else Tokenizer(vocabulary, checkpoint.eos_ids, checkpoint.spec.vocab_size)
 
 
