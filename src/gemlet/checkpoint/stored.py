@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +66,11 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def expert(self, index: int) -> "StoredTensor":
+        """One matrix of a stack."""
+        offset = self.offset + index * (self.expert_stride or self.nbytes // self.shape[0])
+        return replace(self, offset=offset, shape=self.shape[1:], expert_stride=0)
 
     def row_order(self) -> list[int] | None:
         """For each row that the model wants, the stored row; None if they are the same."""

@@ -4,6 +4,7 @@ Values are float32; only the inputs of products are rounded to the weights' type
 where keys and values are kept is the `Attention`'s business, so autograd can run through these ops as they are.
 """
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +15,9 @@ from torch.nn import functional
 from gemlet.backends.base import Batch
 from gemlet.backends.torch.weights import Weights
 from gemlet.model.spec import Activation
+
+# An adapter adds `b @ a` to each of these matrices.
+Factors = Mapping[str, tuple[Tensor, Tensor]]
 
 
 class Attention(Protocol):
@@ -31,6 +35,7 @@ class TorchOps:
         self._weights, self._batch, self._attention = weights, batch, attention
         self._device = weights.home
         self._looked_up: dict[str, Tensor] = {}
+        self._adapted = [_AdaptedRows(batch, one) for one in {id(one): one for one in batch.changes if one}.values()]
 
     def embed(self, scale: float) -> Tensor:
         batch, table = self._batch, self._weights.matrix("embedding")
@@ -56,7 +61,10 @@ class TorchOps:
         return x[:, start : start + count]
 
     def linear(self, x: Tensor, weight: str) -> Tensor:
-        return self._product(x, self._weights.matrix(weight))
+        y = self._product(x, self._weights.matrix(weight))
+        for rows in self._adapted:
+            y = rows.add_change(y, x, weight)
+        return y
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._here(x) + self._here(y)
@@ -132,11 +140,13 @@ class TorchOps:
         inputs = x.index_select(0, torch.tensor(order // shares.shape[1], device=x.device))
         outputs = []
         for expert, rows in zip(experts.tolist(), torch.split(inputs, counts.tolist()), strict=True):
-            gated = self.activate(self._product(rows, self._weights.expert(gate, expert)), kind)
-            gated = gated * self._product(rows, self._weights.expert(up, expert))
-            outputs.append(self._product(gated, self._weights.expert(down, expert)))
+            gated = self.activate(self._expert(rows, gate, expert), kind) * self._expert(rows, up, expert)
+            outputs.append(self._expert(gated, down, expert))
         by_row = torch.cat(outputs).index_select(0, torch.tensor(np.argsort(order), device=self._device))
         return (torch.unflatten(by_row, 0, shares.shape) * self._here(shares)[:, :, None]).sum(1)
+
+    def _expert(self, x: Tensor, weight: str, expert: int) -> Tensor:
+        return self._product(x, self._weights.expert(weight, expert))
 
     def _product(self, x: Tensor, matrix: Tensor) -> Tensor:
         self._device = matrix.device
@@ -146,6 +156,27 @@ class TorchOps:
 
     def _here(self, x: Tensor) -> Tensor:
         return x.to(self._device)
+
+
+class _AdaptedRows:
+    """The rows of a step that use one adapter."""
+
+    def __init__(self, batch: Batch, factors: Factors) -> None:
+        self._factors = factors
+        self._rows = np.flatnonzero(np.array([one is factors for one in batch.changes])[batch.owners])
+        self._placed: dict[torch.device, Tensor] = {}
+
+    def add_change(self, y: Tensor, x: Tensor, weight: str) -> Tensor:
+        """`y` is the product of `x` and the matrix itself."""
+        if weight not in self._factors or not (count := int(self._rows.searchsorted(len(x)))):
+            return y
+        (a, b), x = self._factors[weight], x.to(y.device)
+        if count == len(x):
+            return torch.addmm(y, functional.linear(x, a), b.T)
+        if y.device not in self._placed:
+            self._placed[y.device] = torch.tensor(self._rows, device=y.device)
+        rows = self._placed[y.device][:count]
+        return y.index_add(0, rows, functional.linear(functional.linear(x.index_select(0, rows), a), b))
 
 
 def _mean_square(x: Tensor) -> Tensor:

@@ -58,10 +58,7 @@ class Weights:
 
     def expert(self, name: str, index: int) -> Tensor:
         if (name, index) not in self.experts:
-            stored = self._tensors[name]
-            offset = stored.offset + index * (stored.expert_stride or stored.nbytes // stored.shape[0])
-            one = replace(stored, offset=offset, shape=stored.shape[1:], expert_stride=0)
-            self.experts[name, index] = self._load(name, one)
+            self.experts[name, index] = self._load(name, self._tensors[name].expert(index))
         return self.experts[name, index]
 
     def rows(self, name: str, tokens: Ints) -> Tensor:
