@@ -8,6 +8,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 set(GEMLET_SKIP_KERNELS "" CACHE STRING "Kernel sets to leave out, for a shorter build")
 option(GEMLET_TEST_DRIVER "Build the executor as a program for emulators, instead of the Python module" OFF)
+set(GEMLET_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 find_package(Threads REQUIRED)
 
@@ -25,10 +26,16 @@ endif()
 
 # A multiply and an add fuse only where the source says so; otherwise two tiles of one product could differ in a bit.
 set(EXACT -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(GEMLET_SANITIZE)
+    set(SANITIZE -fsanitize=${GEMLET_SANITIZE} -fno-sanitize-recover=all)
+    list(APPEND EXACT ${SANITIZE} -O1 -g1)
+    target_compile_options(${PRODUCT} PRIVATE ${SANITIZE} -g1)
+    target_link_options(${PRODUCT} PRIVATE ${SANITIZE})
+endif()
 
 add_library(executor OBJECT
-    csrc/attend.cpp csrc/executor.cpp csrc/matrix.cpp csrc/pool.cpp csrc/products.cpp csrc/program.cpp
-    csrc/shortlist.cpp csrc/step.cpp csrc/targets.cpp)
+    csrc/adapter.cpp csrc/attend.cpp csrc/executor.cpp csrc/matrix.cpp csrc/pool.cpp csrc/products.cpp
+    csrc/program.cpp csrc/shortlist.cpp csrc/step.cpp csrc/targets.cpp)
 target_compile_options(executor PRIVATE ${EXACT})
 target_link_libraries(${PRODUCT} PRIVATE executor Threads::Threads)
 

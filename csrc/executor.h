@@ -34,6 +34,16 @@ class Executor {
         bool gated = false;
         RowFunction activation = RowFunction::Gelu;
         bool quantise = false;
+        size_t first_change = 0, last_change = 0;  // its part of `changes_`
+    };
+
+    // What an adapter adds to a few neighbouring rows of a product, the first of which is row `first` of its `in`.
+    struct Change {
+        const LowRank* low_rank;
+        bool to_second;
+        int first;
+        Rows in;
+        size_t narrowed_at;  // bytes into `narrowed_`
     };
 
     // Rows [first, last) of a product's matrices.
@@ -56,10 +66,14 @@ class Executor {
     void run_rows(const Stage& stage);
     void run_row(const Op& op, int row, int thread);
 
+    void begin_products();
     void run_products(const Stage& stage);
     void run_experts(const Op& op);
     void multiply_all();
     void multiply_gated(const ProductTask& task, int thread);
+    void note_changes(Product& product, const Op& op, int first_row);
+    Rows narrowed(const Change& change) const;
+    void add_changes(const Product& product, bool to_second, int first, int last, Rows out);
 
     void run_attention(const Op& op);
     std::vector<QueryBlock> query_blocks(const Op& op) const;
@@ -69,7 +83,7 @@ class Executor {
     const Kernels& kernels_;
     Pool pool_;
     std::mutex mutex_;
-    Buffer arena_, workspace_;
+    Buffer arena_, workspace_, narrowed_;
     std::vector<Buffer> scratch_;  // by thread
 
     // Valid during `run`.
@@ -79,6 +93,9 @@ class Executor {
     Strips embedding_{};
     std::vector<Product> products_;
     std::vector<ProductTask> product_tasks_;
+    std::vector<Change> changes_;
+    size_t narrowed_bytes_ = 0;
+    alignas(64) std::atomic<size_t> changes_narrowed_{0};
 };
 
 }  // namespace gemlet

@@ -34,6 +34,9 @@ struct Rows {
     uint8_t* data;
     size_t stride;
     int count;
+
+    // Always inlined, since kernel objects built for different CPUs must not share any function.
+    __attribute__((always_inline)) Rows part(int first, int size) const { return {data + first * stride, stride, size}; }
 };
 
 constexpr int QUERY_TILE = 6;
@@ -55,6 +58,12 @@ struct Kernels {
     // out[t][r - first] = matrix[r] . in[t] for rows r in [first, last), both multiples of PAD. `in` holds
     // `Quantised` blocks if the matrix is quantised, else floats. The bits of a result depend on nothing else.
     void (*multiply)(const Strips& matrix, int first, int last, Rows in, Rows out);
+
+    // out[t][r] = a.scale * (a[r] . in[t]) for r below the rank.
+    void (*narrow)(const Narrowing& a, Rows in, Rows out);
+
+    // As `multiply` for F32 or F16, but adds to `out`.
+    void (*widen)(const Strips& b, int first, int last, Rows in, Rows out);
 
     // Rows [first, first + out.count) of a matrix as floats.
     void (*decode)(const Strips& matrix, int first, Rows out);

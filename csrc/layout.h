@@ -44,6 +44,18 @@ struct Strips {
     int columns;
 };
 
+// The first factor of a low-rank change, in F32 or F16, as [rank / RANK_TILE][padded columns / PAD][RANK_TILE][PAD].
+// The second is ordinary strips with `rank` columns. backends/native/adapter.py lays out both.
+constexpr int RANK_TILE = 4;
+
+struct Narrowing {
+    Type type;
+    const uint8_t* data;
+    int rank, columns;
+    float scale;
+    bool quantised;  // whether its input is, which is that of the matrix that it changes
+};
+
 // 32 activations as the integer kernels read them. The scale is float32 because Gemma overflows float16.
 struct Quantised {
     int8_t q[32];  // never -128

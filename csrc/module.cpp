@@ -39,13 +39,14 @@ const Kernels& kernels_named(const std::string& name) {
 void run(Executor& executor, const Program& program, Array<float> result, std::vector<int> counts,
          const std::vector<Array<const float>>& inputs, Optional<int32_t> tokens, Optional<int32_t> positions,
          Optional<int32_t> owners, Optional<int32_t> key_ranges, Tables tables, Optional<int32_t> supplied_rows,
-         Optional<float> supplied) {
+         Optional<float> supplied, const std::vector<std::optional<const Adapter*>>& adapters) {
     Step step{std::move(counts), span(tokens), span(positions), span(owners), span(key_ranges), {},
-              span(supplied_rows), span(supplied), {}};
+              span(supplied_rows), span(supplied), {}, {}};
     for (auto& [global, local] : tables) {
         step.tables.push_back({{{global.first, std::move(global.second)}, {local.first, std::move(local.second)}}});
     }
     for (const auto& input : inputs) step.inputs.push_back({input.data(), input.size()});
+    for (const auto& adapter : adapters) step.adapters.push_back(adapter.value_or(nullptr));
     step.check(program);
     require(result.size() == size_t(step.counts.back()) * program.result_width, "result does not fit");
     nb::gil_scoped_release released;
@@ -152,6 +153,13 @@ NB_MODULE(_core, module) {
         .def_prop_ro("quantised", &Matrix::quantised)
         .def_prop_ro("loaded_bytes", &Matrix::loaded_bytes);
 
+    nb::class_<Adapter>(module, "Adapter")
+        .def(nb::init<>())
+        .def("add", [](Adapter& adapter, std::shared_ptr<Matrix> matrix, bool half, int rank, float scale,
+                       Array<const uint8_t> factors) {
+            adapter.add(std::move(matrix), half, rank, scale, factors.data(), factors.size());
+        });
+
     nb::class_<Executor>(module, "Executor")
         .def("__init__",
              [](Executor* self, const std::string& kernels, int threads) {
@@ -168,5 +176,5 @@ NB_MODULE(_core, module) {
              "matrix"_a, "out"_a.noconvert())
         .def("run", &run, "program"_a, "result"_a.noconvert(), "counts"_a, "inputs"_a, "tokens"_a = nb::none(),
              "positions"_a = nb::none(), "owners"_a = nb::none(), "key_ranges"_a = nb::none(), "tables"_a = Tables{},
-             "supplied_rows"_a = nb::none(), "supplied"_a = nb::none());
+             "supplied_rows"_a = nb::none(), "supplied"_a = nb::none(), "adapters"_a = nb::tuple());
 }

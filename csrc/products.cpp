@@ -1,4 +1,4 @@
-// Dividing matrix products, dense and of experts, among threads.
+// Dividing matrix products, dense and of experts, among threads, and adding what adapters change in them.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -7,20 +7,60 @@
 
 namespace gemlet {
 
-void Executor::run_products(const Stage& stage) {
+void Executor::begin_products() {
     products_.clear();
+    changes_.clear();
+    narrowed_bytes_ = 0;
+}
+
+void Executor::run_products(const Stage& stage) {
+    begin_products();
     for (const Op& op : stage) {
         // An image's thousands of rows go in pieces, or every small task would stream all of them from memory.
         const int count = step_->counts[op.level], pieces = (count + 383) / 384;
         for (int piece = 0; piece < pieces; ++piece) {
             const int first = count * piece / pieces, size = count * (piece + 1) / pieces - first;
-            const auto part = [&](Rows all) { return Rows{all.data + first * all.stride, all.stride, size}; };
             products_.push_back({op.matrices[0]->load(pool_), op.matrices.back()->load(pool_), op.width,
-                                 part(rows_of(op.x, op.level)), part(rows_of(op.out, op.level)),
+                                 rows_of(op.x, op.level).part(first, size), rows_of(op.out, op.level).part(first, size),
                                  op.code == Code::Gated, op.function, op.quantise});
+            if (!step_->adapters.empty()) note_changes(products_.back(), op, first);
         }
     }
     multiply_all();
+}
+
+void Executor::note_changes(Product& product, const Op& op, int first_row) {
+    constexpr int MOST_ROWS = 24;  // of one task
+    const auto adapter_of = [&](int row) { return step_->adapters[step_->owners[first_row + row]]; };
+    product.first_change = changes_.size();
+    for (int first = 0, last; first < product.in.count; first = last) {
+        const Adapter* adapter = adapter_of(first);
+        const int limit = std::min(first + MOST_ROWS, product.in.count);
+        for (last = first + 1; last < limit && adapter_of(last) == adapter;) ++last;
+        for (size_t matrix = 0; adapter && matrix < op.matrices.size(); ++matrix) {
+            if (const LowRank* low_rank = adapter->find(*op.matrices[matrix])) {
+                changes_.push_back({low_rank, matrix == 1, first, product.in.part(first, last - first), narrowed_bytes_});
+                narrowed_bytes_ += (last - first) * float_row_bytes(low_rank->a.rank);
+            }
+        }
+    }
+    product.last_change = changes_.size();
+}
+
+Rows Executor::narrowed(const Change& change) const {
+    return {narrowed_.data() + change.narrowed_at, float_row_bytes(change.low_rank->a.rank), change.in.count};
+}
+
+// `out` holds rows [first, last) of the first or second matrix's own product.
+void Executor::add_changes(const Product& product, bool to_second, int first, int last, Rows out) {
+    if (product.first_change == product.last_change) return;
+    // Tasks start in order, so those that narrow are running or done. They are shorter than the product just made.
+    while (changes_narrowed_.load(std::memory_order_acquire) < changes_.size()) std::this_thread::yield();
+    for (size_t index = product.first_change; index < product.last_change; ++index) {
+        const Change& change = changes_[index];
+        if (change.to_second != to_second) continue;
+        kernels_.widen(change.low_rank->b, first, last, narrowed(change), out.part(change.first, change.in.count));
+    }
 }
 
 // Tasks shrink as the work runs out: long sequential reads first, and an even finish.
@@ -39,12 +79,21 @@ void Executor::multiply_all() {
             left -= count * cost;
         }
     }
-    pool_.run(product_tasks_.size(), [&](size_t index, int thread) {
-        const ProductTask& task = product_tasks_[index];
+    narrowed_.reserve(narrowed_bytes_);
+    changes_narrowed_.store(0, std::memory_order_relaxed);
+    pool_.run(changes_.size() + product_tasks_.size(), [&](size_t index, int thread) {
+        if (index < changes_.size()) {
+            const Change& change = changes_[index];
+            kernels_.narrow(change.low_rank->a, change.in, narrowed(change));
+            changes_narrowed_.fetch_add(1, std::memory_order_release);
+            return;
+        }
+        const ProductTask& task = product_tasks_[index - changes_.size()];
         const Product& product = *task.product;
         if (product.gated) return multiply_gated(task, thread);
         const Rows out{product.out.data + task.first * sizeof(float), product.out.stride, product.out.count};
         kernels_.multiply(product.first, task.first, task.last, product.in, out);
+        add_changes(product, false, task.first, task.last, out);
     });
 }
 
@@ -54,11 +103,13 @@ void Executor::multiply_gated(const ProductTask& task, int thread) {
     const int tokens = product.in.count, piece = tokens <= 8 ? 2048 : 128;
     const size_t stride = (2 * piece + 16) * sizeof(float);  // not a power of two, which would crowd a few cache sets
     uint8_t* scratch = scratch_[thread].reserve(tokens * stride);
+    const Rows gates{scratch, stride, tokens}, ups{scratch + piece * sizeof(float), stride, tokens};
     for (int first = task.first; first < task.last; first += piece) {
         const int width = std::min(piece, task.last - first);
-        kernels_.multiply(product.first, first, first + width, product.in, {scratch, stride, tokens});
-        kernels_.multiply(product.second, first, first + width, product.in,
-                          {scratch + piece * sizeof(float), stride, tokens});
+        kernels_.multiply(product.first, first, first + width, product.in, gates);
+        kernels_.multiply(product.second, first, first + width, product.in, ups);
+        add_changes(product, false, first, first + width, gates);
+        add_changes(product, true, first, first + width, ups);
         const auto apply = [&](RowFunction function, void* out, const float* x, const float* y) {
             kernels_.row({function, width, 0, 0, 0, 0}, out, x, y);
         };
@@ -98,7 +149,7 @@ void Executor::run_experts(const Op& op) {
     }
 
     for (bool gated : {true, false}) {
-        products_.clear();
+        begin_products();
         for (int expert = 0; expert < gate.slices(); ++expert) {
             const int count = int(starts[expert + 1] - starts[expert]);
             if (!count) continue;

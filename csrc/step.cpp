@@ -31,6 +31,13 @@ void check_pages(const Step& step, int kind, size_t page_bytes) {
     }
 }
 
+void check_adapters(const Step& step) {
+    require(step.owners.size == step.rows(), "an owner is needed for each row");
+    for (size_t row = 0; row < step.rows(); ++row) {
+        require(step.owners[row] >= 0 && size_t(step.owners[row]) < step.adapters.size(), "owner out of range");
+    }
+}
+
 }  // namespace
 
 void Step::check(const Program& program) const {
@@ -43,6 +50,7 @@ void Step::check(const Program& program) const {
     }
     require(!program.reads_positions || positions.size == rows(), "a position is needed for each row");
     if (program.reads_tokens) check_tokens(*this, program);
+    if (!adapters.empty()) check_adapters(*this);
     for (int kind = 0; kind < KINDS; ++kind) {
         if (program.page_bytes[kind]) check_pages(*this, kind, program.page_bytes[kind]);
     }

@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "adapter.h"
 #include "program.h"
 
 namespace gemlet {
@@ -34,6 +35,7 @@ struct Step {
     Span<int32_t> supplied_rows;
     Span<float> supplied;
     std::vector<Span<float>> inputs;
+    std::vector<const Adapter*> adapters;  // by owner, null for none; or empty
 
     size_t rows() const { return counts[0]; }
     int low(int kind, size_t row) const { return key_ranges[2 * kind * rows() + row]; }

@@ -19,6 +19,7 @@ namespace {
 #include "dot.h"
 #include "blocks.h"
 #include "matmul.h"
+#include "low_rank.h"
 #include "rows.h"
 #include "attention.h"
 #include "sketch.h"
@@ -26,6 +27,7 @@ namespace {
 }  // namespace
 
 extern const Kernels KERNELS;
-const Kernels KERNELS = {NAME_OF(TARGET), multiply, decode, row, store_kv, attend_page, merge, scan, refine};
+const Kernels KERNELS = {
+    NAME_OF(TARGET), multiply, narrow, widen, decode, row, store_kv, attend_page, merge, scan, refine};
 
 }  // namespace gemlet::TARGET

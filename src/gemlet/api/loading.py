@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -14,11 +14,12 @@ from gemlet.backends.choose import check_types, choose_device, open_backend
 from gemlet.checkpoint import Checkpoint, hub, open_checkpoint
 from gemlet.checkpoint.assistant import is_assistant
 from gemlet.checkpoint.identity import fingerprint
-from gemlet.engine import Engine
+from gemlet.engine import Adaptation, Engine
 from gemlet.engine.disk import DiskStore
 from gemlet.engine.drafts import AssistantModel, Proposer, SmallerModel
 from gemlet.engine.store import PrefixStore
 from gemlet.errors import GemletError
+from gemlet.model.adapter import Adapter, wording_of
 from gemlet.planning import check_fits
 from gemlet.planning.fit import Fit
 from gemlet.planning.sizes import GIB, parse_size
@@ -36,7 +37,7 @@ def load(
     model: Name = hub.DEFAULT_MODEL,
     threads: int | None = None,
     device: str = "auto",
-    adapter: None = None,
+    adapter: Name | None = None,
     *,
     context: int | None = None,
     kv_type: KvType = "f16",
@@ -47,19 +48,49 @@ def load(
     progress: bool = True,
 ) -> Model:
     """Load an alias, a hub repository with an optional `:QUANT`, a folder or a GGUF file. See docs/python.md."""
-    if adapter is not None:
-        raise GemletError("gemlet does not load adapters; merge the adapter into its model first.")
+    return load_each(
+        model,
+        [adapter],
+        threads=threads,
+        device=device,
+        context=context,
+        kv_type=kv_type,
+        dtype=dtype,
+        cache=cache,
+        exact_head=exact_head,
+        draft=draft,
+        progress=progress,
+    )[0]
+
+
+def load_each(
+    model: Name,
+    adapter_folders: Sequence[Name | None],
+    *,
+    threads: int | None = None,
+    device: str = "auto",
+    context: int | None = None,
+    kv_type: KvType = "f16",
+    dtype: Literal["bfloat16", "float32"] | None = None,
+    cache: bool | Literal["memory"] = True,
+    exact_head: bool = False,
+    draft: bool | Name = True,
+    progress: bool = True,
+) -> list[Model]:
+    """A model for each adapter, or for None the model itself. They share their weights and one engine."""
+    paths = [None if folder is None else _adapter_path(folder) for folder in adapter_folders]
     threads, context = whole_number("threads", threads, 1, MOST_THREADS), whole_number("context", context, 1)
     check_types(kv_type, dtype)
     cache, chosen = cache_mode(cache), choose_device(device)
     checkpoint = open_checkpoint(hub.resolve(model, progress=progress))
     if context and context > checkpoint.spec.context:
         raise GemletError(f"A context of {context} is more than the {checkpoint.spec.context} that this model has.")
-    fit = _fit(checkpoint, context, kv_type, chosen, dtype)
+    adapters = [path and _read_adapter(path, checkpoint) for path in paths]
+    fit = _fit(checkpoint, adapters, context, kv_type, chosen, dtype)
 
     def fit_on_cpu() -> None:
         nonlocal fit
-        fit = _fit(checkpoint, context, kv_type, "cpu", None)
+        fit = _fit(checkpoint, adapters, context, kv_type, "cpu", None)
 
     def backend_for(checkpoint: Checkpoint, on_fallback: Callable[[], None] | None = None) -> Backend:
         spec, tensors = checkpoint.spec, checkpoint.tensors
@@ -68,7 +99,7 @@ def load(
         )
 
     # Reading the weights leaves the interpreter free.
-    tokenizer = _meanwhile(lambda: load_tokenizer(checkpoint))
+    tokenizers = _meanwhile(lambda: _tokenizers(checkpoint, adapters))
     engine = Engine(backend_for(checkpoint, fit_on_cpu), context)
     if context:
         engine.context_name = "the context that was set"
@@ -81,12 +112,49 @@ def load(
         engine.shortlist = load_shortlist(checkpoint, engine.backend)
     engine.drafting = bool(draft)
     if draft and draft is not True:
-        engine.draft_model = _draft_model(hub.resolve(draft, progress=progress), engine, tokenizer(), backend_for)
-    return Model(checkpoint, engine, tokenizer(), progress)
+        engine.draft_model = _draft_model(hub.resolve(draft, progress=progress), engine, tokenizers()[0], backend_for)
+    adaptations = [adapter and _adaptation(adapter, engine) for adapter in adapters]
+    first = Model(checkpoint, engine, tokenizers()[0], progress)
+    return list(map(first._adapted, adaptations, tokenizers()))
 
 
-def _fit(checkpoint: Checkpoint, context: int | None, kv_type: KvType, device: str, dtype: str | None) -> Fit:
-    fit = check_fits(checkpoint, kv_type=kv_type, device=device, dtype=dtype)
+def _adapter_path(folder: object) -> Path:
+    """Checked before a model is downloaded for it."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise GemletError(f"An adapter is given by the path of its folder, not by {folder!r:.40}.")
+    if not os.path.exists(path := os.path.expanduser(folder)):  # noqa: PTH110, PTH111 (Path's raise on odd names)
+        raise GemletError(f"There is no adapter at {path}.")
+    return Path(path)
+
+
+def _read_adapter(path: Path, checkpoint: Checkpoint) -> Adapter:
+    from gemlet.checkpoint.adapter import read_adapter
+
+    return read_adapter(path, checkpoint)
+
+
+def _adaptation(adapter: Adapter, engine: Engine) -> Adaptation:
+    from gemlet.checkpoint.adapter import adapter_fingerprint
+
+    return Adaptation(engine.backend, adapter, adapter_fingerprint(adapter))
+
+
+def _tokenizers(checkpoint: Checkpoint, adapters: Sequence[Adapter | None]) -> list[Tokenizer | None]:
+    """Adapters with the same terms and template share one."""
+    distinct = {wording_of(adapter): adapter for adapter in adapters}
+    loaded = {wording: load_tokenizer(checkpoint, *filter(None, [adapter])) for wording, adapter in distinct.items()}
+    return [loaded[wording_of(adapter)] for adapter in adapters]
+
+
+def _fit(
+    checkpoint: Checkpoint,
+    adapters: Sequence[Adapter | None],
+    context: int | None,
+    kv_type: KvType,
+    device: str,
+    dtype: str | None,
+) -> Fit:
+    fit = check_fits(checkpoint, kv_type=kv_type, device=device, dtype=dtype, adapters=adapters)
     if context and context > fit.longest_context:
         raise GemletError(
             f"A context of {context} does not fit in memory; the longest that does is {fit.longest_context}."

@@ -37,18 +37,12 @@ RawPrompt = str | Sequence[int] | NDArray[np.integer] | Iterator[str]
 class Model:
     """Made by `gemlet.load`. Several threads may use one at once, and their requests are then batched."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        engine: Engine,
-        tokenizer: Tokenizer | None,
-        vision: Vision,
-        adapter: Adaptation | None,
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool) -> None:
         self._checkpoint, self._engine, self._tokenizer = checkpoint, engine, tokenizer
-        self._adapter, self._vision = adapter, vision
+        self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
         self._grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
         self._scope = ""
+        self._adapter: Adaptation | None = None
 
     def __repr__(self) -> str:
         return f"<gemlet.Model {self._checkpoint.path.name}: {self.description}>"
@@ -182,6 +176,14 @@ class Model:
         """The same model and engine, for one tenant: its prompts share prefixes with no other scope's."""
         other = copy.copy(self)
         other._scope = scope
+        return other
+
+    def _adapted(self, adapter: Adaptation | None, tokenizer: Tokenizer | None) -> "Model":
+        """The same engine and image encoder with another adapter, whose terms and template `tokenizer` has."""
+        other = Model(self._checkpoint, self._engine, tokenizer, progress=False)
+        other._adapter, other._vision = adapter, self._vision
+        if tokenizer is self._tokenizer:
+            other._grammars = self._grammars
         return other
 
     def _logits(self, items: Sequence[int | View]) -> NDArray[np.float32]:

@@ -38,6 +38,11 @@ def stored_kv(kv_type: KvType, weight_types: Iterable[str]) -> StoredKv:
     return "f32" if kv_type == "f16" and set(weight_types) == {"F32"} else kv_type
 
 
+def halves_adapters(weight_types: Iterable[str]) -> bool:
+    """Whether the native back end keeps an adapter's factors in float16. As above, a float32 model stays exact."""
+    return set(weight_types) != {"F32"}
+
+
 def kind_of(layer: LayerSpec) -> int:
     return LOCAL if layer.window else GLOBAL
 

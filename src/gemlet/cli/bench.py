@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from gemlet.cli.options import (
+    AdapterOption,
     DeviceOption,
     DtypeOption,
     ExactHeadOption,
@@ -71,6 +72,7 @@ def command(
     dtype: DtypeOption = None,
     kv_type: KvTypeOption = "f16",
     exact_head: ExactHeadOption = False,
+    adapter: AdapterOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure prompt and decode speed on random tokens, sampling at top-k 64, with no prefix reuse and no drafts."""
@@ -84,6 +86,7 @@ def command(
         name,
         threads=threads,
         device=device,
+        adapter=adapter,
         dtype=dtype,
         kv_type=kv_type,
         cache=False,

@@ -61,6 +61,8 @@ def command(
     for field in fields:  # a schema that cannot be enforced is one error, not one for each file
         loaded.generate_stream("{", schema=field.schema).close()
     reading = [budget, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
+    if loaded._adapter:
+        reading.append(loaded._adapter.fingerprint)
     journal = batch.Journal.of(
         [fingerprint(loaded._checkpoint), schema, reading, [str(Path(p).resolve()) for p in paths]]
     )

@@ -1,6 +1,9 @@
 """The options that several commands share, and loading a model from them."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -39,6 +42,13 @@ DraftOption = Annotated[
     str | None, typer.Option("--draft", metavar="MODEL", help="A smaller model that proposes tokens.")
 ]
 NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Propose no tokens, not even from the prompt.")]
+AdapterOption = Annotated[
+    str | None, typer.Option("--adapter", metavar="DIR", help="A LoRA adapter for the model, in PEFT's format.")
+]
+AdaptersOption = Annotated[
+    list[str] | None,
+    typer.Option("--adapter", metavar="[NAME=]DIR", help="A LoRA adapter to offer as a model. Repeat for several."),
+]
 PasswordOption = Annotated[str | None, typer.Option("--password", metavar="TEXT", help="Opens encrypted PDFs.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -54,7 +64,7 @@ def one_model(argument: str | None, option: str | None) -> str:
 
 
 @dataclass(frozen=True)
-class Loading:
+class _Running:
     threads: ThreadsOption = None
     device: DeviceOption = "auto"
     dtype: DtypeOption = None
@@ -72,12 +82,11 @@ class Loading:
 
         return cache_mode(not self.no_cache) is True
 
-    def load(self, model: str | None, *, fallback: bool = False) -> "Model":
-        """Loads `model`, or the default one. With `fallback`, a small model replaces a default that the hub refuses."""
+    def _load_each(self, model: str | None, adapters: Sequence[str | None], *, fallback: bool) -> list["Model"]:
         if self.draft is not None and self.no_draft:
             raise GemletError("Give either --draft or --no-draft, not both.")
 
-        from gemlet.api import load
+        from gemlet.api.loading import load_each
         from gemlet.checkpoint import hub
 
         if model is None:
@@ -87,11 +96,12 @@ class Loading:
                 try:
                     hub.resolve(model, progress=True)
                 except HubError as error:
-                    notice(f"The default model, {model}, is not available. {error}")
+                    notice(f"The default model, {model}, is not available. {error.__cause__ or error}")
                     notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
                     model = hub.FALLBACK_MODEL
-        return load(
+        return load_each(
             model,
+            adapters,
             threads=self.threads,
             device=self.device,
             dtype=self.dtype,
@@ -102,3 +112,37 @@ class Loading:
             exact_head=self.exact_head,
             draft=not self.no_draft if self.draft is None else self.draft,
         )
+
+
+@dataclass(frozen=True)
+class Loading(_Running):
+    adapter: AdapterOption = None
+
+    def load(self, model: str | None, *, fallback: bool = False) -> "Model":
+        """Loads `model`, or the default one. With `fallback`, a small model replaces a default that the hub refuses."""
+        return self._load_each(model, [self.adapter], fallback=fallback and self.adapter is None)[0]
+
+
+@dataclass(frozen=True)
+class Serving(_Running):
+    adapter: AdaptersOption = None
+
+    def adapters(self, model_name: str) -> dict[str, str]:
+        """Their folders, by the names that clients use."""
+        folders: dict[str, str] = {}
+        for given in self.adapter or ():
+            name, equals, folder = given.partition("=")
+            if not equals or os.path.exists(given):  # noqa: PTH110 (Path's raises on a long name)
+                name, folder = Path(os.path.abspath(given)).name, given  # noqa: PTH100 (a link keeps its own name)
+            if not name or not name.isprintable():
+                raise GemletError(f"The adapter {given!r:.80} needs a printable name: write --adapter NAME=DIR.")
+            if name == model_name or name in folders:
+                raise GemletError(f"Two models are called {name!r:.80}; name an adapter with --adapter NAME=DIR.")
+            folders[name] = folder
+        return folders
+
+    def load(self, model: str | None, model_name: str) -> tuple["Model", dict[str, "Model"]]:
+        """The model itself, and the model with each adapter."""
+        folders = self.adapters(model_name)
+        plain, *adapted = self._load_each(model, [None, *folders.values()], fallback=False)
+        return plain, dict(zip(folders, adapted, strict=True))

@@ -101,7 +101,7 @@ class SmallerModel:
             own.resume(None, 0)
         for _ in range(count):
             *_, state = self._stepper.read(own, own.length - 1, self._backend.step_rows)
-            (logits,) = logits_for(self._backend, self._shortlist, state, [Want(1, np.empty(0, np.int32))])
+            (logits,) = logits_for(self._backend, self._shortlist, state, [Want(1, np.empty(0, np.int32))], [None])
             token = int(best_of(logits, 1)[0][0])
             if token >= self._vocab_size:
                 break

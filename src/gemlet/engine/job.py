@@ -40,8 +40,8 @@ class Job:
         self._guessed = False  # whether the drafts are the drafter's
         self._masks: list[Mask | None] = [None]  # for each wanted row
         self._request, self._context, self._drafter = request, context, drafter
-        self._tape = Tape(pages, REWIND if store else PAGE_TOKENS)
-        self._keeper = Keeper(store, self._tape, request.scope)
+        self._tape = Tape(pages, REWIND if store else PAGE_TOKENS, request.adapter)
+        self._keeper = Keeper(store, self._tape, request.prefix_scope)
         self._taken: Arrival | None = None
         self._sampler: Sampler | None = None  # once the prompt is complete
         self._hidden: Floats | None = None  # that the newest token was sampled from
@@ -141,7 +141,7 @@ class Job:
         keys, views, boundaries, complete = arrival
         tape = self._tape
         self.started_at = self.started_at or time.perf_counter()
-        own = tape.point(self._request.scope)
+        own = tape.point(self._request.prefix_scope)
         tape.replace(keys, views)
         try:
             self.cached_tokens += self._keeper.seek(own, boundaries)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from gemlet.backends.base import Floats
+from gemlet.engine.adapting import Adaptation
 from gemlet.engine.sampling import Mask, Sampling, Scores
 
 
@@ -65,6 +66,12 @@ class Request:
     scope: str = ""  # requests share prefixes only within a scope, such as a tenant
     on_token: Callable[[Token], bool] = lambda token: False  # True ends the reply
     on_progress: Progress | None = None
+    adapter: Adaptation | None = None
+
+    @property
+    def prefix_scope(self) -> str:
+        """An adapter changes keys and values, so it has prefixes of its own."""
+        return f"{self.scope}\0{self.adapter.fingerprint}" if self.adapter else self.scope
 
 
 class Prompt(NamedTuple):

@@ -60,7 +60,8 @@ class Stepper:
         ranges[:, 1] = positions + 1
         if window := self._backend.spec.window:
             ranges[LOCAL, 0] = np.maximum(positions - (window - 1), 0)
-        supplied_rows, supplied = self._images(slices, ranges)
+        supplied_rows, supplied = self._supplied(slices, ranges)
+        changes = [part.tape.adapter and part.tape.adapter.changes for part in slices]
         keys = np.concatenate([part.tape.keys[part.tape.done : part.end] for part in slices])
         return self._backend.forward(
             Batch(
@@ -72,6 +73,7 @@ class Stepper:
                 survivors=(len(depths) - np.bincount(depths, minlength=self._layers).cumsum())[: self._layers].tolist(),
                 supplied_rows=None if supplied_rows is None else supplied_rows[order],
                 supplied=supplied,
+                changes=changes if any(changes) else (),
             )
         )
 
@@ -95,9 +97,9 @@ class Stepper:
             part.tape.sound_from = max(part.tape.sound_from, int(spoiled.max()))
         return depths
 
-    def _images(self, slices: Sequence[Slice], ranges: Ints) -> tuple[Ints | None, Floats | None]:
-        """The embeddings that images supply. Also lets their tokens see ahead, in `ranges`."""
-        if not any(part.tape.views for part in slices):
+    def _supplied(self, slices: Sequence[Slice], ranges: Ints) -> tuple[Ints | None, Floats | None]:
+        """The embeddings that images and adapters supply. Also lets an image's tokens see ahead, in `ranges`."""
+        if not any(part.tape.views or part.tape.adapter for part in slices):
             return None, None
         kinds = {"causal": [], "local": [LOCAL], "all": [GLOBAL, LOCAL]}[self._backend.spec.image_attention]
         sources = np.full(ranges.shape[-1], -1, np.int32)
@@ -112,5 +114,9 @@ class Stepper:
                     sources[rows] = sum(map(len, supplied)) + np.arange(high - low)
                     supplied.append(placed.rows[low - placed.start : high - placed.start])
                     ranges[kinds, 1, rows] = placed.end
+            if tape.adapter:
+                places, embeddings = tape.adapter.embeddings(tape.keys[tape.done : end])
+                sources[offset + places] = sum(map(len, supplied)) + np.arange(len(places))
+                supplied.append(embeddings)
             offset += end - tape.done
         return (sources, np.concatenate(supplied, dtype=np.float32)) if supplied else (None, None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, Floats, PageRun
+from gemlet.engine.adapting import Adaptation
 from gemlet.engine.pages import Page, Pages
 from gemlet.engine.points import Keys, Point, Search
 from gemlet.engine.request import Item, View
@@ -37,7 +38,8 @@ def lay_out(items: Sequence[Item]) -> tuple[Keys, list[PlacedView]]:
 
 
 class Tape:
-    def __init__(self, pages: Pages, slack: int = PAGE_TOKENS) -> None:
+    def __init__(self, pages: Pages, slack: int = PAGE_TOKENS, adapter: Adaptation | None = None) -> None:
+        self.adapter = adapter
         self._pages = pages
         self._spec = pages.backend.spec
         self._buffer: Keys = np.empty(0, np.int64)

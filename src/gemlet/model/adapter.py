@@ -24,3 +24,8 @@ class Adapter:
     # Token id -> text: new vocabulary, each term in the place of a token that the model reserves but never uses.
     terms: Mapping[int, str] = field(default_factory=dict)
     template: str | None = None  # the chat template that it was tuned with, if the model has none of its own
+
+
+def wording_of(adapter: Adapter | None) -> object:
+    """Equal for adapters, or the lack of one, that can share a tokenizer."""
+    return (frozenset(adapter.terms.items()), adapter.template) if adapter else (frozenset(), None)

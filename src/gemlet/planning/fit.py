@@ -1,15 +1,17 @@
 """The check that loading makes, so that a model too large is refused and not killed halfway."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gemlet.backends.base import KvType, stored_kv
+from gemlet.backends.base import KvType, halves_adapters, stored_kv
 from gemlet.checkpoint import Checkpoint
 from gemlet.errors import GemletError
+from gemlet.model.adapter import Adapter, wording_of
 from gemlet.planning.footprint import MOST_TOKENS, Footprint, store_budget
 from gemlet.planning.machine import available_memory
 from gemlet.planning.sizes import format_size
-from gemlet.planning.weights import resident_bytes, stored_sizes
+from gemlet.planning.weights import adapter_bytes, resident_bytes, stored_sizes
 
 MINIMAL_CONTEXT = 256
 
@@ -20,7 +22,14 @@ class Fit(NamedTuple):
     page_bytes: int | None = None  # for the pages of all running replies; None if it is not known
 
 
-def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: str | None = None) -> Fit:
+def check_fits(
+    checkpoint: Checkpoint,
+    *,
+    kv_type: KvType,
+    device: str,
+    dtype: str | None = None,
+    adapters: Sequence[Adapter | None] = (None,),
+) -> Fit:
     """Call before reading any weight. `device` is the one chosen; `dtype` matters only to torch-cpu."""
     memory = available_memory()
     if device.startswith(("cuda", "mps")):
@@ -31,7 +40,10 @@ def check_fits(checkpoint: Checkpoint, *, kv_type: KvType, device: str, dtype: s
     else:
         sizes = dict(stored_sizes(checkpoint.tensors))
     stored = stored_kv(kv_type, (tensor.type for tensor in checkpoint.tensors.values()))
-    footprint = Footprint(checkpoint.spec, resident_bytes(sizes), memory, stored, is_gguf=checkpoint.is_gguf)
+    half = device == "cpu" and halves_adapters(tensor.type for tensor in checkpoint.tensors.values())
+    weights = resident_bytes(sizes) + sum(adapter_bytes(adapter, half=half) for adapter in adapters if adapter)
+    tokenizers = len(set(map(wording_of, adapters)))
+    footprint = Footprint(checkpoint.spec, weights, memory, stored, is_gguf=checkpoint.is_gguf, tokenizers=tokenizers)
     if (needed := footprint.total(min(MINIMAL_CONTEXT, checkpoint.spec.context))) > memory:
         raise GemletError(
             f"{checkpoint.path.name} needs at least {format_size(needed)} of memory but {format_size(memory)} is "

@@ -55,6 +55,7 @@ class Footprint:
     is_gguf: bool = True
     step_rows: int = STEP_ROWS
     image_workspace: int = 0
+    tokenizers: int = 1  # an adapter with terms or a template has its own
 
     @cached_property
     def bytes_per_token(self) -> list[int]:
@@ -79,7 +80,7 @@ class Footprint:
     @cached_property
     def runtime(self) -> int:
         entry = _GGUF_ENTRY if self.is_gguf else _JSON_ENTRY if self.spec.family == "llama" else _GEMMA_JSON_ENTRY
-        return _INTERPRETER + entry * self.spec.vocab_size
+        return _INTERPRETER + self.tokenizers * entry * self.spec.vocab_size
 
     @cached_property
     def workspace(self) -> int:

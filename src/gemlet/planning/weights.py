@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from gemlet.checkpoint.stored import BLOCKS, StoredTensor
 from gemlet.errors import GemletError
+from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
 
 # Read a row at a time, and so never in memory.
@@ -61,3 +62,8 @@ def parameters(spec: ModelSpec) -> tuple[int, int]:
         pooled = sum(count for name, count in counts.items() if name.endswith(("s_gate", "s_up", "s_down")))
         idle += pooled // experts.count * (experts.count - experts.chosen)
     return sum(counts.values()), sum(counts.values()) - idle
+
+
+def adapter_bytes(adapter: Adapter, *, half: bool) -> int:
+    factors = sum(change.a.size + change.b.size for change in adapter.matrices.values())
+    return (2 if half else 4) * factors + sum(row.nbytes for row in adapter.rows.values())

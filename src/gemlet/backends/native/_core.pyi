@@ -64,6 +64,9 @@ class Matrix:
         /,
     ) -> None: ...
 
+class Adapter:
+    def add(self, matrix: Matrix, half: bool, rank: int, scale: float, factors: NDArray[np.uint8], /) -> None: ...
+
 class KvPlace:
     def __init__(self, kind: int, offset: int, heads: int, dim: int, type: KvType) -> None: ...
 
@@ -101,6 +104,7 @@ class Executor:
         tables: Sequence[Sequence[tuple[int, Sequence[Buffer]]]] = (),
         supplied_rows: NDArray[np.int32] | None = None,
         supplied: NDArray[np.float32] | None = None,
+        adapters: Sequence[Adapter | None] = (),
     ) -> None: ...
 
 class Shortlist:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gemlet.backends.base import Attached, Batch, Block, Bytes, Floats, KvType, kind_of, stored_kv
+from gemlet.backends.base import Attached, Batch, Block, Bytes, Floats, KvType, halves_adapters, kind_of, stored_kv
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
 from gemlet.backends.native.adapter import pack_adapter
@@ -33,7 +33,7 @@ class NativeBackend:
         stored = stored_kv(kv_type, (tensor.type for tensor in tensors.values()))
         self.numerics = f"native {kernels} {stored}"
         self.page_bytes = [0, 0]
-        self._rounds = any(tensor.type != "F32" for tensor in tensors.values())
+        self._halves = halves_adapters(tensor.type for tensor in tensors.values())
         self._kv_type = _core.KvType[stored.upper()]
         self._executor = _core.Executor(kernels, threads)
         self.weights = Weights(tensors, self._executor)
@@ -61,7 +61,7 @@ class NativeBackend:
         return page
 
     def adapt(self, matrices: Mapping[str, LowRank]) -> _core.Adapter:
-        return pack_adapter(matrices, self.weights, half=self._rounds)
+        return pack_adapter(matrices, self.weights, half=self._halves)
 
     def forward(self, batch: Batch) -> Floats:
         hidden = np.empty((batch.survivors[-1], self.spec.width), np.float32)
