@@ -59,13 +59,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def _dispatch(arguments: list[str]) -> int:
+def command_group(chosen: str) -> typer.core.TyperGroup:
+    """The parser of the command line. Only the command that is `chosen` is imported and has its options."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_root)
     for name, summary in COMMANDS.items():
-        function = importlib.import_module(f"{__name__}.{name}").command if name == arguments[0] else _not_chosen
+        function = importlib.import_module(f"{__name__}.{name}").command if name == chosen else _not_chosen
         app.command(name, short_help=summary)(function)
-    group = typer.main.get_command(app)
+    return typer.main.get_group(app)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    group = command_group(arguments[0])
     try:
         with group.make_context("gemlet", arguments) as context:
             group.invoke(context)
