@@ -44,7 +44,7 @@ def write_adapter(adapter: Adapter, folder: Path, checkpoint: Checkpoint, base_n
 
 
 def _install(folder: Path, files: Mapping[str, bytes], entries: list[Entry]) -> None:
-    """All is written before anything is replaced. While files are moved the folder has no settings, so none loads it."""
+    """All is written before anything is replaced. While files move there are no settings, so nothing loads a mix."""
     if not any((folder / name).exists() for name in (CONFIG, TERMS)):
         for name in ("config.json", *_TOKENIZER_FILES):
             if (folder / name).exists():

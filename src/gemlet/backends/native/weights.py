@@ -37,11 +37,11 @@ def _as_matrix(tensor: StoredTensor) -> _core.Matrix:
     )
 
 
-def dequantise(tensor: StoredTensor) -> Floats:
+def dequantise(tensor: StoredTensor, executor: _core.Executor | None = None) -> Floats:
     """The values of a matrix of any type."""
     values = np.empty(tensor.shape, np.float32)
     with reading_weights():
-        _core.Executor("portable", usable_cores()).decode(_as_matrix(tensor), values)
+        (executor or _core.Executor("portable", usable_cores())).decode(_as_matrix(tensor), values)
     return values
 
 
