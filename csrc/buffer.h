@@ -8,16 +8,46 @@
 #include <new>
 #include <utility>
 
+// AddressSanitizer cannot see the ends of mapped memory, or of pieces cut from it. Under it, a buffer is a heap
+// block, and whatever lies past the part in use is forbidden.
+#if defined(GEMLET_ADDRESS_SANITIZER)
+#include <sanitizer/asan_interface.h>
+
+#include <cstdlib>
+#include <cstring>
+#endif
+
 namespace gemlet {
+
+#if defined(GEMLET_ADDRESS_SANITIZER)
+constexpr size_t GUARD = 64;  // bytes to leave between pieces of one buffer
+
+inline void* acquire(size_t size) {
+    void* memory;
+    return posix_memalign(&memory, 64, size) ? nullptr : std::memset(memory, 0, size);
+}
+inline void release(void* memory, size_t) { std::free(memory); }
+inline void allow(const void* from, size_t size) { __asan_unpoison_memory_region(from, size); }
+inline void forbid(const void* from, size_t size) { __asan_poison_memory_region(from, size); }
+#else
+constexpr size_t GUARD = 0;
+
+inline void* acquire(size_t size) {
+    void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return memory == MAP_FAILED ? nullptr : memory;
+}
+inline void release(void* memory, size_t size) { munmap(memory, size); }
+inline void allow(const void*, size_t) {}
+inline void forbid(const void*, size_t) {}
+#endif
 
 class Buffer {
   public:
     Buffer() = default;
     explicit Buffer(size_t size) : size_(size) {
         if (!size) return;
-        void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (memory == MAP_FAILED) throw std::bad_alloc();
-        data_ = static_cast<uint8_t*>(memory);
+        data_ = static_cast<uint8_t*>(acquire(size));
+        if (!data_) throw std::bad_alloc();
     }
     Buffer(Buffer&& other) noexcept { *this = std::move(other); }
     Buffer& operator=(Buffer&& other) noexcept {
@@ -26,7 +56,7 @@ class Buffer {
         return *this;
     }
     ~Buffer() {
-        if (data_) munmap(data_, size_);
+        if (data_) release(data_, size_);
     }
 
     uint8_t* data() const { return data_; }
@@ -45,6 +75,8 @@ class Buffer {
             *this = Buffer(count * sizeof(T) * 5 / 4);
             prefer_huge_pages();
         }
+        forbid(data_, size_);
+        allow(data_, count * sizeof(T));
         return reinterpret_cast<T*>(data_);
     }
 
@@ -61,6 +93,7 @@ inline std::shared_ptr<uint8_t> allocate_briefly(size_t size) {
 // Memory for weights, cut from shared stretches of huge pages. Most matrices are smaller than one such page, and
 // reading them through small pages is a sixth slower in a virtual machine. A stretch is freed with its last piece.
 inline std::shared_ptr<uint8_t> allocate_lasting(size_t size) {
+    if (GUARD) return allocate_briefly(size);
     constexpr size_t HUGE_PAGE = 2 << 20, STRETCH = 256 << 20;
     thread_local std::weak_ptr<Buffer> latest;
     thread_local size_t used = 0;

@@ -45,20 +45,22 @@ void Executor::decode(Matrix& matrix, float* out) {
     });
 }
 
-void Executor::run(const Program& program, const Step& step, float* result) {
+void Executor::run(const Program& program, const Step& step, float* result, const std::function<void()>& before_stage) {
     std::lock_guard lock(mutex_);
     program_ = &program;
     step_ = &step;
 
     size_t total = 0;
-    for (size_t bytes : program.slot_bytes) total += round_up(bytes * step.rows(), 64);
+    for (size_t bytes : program.slot_bytes) total += round_up(bytes * step.rows(), 64) + GUARD;
     uint8_t* next = arena_.reserve(total);
     slots_.clear();
     for (size_t bytes : program.slot_bytes) {
-        slots_.push_back(std::exchange(next, next + round_up(bytes * step.rows(), 64)));
+        slots_.push_back(std::exchange(next, next + round_up(bytes * step.rows(), 64) + GUARD));
+        forbid(next - GUARD, GUARD);
     }
 
     for (const Stage& stage : program.stages) {
+        if (before_stage) before_stage();
         const Op& first = stage[0];
         if (is_row_local(first.code)) {
             run_rows(stage);
