@@ -1,10 +1,12 @@
 """The ASGI application: its routes, the guards before them, and the chat page."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.telemetry import TelemetryConfig
+from prometheus_client import Counter
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
@@ -32,21 +34,29 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(model: Model, settings: Settings | None = None) -> FastAPI:
-    # FastAPI's own pages of documentation load scripts from other hosts, and its telemetry can record requests.
-    silent: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
-    app = FastAPI(title="gemlet", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=silent)
-    app.state.service = service = Service(model, settings or Settings())
-    app.state.uploads = Uploads()
+def create_app(model: Model, settings: Settings | None = None, adapted: Mapping[str, Model] | None = None) -> FastAPI:
+    """`adapted` has further models, by name, that share the engine of `model`."""
+    service = Service(model, settings or Settings(), adapted or {})
+    app = guarded_app(service.settings, service.metrics.requests)
+    app.state.service = service
     for router in _ROUTERS:
         app.include_router(router)
     app.add_api_route("/", _index, methods=["GET", "HEAD"], include_in_schema=False)
     app.add_api_route("/page/{name}", _page_file, include_in_schema=False)
+    return app
+
+
+def guarded_app(settings: Settings, requests: Counter) -> FastAPI:
+    """All but the routes."""
+    # FastAPI's own pages of documentation load scripts from other hosts, and its telemetry can record requests.
+    silent: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+    app = FastAPI(title="gemlet", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=silent)
+    app.state.uploads = Uploads()
     app.exception_handler(RequestValidationError)(_invalid)
     app.exception_handler(HTTPException)(_unroutable)
-    app.add_middleware(Guards, service=service)
-    if origins := service.settings.origins:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(Guards, settings=settings, requests=requests)
+    if settings.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 

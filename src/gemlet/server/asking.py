@@ -33,6 +33,7 @@ class UploadRequest(Shape):
 
 
 class ReadRequest(Shape):
+    model: str | None = None
     documents: list[str] = Field(min_length=1)
 
 
@@ -82,7 +83,8 @@ async def ask(body: AskRequest, request: Request, service: Served) -> Response:
 
 
 def _uploads(request: Request) -> Uploads:
-    uploads: Uploads = request.app.state.uploads
+    """With replicas they are held by the front, which sends along those that a request names."""
+    uploads: Uploads = getattr(request.state, "uploads", request.app.state.uploads)
     return uploads
 
 
@@ -90,7 +92,8 @@ def _opener(body: ReadRequest, request: Request, service: Service) -> Callable[[
     """An unknown id is refused now. Tokenizing the documents is left for a thread."""
     tenant = request.state.tenant
     documents = [_uploads(request).use(tenant, upload) for upload in dict.fromkeys(body.documents)]
-    return lambda: Reader(service.model._scoped(OFF_DISK + tenant), documents)
+    _, model = service.find(body.model)
+    return lambda: Reader(model._scoped(OFF_DISK + tenant), documents)
 
 
 def _progress(emit: Emit) -> OnProgress:

@@ -5,12 +5,12 @@ import hmac
 import ipaddress
 
 import numpy as np
+from prometheus_client import Counter
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemlet.server.refusals import Refusal
-from gemlet.server.service import Service
-from gemlet.server.settings import MOST_NESTING
+from gemlet.server.settings import MOST_NESTING, Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
@@ -18,8 +18,8 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 class Guards:
     """ASGI middleware. It puts the tenant's scope in `request.state.tenant`, and turns errors into answers."""
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._settings, self._metrics = app, service.settings, service.metrics
+    def __init__(self, app: ASGIApp, settings: Settings, requests: Counter) -> None:
+        self._app, self._settings, self._requests = app, settings, requests
         self._digests = [_digest(key.encode()) for key in self._settings.keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,7 +32,7 @@ class Guards:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                self._metrics.requests.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
+                self._requests.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
             await send(message)
 
         try:

@@ -9,6 +9,10 @@ _WAITS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 6
 _GAPS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 
 
+def request_counter(registry: CollectorRegistry) -> Counter:
+    return Counter("gemlet_http_requests_total", "Answers by route and status.", ("route", "status"), registry=registry)
+
+
 class Metrics:
     def __init__(self, engine: Engine, most_requests: int) -> None:
         self.registry = registry = CollectorRegistry()
@@ -23,7 +27,7 @@ class Metrics:
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"gemlet_{name}_seconds", text, buckets=buckets, registry=registry)
 
-        self.requests = counter("http_requests", "Answers by route and status.", "route", "status")
+        self.requests = request_counter(registry)
         self._replies = counter("replies", "Replies by how they ended.", "reason")
         self._prompt = counter("prompt_tokens", "Tokens of prompts, cached ones included.")
         self._cached = counter("cached_tokens", "Tokens of prompts that the prefix store supplied.")

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,13 +29,9 @@ class Task:
     prompt: str | list[int] = ""
 
 
-class Service:
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.model, self.settings, self.started = model, settings, int(time.time())
-        self.metrics = Metrics(model._engine, settings.most_requests)
-        self.runner = Runner(model._engine, self.metrics)
-        # Scoring a prompt is slow, and must leave free the loop's few threads, which every request needs to start.
-        self.scoring = ThreadPoolExecutor(2, "gemlet-scoring")
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self._admitted = 0  # only the event loop touches it
 
     @contextmanager
@@ -48,32 +44,41 @@ class Service:
         finally:
             self._admitted -= replies
 
-    async def start(self, run: Run, tasks: Sequence[Task], scope: str) -> None:
+
+class Service(Admission):
+    def __init__(self, model: Model, settings: Settings, adapted: Mapping[str, Model]) -> None:
+        super().__init__(settings)
+        self.engine, self.started = model._engine, int(time.time())
+        self.models = {settings.name: model, **adapted}
+        self.metrics = Metrics(self.engine, settings.most_requests)
+        self.runner = Runner(self.engine, self.metrics)
+        # Scoring a prompt is slow, and must leave free the loop's few threads, which every request needs to start.
+        self.scoring = ThreadPoolExecutor(2, "gemlet-scoring")
+
+    def find(self, name: str | None) -> tuple[str, Model]:
+        """Any name but an adapter's gets the model itself, since many clients insist on names of their own."""
+        name = name if name is not None and name in self.models else self.settings.name
+        return name, self.models[name]
+
+    async def start(self, run: Run, model: Model, tasks: Sequence[Task], scope: str) -> None:
         """On a worker thread, since templates, images and grammars take time."""
 
         def work() -> None:
             for task in tasks:
                 if not run.cancelled:
-                    self.runner.follow(run, self._open(task, scope))
+                    self.runner.follow(run, self._open(model, task, scope))
 
         await asyncio.to_thread(work)
 
-    async def count_tokens(self, task: Task) -> int:
+    async def count_tokens(self, model: Model, task: Task) -> int:
         with self.admit():
-            return await asyncio.to_thread(
-                lambda: self.model._count_tokens(self._messages(task), **self._options(task))
-            )
+            return await asyncio.to_thread(lambda: model._count_tokens(self._messages(task), **_options(model, task)))
 
-    def _open(self, task: Task, scope: str) -> Stream:
-        model = self.model._scoped(OFF_DISK + scope if has_files(task.messages or ()) else scope)
+    def _open(self, model: Model, task: Task, scope: str) -> Stream:
+        model = model._scoped(OFF_DISK + scope if has_files(task.messages or ()) else scope)
         if task.messages is None:
-            return model.generate_stream(task.prompt, **self._options(task))
-        return model.chat_stream(self._messages(task), **self._options(task))
-
-    def _options(self, task: Task) -> Json:
-        # Agents ask every model to think, so one that cannot is not an error here.
-        ignored = () if thought_markers(self.model._vocabulary) else ("thinking", "thinking_budget")
-        return {name: value for name, value in task.options.items() if value is not None and name not in ignored}
+            return model.generate_stream(task.prompt, **_options(model, task))
+        return model.chat_stream(self._messages(task), **_options(model, task))
 
     def _messages(self, task: Task) -> list[Json]:
         messages, images = [], 0
@@ -97,6 +102,12 @@ class Service:
         if kind == "file" and isinstance(part.get(kind), dict):
             return {"type": "text", "text": file_text(part[kind])}
         raise Refusal(400, f"A part of the type {kind!r:.40} is not supported; send text, or images as data: URLs.")
+
+
+def _options(model: Model, task: Task) -> Json:
+    # Agents ask every model to think, so one that cannot is not an error here.
+    ignored = () if thought_markers(model._vocabulary) else ("thinking", "thinking_budget")
+    return {name: value for name, value in task.options.items() if value is not None and name not in ignored}
 
 
 async def _service(request: Request) -> Service:

@@ -1,0 +1,201 @@
+"""What `serve` and `extract` share on Ray: starting or joining a cluster, and each replica's part of it.
+
+Ray reads its settings when it is imported, so import it, and the modules that use it, only inside `connect`.
+"""
+
+import importlib.util
+import math
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeVar
+from unittest import mock
+
+from gemlet.backends.cores import usable_cores
+from gemlet.errors import GemletError
+from gemlet.planning.machine import available_memory
+
+T = TypeVar("T")
+
+_OBJECT_STORE_BYTES = 1 << 30  # only requests and files in transit lie there; Ray would take 30% of the memory
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One replica's part of a cluster."""
+
+    threads: int
+    gpus: float
+    memory: int | None  # known only on a cluster that gemlet started
+    paths: Sequence[str]  # that its node must have
+
+    @property
+    def reserved(self) -> dict[str, Any]:
+        """Ray's options for an actor. On a cluster of gemlet's own there is nobody to keep cores from."""
+        return {"num_cpus": self.threads if self.memory is None else 0, "num_gpus": self.gpus}
+
+    def load(self, load: Callable[[int], T]) -> T:
+        """Call `load` with the number of threads, in the replica's process. Errors name a node that is not ours."""
+        if self.memory is not None:
+            os.environ["GEMLET_MEMORY"] = f"{max(1, self.memory >> 20)}M"  # or each would plan for all of it
+            return load(self.threads)
+        node = socket.gethostname()
+        for path in self.paths:
+            if not Path(path).exists():
+                raise GemletError(
+                    f"The node {node} has no {path}; put it at that path on every node, or name a model on the hub."
+                )
+        try:
+            return load(min(self.threads, usable_cores()))  # Ray counts hyperthreads
+        except (GemletError, OSError) as error:
+            raise GemletError(f"On the node {node}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Cluster:
+    replicas: int
+    address: str | None = None  # None starts one on this machine
+
+    def __post_init__(self) -> None:
+        if not importlib.util.find_spec("ray"):
+            raise GemletError('--replicas needs Ray: pip install "gemlet[ray]".')
+
+    @contextmanager
+    def connect(self, threads: int | None, device: str, paths: Sequence[str]) -> Iterator[Share]:
+        """On the main thread. However the block ends, so does every process that was started for it."""
+        memory = available_memory() // self.replicas if self.address is None else None
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        with ExitStack() as stack:
+            for number in _SIGNALS:
+                stack.callback(signal.signal, number, handler := signal.getsignal(number))
+                if handler == signal.SIG_DFL:
+                    signal.signal(number, _exit)
+            try:
+                if self.address is None:
+                    _start(self.replicas, stack)
+                else:
+                    _join(self.address, stack)
+                signal.signal(signal.SIGTERM, _exit)  # Ray put in its own
+                yield Share(self._threads(threads), self._gpus(device), memory, paths)
+            finally:
+                ignore_signals()
+
+    def _threads(self, wanted: int | None) -> int:
+        if self.address is None:
+            return wanted or max(1, usable_cores() // self.replicas)
+        from ray._private.state import available_resources_per_node
+
+        free = [int(node.get("CPU", 0)) for node in available_resources_per_node().values()]
+        return threads_each(free, self.replicas, wanted)
+
+    def _gpus(self, device: str) -> float:
+        import ray
+
+        free = int(ray.available_resources().get("GPU", 0)) if device in ("auto", "cuda") else 0
+        # Rounded down to Ray's unit, so that the fractions fit into one.
+        return math.floor(1e4 / math.ceil(self.replicas / free)) / 1e4 if free else 0
+
+
+def threads_each(free: Sequence[int], replicas: int, wanted: int | None) -> int:
+    """The most that every replica can have, given the free CPUs of each node. Ray itself would wait for ever."""
+    for threads in [wanted] if wanted else range(max(free, default=0), 0, -1):
+        if sum(cpus // threads for cpus in free) >= replicas:
+            return threads
+    raise GemletError(
+        f"The cluster has no room for --replicas {replicas} with --threads {wanted or 1} (free CPUs: {sum(free)})."
+    )
+
+
+def ignore_signals() -> None:
+    """Until `connect` ends, so that a second Ctrl-C cannot leave half a cluster behind."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def last_line(error: BaseException) -> str:
+    """Ray's messages hold whole tracebacks."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
+
+
+def _exit(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)
+
+
+def _init(failure: str, **options: Any) -> None:
+    import ray
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ray.init(logging_level="CRITICAL", log_to_driver=False, **options)
+    except Exception as error:
+        raise GemletError(f"{failure}: {last_line(error)}") from None
+
+
+def _start(replicas: int, stack: ExitStack) -> None:
+    os.environ |= {
+        # Despite its name this holds on Linux too, where it binds Ray's own services to loopback.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Serve's replicas listen on every address regardless, and other users can reach loopback.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_SERVE_ENABLE_HA_PROXY": "0",
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    }
+    from ray._private.node import Node
+
+    # Not under TMPDIR, since Ray's sockets go inside and their paths are limited to about 100 bytes.
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gemlet-", dir="/tmp", ignore_cleanup_errors=True))
+    stack.enter_context(_reaping())
+    # Ray starts this process even with no dashboard and no usage statistics, and it asks the clouds' metadata
+    # addresses where it is. No option turns it off.
+    with mock.patch.object(Node, "start_api_server"):
+        _init(
+            "Ray did not start",
+            address="local",
+            include_dashboard=False,
+            num_cpus=replicas,
+            resources={"TPU": 0},  # detecting one also asks a metadata address
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=folder,
+        )
+
+
+@contextmanager
+def _reaping() -> Iterator[None]:
+    """Ray waits neither for its workers nor for what an interrupted start leaves."""
+    import psutil  # Ray carries its own
+    import ray
+
+    earlier = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    finally:
+        started = set(psutil.Process().children(recursive=True)) - earlier
+        ray.shutdown()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _join(address: str, stack: ExitStack) -> None:
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+            raise GemletError(f"--ray-address must be auto or the head's HOST:PORT, not {address!r:.80}.")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), 5).close()  # Ray would try for minutes
+        except (OSError, UnicodeError):
+            raise GemletError(f"No Ray cluster answers at {address}.") from None
+    import ray
+
+    stack.callback(ray.shutdown)
+    _init(f"Cannot join the Ray cluster at {address}", address=address)
