@@ -5,9 +5,9 @@ from pathlib import Path, PurePath
 
 from gemlet.documents.document import Document, Passage
 from gemlet.documents.readers import MOST_BYTES, UnreadableError, html, plain
-from gemlet.documents.readers.decoding import decode
 from gemlet.errors import GemletError
 from gemlet.forking import unforked
+from gemlet.plaintext import decode
 
 SUFFIXES = (".pdf", ".docx", ".xlsx", ".xlsm", ".html", ".htm", ".xhtml", ".md", ".markdown", ".csv", ".tsv", ".txt")
 _BINARY = {".pdf": "a PDF", ".docx": "a DOCX", ".xlsx": "an XLSX", ".xlsm": "an XLSX"}
@@ -73,9 +73,12 @@ def _passages(data: bytes, suffix: str, password: str | None, notes: list[str]) 
         raise UnreadableError(f"is not {_BINARY[suffix]} file, despite its name")
     if data.startswith(b"{\\rtf"):
         raise UnreadableError("is an RTF file; save it as DOCX")
-    if suffix in (".html", ".htm", ".xhtml") or data[:256].lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        return html.read(decode(data, notes, html.declared_encoding(data)))
-    text = decode(data, notes)
+    opens_as_html = data[:256].lstrip().lower().startswith((b"<!doctype html", b"<html"))
+    is_html = opens_as_html or suffix in (".html", ".htm", ".xhtml")
+    if (text := decode(data, notes, html.declared_encoding(data) if is_html else None)) is None:
+        raise UnreadableError("is not a PDF, DOCX or XLSX file, nor text in an encoding that gemlet knows")
+    if is_html:
+        return html.read(text)
     if suffix in (".csv", ".tsv"):
         return plain.read_table(text, notes)
     return plain.read_markdown(text) if suffix in (".md", ".markdown") else plain.read_text(text)

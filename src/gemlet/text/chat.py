@@ -8,15 +8,16 @@ parts were trimmed and joined. The swap is undone before the text between the na
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.model.spec import Family
 from gemlet.text.declarations import MARK, declaration
+from gemlet.text.family_template import family_template, turn_markers
 from gemlet.text.messages import Message, Part, Turn, join_runs, join_turns, read_turns
 from gemlet.text.reply import thought_markers
 from gemlet.text.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ Image = Sequence[int | str]  # ids, and text to be tokenised together with its n
 
 _IMAGE = "\udfff"  # holds an image's place in templates that have no marker for one
 _IMAGE_MARKERS = ("<start_of_image>", "<image_soft_token>", "<|image|>")  # what the templates of 3, 3n and 4 write
+_THOUGHT, _THOUGHT_END = "<|channel>thought\n", "<channel|>"
 
 
 class ChatFormat:
@@ -65,11 +67,64 @@ class ChatFormat:
             raise GemletError("continue_last needs a last message from the assistant, after another and without calls.")
         text = self._text(turns, thinking, tools)
         if begun:
-            text += "<channel|>" * text.endswith("<|channel>thought\n") + "".join(map(self._hide, begun.parts))
+            text += _THOUGHT_END * text.endswith(_THOUGHT) + "".join(map(self._hide, begun.parts))
+        return self._with_bos(self._ids(text, images, self._tokenizer.encode))
+
+    def exchange(self, turns: Sequence[Turn], thinking: bool, tools: Sequence[Tool]) -> tuple[list[int], list[int]]:
+        """The prompt that `render` gives for all but the last turn, and what the model writes to give that one.
+
+        The reply ends with its stop token, unless the vocabulary has no token for the end of a turn.
+        """
+        *before, last = turns
+        if [turn.role for turn in before] == ["system"]:
+            before = [replace(before[0], role="user")]  # as `read_turns` takes it when nothing follows
+        text = self._text(before, thinking, tools)
+        prompt = self._with_bos(self._ids(text, (), self._encode_repeated))
+        written = _THOUGHT_END if text.endswith(_THOUGHT) else ""
+        if thinking and last.reasoning:
+            written = f"{'' if written else _THOUGHT}{self._hide(last.reasoning)}\n{_THOUGHT_END}"
+        written += self._written(replace(last, reasoning=""))
+        # Tokenised after the prompt's last text, the reply gains no leading space. But a prompt cannot be re-split.
+        tail = text[text.rfind(">") + 1 :]
+        lead, both = (self._ids(part, (), self._encode_repeated) for part in (tail, tail + written))
+        return prompt, both[len(lead) :] if both[: len(lead)] == lead else self._ids(written, (), self._encode_repeated)
+
+    def _written(self, turn: Turn) -> str:
+        """An assistant's turn in the template's words, from a conversation too short for them to be rewritten."""
+        results: list[Turn] = []
+        lead = ""
+        if turn.calls and find_markers(self._tokenizer):
+            # A model writes its text before its calls, wherever the template puts it. Results bring out the stop token.
+            lead = "".join(map(self._hide, turn.parts)).strip()
+            turn, results = replace(turn, parts=()), [Turn("tool", ("?",), calls=(call,)) for call in turn.calls]
+        text, start = self._text([Turn("user", ("?",)), turn, *results], False, ()), len(self._before_reply)
+        if not text.startswith(self._before_reply) or not (end := self._reply_end.search(text, start)):
+            raise CheckpointError("The model's chat template does not close a reply with a token that stops the model.")
+        return lead + text[start : end.end() if end[0] in self._tokenizer.controls else end.start()]
+
+    @cached_property
+    def _before_reply(self) -> str:
+        prompt, answered = self._probe(("user", "?")), self._probe(("user", "?"), ("assistant", "①"))
+        return prompt if answered.startswith(prompt) else answered.partition("①")[0]
+
+    @cached_property
+    def _reply_end(self) -> re.Pattern[str]:
+        stops = [name for name, token in self._tokenizer.controls.items() if token in self._tokenizer.stop_ids]
+        return re.compile("|".join(map(re.escape, [*stops, turn_markers(self._family)[1]])))
+
+    @cached_property
+    def _encode_repeated(self) -> Callable[[str], list[int]]:
+        """Each prompt of a conversation repeats the texts of the one before."""
+        return lru_cache(maxsize=1 << 12)(self._tokenizer.encode)
+
+    def _ids(self, text: str, images: Sequence[Image], encode: Callable[[str], list[int]]) -> list[int]:
         ids: list[int] = []
         for is_text, run in groupby(self._split(text, images), key=lambda item: isinstance(item, str)):
             items: list[Any] = list(run)
-            ids += self._tokenizer.encode("".join(items)) if is_text else items
+            ids += encode("".join(items)) if is_text else items
+        return ids
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
         bos = self._tokenizer.bos_id
         if self._family == "llama" or bos is None:
             return ids
@@ -115,7 +170,7 @@ class ChatFormat:
 
     @cached_property
     def _source(self) -> str:
-        return self._tokenizer.template or _own_template(self._tokenizer, self._family)
+        return self._tokenizer.template or family_template(self._tokenizer, self._family)
 
     @cached_property
     def _template(self) -> Template:
@@ -250,37 +305,3 @@ def _as_text(turn: Turn) -> Turn:
         return Turn("user", (result_text(turn.calls[0].name, str(turn.parts[0])),))
     calls = "\n".join(call_text(call.name, call.arguments) for call in turn.calls)
     return join_turns(turn.role, [replace(turn, calls=()), Turn(turn.role, (calls,))]) if calls else turn
-
-
-def _own_template(tokenizer: Tokenizer, family: Family) -> str:
-    """For checkpoints without one. Whatever it leaves out (parts, system turns before Gemma 4) `ChatFormat` adapts."""
-    if family == "llama":
-        if tokenizer.control_id("<|im_start|>") is None:
-            raise GemletError("This model has no chat template, so it can only continue raw text.")
-        opening, closing, assistant = "<|im_start|>", "<|im_end|>", "assistant"
-    elif family == "gemma4":
-        opening, closing, assistant = "<|turn>", "<turn|>", "model"
-    else:
-        opening, closing, assistant = "<start_of_turn>", "<end_of_turn>", "model"
-    has_system = family in ("llama", "gemma4")
-    return (
-        f"{{% set opening, closing, assistant, has_system = {(opening, closing, assistant, has_system)} %}}"
-        + (_THINKING_SYSTEM_TURN if family == "gemma4" else "")
-        + _TURNS
-    )
-
-
-_THINKING_SYSTEM_TURN = r"""
-{%- if enable_thinking -%}
-    {%- set system = messages[0].content if messages[0].role == "system" else "" -%}
-    {{- opening ~ "system\n<|think|>\n" ~ system | trim ~ closing ~ "\n" -}}
-    {%- set has_system = false -%}
-{%- endif -%}
-"""
-_TURNS = r"""
-{%- for message in messages if has_system or message.role != "system" -%}
-    {{- opening ~ (assistant if message.role == "assistant" else message.role) ~ "\n" -}}
-    {{- message.content | trim ~ closing ~ "\n" -}}
-{%- endfor -%}
-{{- opening ~ assistant ~ "\n" -}}
-"""

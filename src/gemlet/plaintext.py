@@ -1,10 +1,14 @@
-"""Bytes to text."""
+"""Users' text files: bytes to text, and text to the rows of a table."""
 
 import codecs
+import csv
+import io
 import re
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
-
-from gemlet.documents.readers import UnreadableError
+from functools import partial
+from itertools import islice
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -18,11 +22,11 @@ _WIDE = ["utf_16_le", "utf_16_be"]
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
-def decode(data: bytes, notes: list[str], declared: str | None = None) -> str:
-    """The text, with `\\n` for every line end."""
+def decode(data: bytes, notes: list[str], declared: str | None = None) -> str | None:
+    """The text, with `\\n` for every line end. None if it is not text in a known encoding."""
     text = _characters(data, declared)
     if text is None or len(_CONTROL.findall(text, 0, 1 << 16)) > min(len(text), 1 << 16) // 50 + 1:
-        raise UnreadableError("is not a PDF, DOCX or XLSX file, nor text in an encoding that gemlet knows")
+        return None
     if damaged := text.count("\ufffd"):
         notes.append(f"{damaged} of its characters are damaged, and appear as \ufffd")
     return re.sub(r"\r+\n|\r", "\n", text.rstrip("\x1a\0")).replace("\ufeff", "")
@@ -48,3 +52,21 @@ def _characters(data: bytes, declared: str | None) -> str | None:
         if (match := from_bytes(data, cp_isolation=guesses, preemptive_behaviour=False).best()) is not None:
             return str(match)
     return None
+
+
+def table_rows(text: str) -> Iterator[tuple[range, list[str]]]:
+    """The lines and the cells of each row of CSV, whatever its separator. Raises `csv.Error` where it is irregular."""
+    stated = re.match(r'"?sep=(.)"?\n', text)  # Excel's hint
+    text = text[stated.end() :] if stated else text
+    separator = stated[1] if stated else max("\t;,|", key=partial(_regularity, text[: 1 << 16]))
+    # Strictly, since an unclosed quote would otherwise make one cell of all the rows after it.
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    first = start = 1 + bool(stated)
+    for cells in reader:
+        yield range(start, start := first + reader.line_num), cells
+
+
+def _regularity(sample: str, separator: str) -> int:
+    """How many rows agree on a number of cells above one. Titles and empty rows do not disturb it."""
+    rows = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
+    return max(Counter(len(row) for row in islice(rows, 200) if len(row) > 1).values(), default=0)
