@@ -17,6 +17,7 @@ class Safetensors:
     # Name -> type of those that are not floats. They are a fault only if the model needs them.
     other_types: dict[str, str] = field(default_factory=dict)
     other_places: dict[str, tuple[OpenFile, int, int]] = field(default_factory=dict)  # their bytes [begin, end)
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 def read_safetensors(folder: Path) -> Safetensors:
@@ -64,7 +65,8 @@ def _add_file(found: Safetensors, path: Path) -> None:
     if start[8:] != b"{" or length > MAX_JSON_BYTES:
         raise CheckpointError(f"{path} is not a safetensors file.")
     entries = parse_json(file.read(8, length), f"The header of {path}")
-    entries.pop("__metadata__", None)
+    if isinstance(metadata := entries.pop("__metadata__", None), dict):
+        found.metadata.update(metadata)
     needed = 0
     for name, entry in entries.items():
         if not _well_formed(entry):

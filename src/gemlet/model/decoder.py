@@ -17,12 +17,6 @@ def head(ops: Ops[T], spec: ModelSpec, hidden: T) -> T:
     return logits
 
 
-def decode(ops: Ops[T], spec: ModelSpec) -> T:
-    """Write the step's keys and values, and return the final hidden states of its wanted rows."""
-    embedded = ops.embed(spec.embed_scale)
-    return Decoder(ops, spec, embedded, {rope: ops.turns(rope) for rope in spec.ropes}).run()
-
-
 class Decoder(Generic[T]):
     def __init__(self, ops: Ops[T], spec: ModelSpec, embedded: T, turns: Mapping[tuple[float, ...], T]) -> None:
         self.ops, self.spec, self.embedded, self.turns = ops, spec, embedded, turns
@@ -113,3 +107,9 @@ class Decoder(Generic[T]):
 
     def norm(self, x: T, weight: str | None, group: int | None = None) -> T:
         return self.ops.rms_norm(x, weight, self.spec.eps, group)
+
+
+def decode(ops: Ops[T], spec: ModelSpec, decoder: type[Decoder[T]] = Decoder) -> T:
+    """Write the step's keys and values, and return the final hidden states of its wanted rows."""
+    embedded = ops.embed(spec.embed_scale)
+    return decoder(ops, spec, embedded, {rope: ops.turns(rope) for rope in spec.ropes}).run()
