@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -76,6 +77,7 @@ def load_each(
     exact_head: bool = False,
     draft: bool | Name = True,
     progress: bool = True,
+    window: int | None = None,
 ) -> list[Model]:
     """A model for each adapter, or for None the model itself. They share their weights and one engine."""
     paths = [None if folder is None else _adapter_path(folder) for folder in adapter_folders]
@@ -83,6 +85,9 @@ def load_each(
     check_types(kv_type, dtype)
     cache, chosen = cache_mode(cache), choose_device(device)
     checkpoint = open_checkpoint(hub.resolve(model, progress=progress))
+    if window:  # the spec is part of the fingerprint, so stored prefixes and shortlists are kept apart
+        layers = tuple(replace(layer, window=layer.window and window) for layer in checkpoint.spec.layers)
+        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, layers=layers))
     if context and context > checkpoint.spec.context:
         raise GemletError(f"A context of {context} is more than the {checkpoint.spec.context} that this model has.")
     adapters = [path and _read_adapter(path, checkpoint) for path in paths]

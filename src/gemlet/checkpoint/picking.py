@@ -12,7 +12,7 @@ _QUANT = re.compile(r"(?<![A-Z0-9])([IT]?Q\d(?:_(?:\d|K|NL|XXS|XS|XL|S|M|L))*|BF
 _MODEL_QUANTS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q4_K_XL", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")
 _PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
 
-_SETTINGS = (
+SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -51,7 +51,7 @@ def choose(names: Sequence[str], quant: str, repository: str) -> Choice:
     if len(found) > 1:
         raise CheckpointError(f"{repository} holds several models, so add a colon and one of: {naming.listed(found)}.")
     if not (gguf := found[0]):
-        return Choice("", (*(name for name in _SETTINGS if name in names), *_safetensors(names)), "", True)
+        return Choice("", (*(name for name in SETTINGS if name in names), *_safetensors(names)), "", True)
     parts = naming.split_parts(gguf)
     if missing := [part for part in parts if part not in names]:
         raise CheckpointError(f"{repository} lacks {missing[0]}, which is a part of its model.")

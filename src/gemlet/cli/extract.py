@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,8 +12,9 @@ from gemlet.cli import options
 from gemlet.cli import reply_options as reply
 from gemlet.cli.ask import Budget, Whole
 from gemlet.cli.groups import with_groups
+from gemlet.cli.output import check_output, writing
 from gemlet.cli.progress import Progress
-from gemlet.cli.terminal import describe, json_text, notice, printable
+from gemlet.cli.terminal import describe, json_text, notice
 from gemlet.errors import GemletError
 
 
@@ -55,7 +54,7 @@ def command(
     fields = wanted_fields(schema)
     files = find_files(paths)
     if output:
-        _check_output(output, [schema_file, *map(Path, paths)])
+        check_output(output, [schema_file, *map(Path, paths)])
         files = [file for file in files if file.resolve() != output.resolve()]  # an earlier run's, in a folder
     loaded = loading.load(model)
     for field in fields:  # a schema that cannot be enforced is one error, not one for each file
@@ -69,7 +68,7 @@ def command(
     keeps = loading.uses_disk
     progress, failures = Progress(sys.stderr), 0
 
-    with _writing(output, as_csv) as write:
+    with writing(output, as_csv) as write:
         if as_csv:
             write(batch.csv_header(field.name for field in fields))
         for number, file in enumerate(files, 1):
@@ -109,24 +108,3 @@ def command(
     if failures:
         raise GemletError(f"{failures} of {len(files)} files gave no record.")
     journal.remove()
-
-
-def _check_output(output: Path, inputs: list[Path]) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        raise GemletError(f"{output} must be a file in a folder that exists.")
-    if output.exists() and not output.is_file():
-        raise GemletError(f"{output} is not an ordinary file; leave --output out to write to stdout.")
-    if any(output.resolve() == path.resolve() for path in inputs):
-        raise GemletError(f"{output} is also an input, so it will not be overwritten.")
-
-
-@contextmanager
-def _writing(output: Path | None, as_csv: bool) -> Iterator[Callable[[str], object]]:
-    from gemlet.checkpoint.home import atomic_writer
-
-    if output is None:
-        yield lambda text: print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
-        return
-    with atomic_writer(output.resolve()) as file:
-        file.write("\ufeff".encode() * as_csv)  # without it, Excel takes the locale's encoding
-        yield lambda text: file.write(text.encode(errors="replace"))

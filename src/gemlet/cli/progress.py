@@ -6,7 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import TextIO
 
-_LABELS = {"image": "Reading the image", "prompt": "Reading", "shortlist": "Building the shortlisted head"}
+_LABELS = {
+    "eval": "Evaluating",
+    "image": "Reading the image",
+    "prompt": "Reading",
+    "shortlist": "Building the shortlisted head",
+}
 _BAR = 20  # characters
 _RECENT = 20.0  # seconds over which speed is taken, since reading slows as the context grows
 

@@ -103,10 +103,12 @@ class Engine:
         assert logits is not None
         return logits
 
-    def scores(self, ids: Sequence[int], alternatives: int, adapter: Adaptation | None = None) -> Iterator[Scores]:
-        """Of each token after the first. Between two steps others get their turn, and the caller may give up."""
-        following = iter(ids[1:])
-        for hidden in self._read(ids, adapter, lambda hidden: hidden):
+    def scores(
+        self, ids: Sequence[int], alternatives: int, adapter: Adaptation | None = None, first: int = 0
+    ) -> Iterator[Scores]:
+        """Of each token after `ids[first]`. Between two steps others get their turn, and the caller may give up."""
+        following = iter(ids[first + 1 :])
+        for hidden in self._read(ids, adapter, lambda hidden: hidden, first):
             for start in range(0, len(hidden), _SCORED_ROWS):
                 with self._turn():
                     logits = self._head(hidden[start : start + _SCORED_ROWS], adapter)
@@ -117,11 +119,11 @@ class Engine:
         return whole_head(self.backend, hidden, [adapter] * len(hidden))
 
     def _read(
-        self, items: Sequence[Item], adapter: Adaptation | None, then: Callable[[Floats], Floats]
+        self, items: Sequence[Item], adapter: Adaptation | None, then: Callable[[Floats], Floats], first: int = 0
     ) -> Iterator[Floats]:
         tape = Tape(self.pages, adapter=adapter)
         tape.replace(*self._lay_out(items, complete=True))
-        steps = self._stepper.read(tape, 0, self.step_rows)
+        steps = self._stepper.read(tape, first, self.step_rows)
         while tape.done < tape.length:
             with self._turn():
                 hidden = next(steps)

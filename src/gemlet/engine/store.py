@@ -22,6 +22,10 @@ class PrefixStore:
         self._holders: Counter[Page] = Counter()  # points share pages, and each counts once
         self.bytes = 0
 
+    def shrink(self, budget: int) -> None:
+        """Takes effect when the next point is added."""
+        self._budget = min(self._budget, budget)
+
     def match(self, search: Search, best: Match) -> Match:
         """Whatever improves on `best`."""
         given = best.point

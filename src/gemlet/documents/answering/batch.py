@@ -30,6 +30,20 @@ def row_of(record: Record) -> Row:
     return {"file": record.file, "fields": fields, "coverage": asdict(record.coverage), "warnings": record.warnings}
 
 
+def _is_row(row: object) -> bool:
+    match row:
+        case {"fields": dict(fields), "coverage": {"method": str()}, "warnings": list(notes)}:
+            return all(map(_is_field, fields.values())) and all(isinstance(note, str) for note in notes)
+    return False
+
+
+def _is_field(field: object) -> bool:
+    match field:
+        case {"value": _, "quote": _, "page": _, "location": _, "check": list(check), "cut": bool()}:
+            return all(isinstance(item, str) for item in check)
+    return False
+
+
 def digest_of(path: Path) -> str:
     if not path.is_file():  # a pipe could not be read a second time
         raise GemletError(f"{path} is not an ordinary file.")
@@ -47,8 +61,9 @@ class Journal:
             for line in path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError, KeyError, RecursionError):
                     entry = json.loads(line)
-                    if entry["version"] == VERSION and entry["check"] == _digest(entry["record"]):
-                        self._rows[entry["record"]["file"], entry["sha256"]] = entry["record"]
+                    row = entry["record"]
+                    if entry["version"] == VERSION and entry["check"] == _digest(row) and _is_row(row):
+                        self._rows[row["file"], entry["sha256"]] = row
 
     @classmethod
     def of(cls, settings: object) -> "Journal":
@@ -73,7 +88,7 @@ class Journal:
 
 def csv_header(names: Iterable[str]) -> str:
     columns = [name if cell == "value" else f"{name}.{cell}" for name in names for cell in _CELLS]
-    return _csv_line(["file", *columns, "warnings"])
+    return csv_line(["file", *columns, "warnings"])
 
 
 def csv_record(row: Row) -> str:
@@ -81,10 +96,10 @@ def csv_record(row: Row) -> str:
     for field in row["fields"].values():
         check = "; ".join([*field["check"], *["cut by the token limit"] * field["cut"]])
         cells += [(field | {"check": check})[cell] for cell in _CELLS]
-    return _csv_line([row["file"], *cells, " ".join(row["warnings"])])
+    return csv_line([row["file"], *cells, " ".join(row["warnings"])])
 
 
-def _csv_line(cells: Sequence[object]) -> str:
+def csv_line(cells: Sequence[object]) -> str:
     line = io.StringIO()
     csv.writer(line, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(map(_cell, cells))
     return line.getvalue()
