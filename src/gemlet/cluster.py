@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 from unittest import mock
 
 from gemlet.backends.cores import usable_cores
-from gemlet.errors import GemletError
+from gemlet.errors import GemletError, needs_extra
 from gemlet.planning.machine import available_memory
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Cluster:
 
     def __post_init__(self) -> None:
         if not importlib.util.find_spec("ray"):
-            raise GemletError('--replicas needs Ray: pip install "gemlet[ray]".')
+            raise GemletError(needs_extra("--replicas", "ray"))
 
     @contextmanager
     def connect(self, threads: int | None, device: str, paths: Sequence[str]) -> Iterator[Share]:

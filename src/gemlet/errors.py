@@ -19,3 +19,9 @@ class ContextError(GemletError):
 
 class NumericalError(GemletError):
     """The model computed NaN or infinity."""
+
+
+def needs_extra(subject: str, extra: str) -> str:
+    """The sentence for `subject`, such as "Training", when the packages of an optional extra are missing."""
+    library = {"ocr": "RapidOCR", "ray": "Ray", "torch": "PyTorch"}[extra]
+    return f'{subject} needs {library}: pip install "gemlet[{extra}]".'

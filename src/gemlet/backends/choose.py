@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gemlet.backends.base import Backend, KvType
 from gemlet.checkpoint.stored import StoredTensor
-from gemlet.errors import GemletError
+from gemlet.errors import GemletError, needs_extra
 from gemlet.model.spec import ModelSpec
 
 _DEVICES = re.compile(r"auto|cpu|torch-cpu|mps|cuda(:(0|[1-9][0-9]{0,2}))?")
@@ -35,7 +35,7 @@ def choose_device(device: str) -> str:
         if device == "auto":
             return "cpu"
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
-            raise GemletError(f'The device {device} needs PyTorch: pip install "gemlet[torch]".') from None
+            raise GemletError(needs_extra(f"The device {device}", "torch")) from None
         raise GemletError(f"The device {device} needs PyTorch, which fails to load: {error}.") from None
 
     if device == "auto":

@@ -20,6 +20,7 @@ from gemlet.documents.readers import MOST_EXPANDED, LockedError, UnreadableError
 from gemlet.documents.readers.layout import arrange
 from gemlet.documents.readers.passages import cut
 from gemlet.documents.readers.pieces import Piece, join, level
+from gemlet.errors import needs_extra
 
 _LOCK = threading.Lock()  # PDFium may be used by one thread at a time, whatever the document
 # Fonts often map a glyph to the radical or ligature that looks the same. PDFium gives 2 for a hyphen at a line's end.
@@ -124,7 +125,11 @@ def _read_page(page: Any) -> tuple[list[str], str, Any]:
     if not raw.FPDFPage_CountObjects(page.raw) and not raw.FPDFPage_GetAnnotCount(page.raw):
         return [], "there is nothing on {}", None
     if not ocr.installed():
-        return lines, "there is little or no usable text on {}; `pip install 'gemlet[ocr]'` reads scans", None
+        return (
+            lines,
+            "there is little or no usable text on {}; " + needs_extra("reading scans", "ocr").rstrip("."),
+            None,
+        )
     with closing(page.render(scale=_SCAN_PIXELS / max(*page.get_size(), 1))) as bitmap:
         return lines, "", bitmap.to_numpy()[..., :3].copy()
 
