@@ -22,7 +22,7 @@ def quoted(value: object) -> str:
     return " ".join(_BRIEF.repr(value).splitlines())
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     """A library's message as part of ours: its first sentence, without what could write on the terminal."""
     text = re.sub(r"\[Errno -?\d+\] ", "", str(error))[:200]
     text = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())

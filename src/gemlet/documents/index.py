@@ -105,7 +105,8 @@ def clear() -> int:
 
 def encode(entry: Entry, path: str, stamp: list[int] | None, digest: str) -> bytes:
     document, postings = entry
-    text = json.dumps([list(map(astuple, document.passages)), document.warnings], ensure_ascii=False).encode()
+    content = json.dumps([list(map(astuple, document.passages)), document.warnings], ensure_ascii=False)
+    text = content.encode(errors="surrogatepass")  # as `json.loads` reads it
     header = Header(VERSION, path, document.file, stamp, digest, ocr.installed(), len(text), len(document.passages))
     data = b"".join([json.dumps(header._asdict()).encode(), b"\n", text, *(part.tobytes() for part in postings)])
     return data + zlib.crc32(data).to_bytes(4, "little")
@@ -116,11 +117,24 @@ def decode(data: bytes, name: str) -> tuple[Header, Entry] | None:
     line, _, body = data[:-4].partition(b"\n")
     if zlib.crc32(data[:-4]).to_bytes(4, "little") != data[-4:] or (header := _header(line)) is None:
         return None
-    passages, notes = json.loads(body[: header.text_bytes])
-    notes = [name + note.removeprefix(header.name) for note in notes]
-    lengths = np.frombuffer(body, "<u4", header.passages, header.text_bytes).copy()
-    rows = np.frombuffer(body, POSTING, offset=header.text_bytes + lengths.nbytes)
-    return header, Entry(Document(name, [Passage(*passage) for passage in passages], notes), Postings(lengths, rows))
+    try:
+        stored, notes = json.loads(body[: header.text_bytes])
+        passages = [_passage(fields) for fields in stored]
+        notes = [name + str.removeprefix(note, header.name) for note in notes]
+        lengths = np.frombuffer(body, "<u4", len(passages), header.text_bytes).copy()
+        rows = np.frombuffer(body, POSTING, offset=header.text_bytes + lengths.nbytes)
+        counted = (rows["count"] <= lengths[rows["passage"]]).all() and rows["count"].all()
+    except (ValueError, TypeError, IndexError, RecursionError):
+        return None
+    sound = counted and len(passages) == header.passages
+    return (header, Entry(Document(name, passages, notes), Postings(lengths, rows))) if sound else None
+
+
+def _passage(fields: object) -> Passage:
+    match fields:
+        case [str(text), int() | None as page, str(location)]:
+            return Passage(text, page, location)
+    raise ValueError
 
 
 def _entry(document: Document) -> Entry:
@@ -137,9 +151,10 @@ def _load(place: Path, name: str) -> tuple[Header, Entry] | None:
 
 
 def _header(line: bytes) -> Header | None:
-    with suppress(ValueError, TypeError):
-        if (header := Header(**json.loads(line))).version == VERSION:
-            return header
+    with suppress(ValueError, TypeError, RecursionError):
+        match header := Header(**json.loads(line)):
+            case Header(path=str(), text_bytes=int(size)) if header.version == VERSION and 0 <= size < 1 << 48:
+                return header
     return None
 
 

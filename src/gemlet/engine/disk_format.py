@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import struct
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ _MAGIC = b"GEMLETKV"
 _LEAD = struct.Struct("<8sII32s")  # magic, version, the header's length and its digest
 _MOST_HEADER_BYTES = 1 << 24
 _LOCK_SECONDS = 10
+_NAMES = re.compile("(?:[0-9a-f]{32} )*")
 
 
 class DamagedError(ValueError):
@@ -64,12 +66,25 @@ def read_point(path: Path, *, with_keys: bool = True) -> tuple[Header, bytes]:
             if (magic, version, expected) != (_MAGIC, VERSION, digest(text).encode()):
                 raise DamagedError
             header = Header(**json.loads(text))
-        except (struct.error, TypeError, ValueError):
+            if not _is_sound(header) or 8 * header.tokens > os.fstat(file.fileno()).st_size:
+                raise DamagedError
+        except (struct.error, TypeError, ValueError, RecursionError):
             raise DamagedError from None
         keys = file.read(8 * header.tokens) if with_keys else b""
     if with_keys and digest(keys) != header.keys:
         raise DamagedError
     return header, keys
+
+
+def _is_sound(header: Header) -> bool:
+    """A checksum shows only that a file is as it was written. Page names become paths, so they must be digests."""
+    numbers = [header.tokens, header.local_first, header.sound_from, *header.page_bytes]
+    return (
+        isinstance(header.model, str)
+        and all(type(number) is int and 0 <= number < 1 << 48 for number in numbers)
+        and len(header.pages) == len(header.page_bytes) == 2
+        and all(type(names) is list and _NAMES.fullmatch(" ".join([*names, ""])) for names in header.pages)
+    )
 
 
 class Folder:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import struct
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
@@ -66,11 +67,11 @@ def read_header(file: BinaryIO) -> Header | None:
     text = data[_PREFIX.size :][:length]
     if (magic, version, crc) != (_MAGIC, VERSION, zlib.crc32(text)):
         return None
-    try:
-        fields = json.loads(text)
-        return Header(**fields | {"accuracy": Accuracy(*fields["accuracy"])})
-    except (ValueError, TypeError, KeyError):
-        return None
+    with suppress(ValueError, TypeError, RecursionError):
+        match header := Header(**json.loads(text)):
+            case bool(), [int(count), int(same), float(lost)], int(), str() if 0 <= same <= count < 1 << 32:
+                return header._replace(accuracy=Accuracy(count, same, lost))
+    return None
 
 
 def checksum(data: Bytes, offset: int) -> int:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from gemlet.checkpoint.files import one_line
 from gemlet.errors import GemletError
 from gemlet.text.reply import thought_markers
 from gemlet.text.tokenizer import Tokenizer
@@ -210,4 +211,4 @@ def _check(matcher: LLMatcher, subject: str = "The reply's grammar") -> None:
         cause = next((line for line in lines if line.startswith("error: ")), lines[0])
         for noise in ("failed to compile JSON schema: ", "error: "):
             cause = cause.rpartition(noise)[2]
-        raise GemletError(f"{subject} cannot be enforced ({cause.partition('. Enable')[0][:300]}).")
+        raise GemletError(f"{subject} cannot be enforced ({one_line(cause)}).")
