@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <map>
 
 #include "executor.h"
 #include "shortlist.h"
@@ -36,13 +37,27 @@ void send(const void* data, uint64_t bytes) {
 
 int receive_file() { return open(receive_text().c_str(), O_RDONLY); }
 
+// Within a request one matrix is one object, since that is how an adapter names it.
 std::shared_ptr<Matrix> receive_matrix() {
-    const int descriptor = receive_file();
-    const std::string type = receive_text();
+    static std::map<std::pair<std::string, std::vector<int64_t>>, std::weak_ptr<Matrix>> received;
+    const std::string path = receive_text(), type = receive_text();
     const auto n = receive();
+    auto& known = received[{path + type, n}];
+    if (!known.expired()) return known.lock();
+    const int descriptor = open(path.c_str(), O_RDONLY);
     const Source source{descriptor, uint64_t(n[0]), type, int(n[1]), int(n[2]), int(n[3]), uint64_t(n[4]),
                         {n.begin() + 5, n.end()}};
-    return {new Matrix(source), [descriptor](Matrix* matrix) { delete matrix, close(descriptor); }};
+    const std::shared_ptr<Matrix> made(new Matrix(source), [=](Matrix* matrix) { delete matrix, close(descriptor); });
+    known = made;
+    return made;
+}
+
+void receive_change(Adapter& adapter) {
+    const auto matrix = receive_matrix();
+    const auto n = receive();
+    const float scale = receive<float>()[0];
+    const auto factors = receive<uint8_t>();
+    adapter.add(matrix, n[0], int(n[1]), scale, factors.data(), factors.size());
 }
 
 Op receive_op() {
@@ -93,6 +108,12 @@ void run(Executor& executor) {
             run.pages.push_back(&pages.emplace_back(bytes.size()));
             std::copy(bytes.begin(), bytes.end(), pages.back().data());
         }
+    }
+
+    std::deque<Adapter> adapters;
+    for (int64_t changes : receive()) {
+        step.adapters.push_back(changes < 0 ? nullptr : &adapters.emplace_back());
+        while (changes-- > 0) receive_change(adapters.back());
     }
 
     step.check(program);

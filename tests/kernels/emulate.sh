@@ -23,5 +23,5 @@ expect_choice() {
 # test_kernels KERNELS [EMULATOR...]
 test_kernels() {
     GEMLET_TEST_DRIVER="${*:2} '$build/driver'" OMP_NUM_THREADS=1 "$python" -m pytest -q --tb=short -k "$1" \
-        -p no:cacheprovider --basetemp "$scratch/$1" tests/kernels/test_{decoding,products,rows,attention,sketch}.py
+        -p no:cacheprovider --basetemp "$scratch/$1" tests/kernels/test_{decoding,products,low_rank,rows,attention,sketch}.py
 }

@@ -59,6 +59,11 @@ class Matrix:
         self.messages = _path(descriptor), kind, [offset, rows, columns, slices, stride, *order]
 
 
+class Adapter(list):
+    def add(self, matrix, half, rank, scale, factors) -> None:
+        self.append((*matrix.messages, [half, rank], np.float32(scale), factors))
+
+
 def KvPlace(kind, offset, heads, dim, kv_type) -> tuple[int, ...]:
     return kind, offset, heads, dim, kv_type.value
 
@@ -120,7 +125,7 @@ class Executor:
         _send("decode", self.kernels, [self.threads], *matrix.messages)
         _receive(out)
 
-    def run(self, program, result, counts, inputs, tables=(), **arrays) -> None:
+    def run(self, program, result, counts, inputs, tables=(), adapters=(), **arrays) -> None:
         _send("run", self.kernels, [self.threads])
         program.send()
         names = "tokens", "positions", "owners", "key_ranges", "supplied_rows", "supplied"
@@ -128,6 +133,8 @@ class Executor:
         runs = [run for table in tables for run in table]
         pages = [page.bytes() for _, pages in runs for page in pages]
         _send([number for first, pages in runs for number in (first, len(pages))], *pages)
+        _send([-1 if adapter is None else len(adapter) for adapter in adapters])
+        _send(*(message for adapter in adapters for change in adapter or () for message in change))
         for array in (result, *pages):
             _receive(array)
 
@@ -149,7 +156,7 @@ class Shortlist:
 
 
 def stand_in(replace=setattr) -> None:
-    for thing in (Executor, KvPlace, Matrix, Op, Program, Shortlist, supported_kernels):
+    for thing in (Adapter, Executor, KvPlace, Matrix, Op, Program, Shortlist, supported_kernels):
         replace(_core, thing.__name__, thing)
 
 
