@@ -33,7 +33,7 @@ def command(
     ] = Settings.most_requests,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "32M",
     max_images: Annotated[int, typer.Option(min=0, metavar="N", help="Images in a request.")] = Settings.most_images,
-    loading: options.Loading,
+    loading: options.Serving,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs, with a chat page at /."""
     keys = api_key or os.environ.get("GEMLET_API_KEY", "").split()
@@ -41,9 +41,10 @@ def command(
         raise GemletError("A key must be ASCII letters, digits and punctuation, without spaces, and not empty.")
     body_bytes = parse_size(max_body, "--max-body")
     with bind(host, port, loopback_only=not keys and not no_key) as listener:
-        loaded = loading.load(model)
+        name = name or _public_name(options.one_model(None, model))
+        loaded, adapted = loading.load(model, name)
         settings = Settings(
-            name=name or _public_name(options.one_model(None, model)),
+            name=name,
             keys=keys,
             hosts=[host, *(allow_host or ())],
             origins=[origin.rstrip("/") for origin in allow_origin or ()],
@@ -51,8 +52,8 @@ def command(
             most_images=max_images,
             most_requests=max_requests,
         )
-        server = Server(create_app(loaded, settings))
-        notice(f"Serving {settings.name} ({loaded.description}) at {url_of(listener)}")
+        server = Server(create_app(loaded, settings, adapted))
+        notice(f"Serving {', '.join([name, *adapted])} ({loaded.description}) at {url_of(listener)}")
         server.run([listener])
 
 

@@ -28,8 +28,8 @@ def event(data: Json, *, named: bool = False) -> str:
 class Writer(ABC):
     """One protocol's form of the replies to one request. All but `whole` give server-sent events."""
 
-    def __init__(self, service: Service) -> None:
-        self.model, self.created = service.settings.name, int(time.time())
+    def __init__(self, service: Service, asked: str | None) -> None:
+        (self.name, self.model), self.created = service.find(asked), int(time.time())
 
     async def prepare(self, cancelled: Callable[[], bool]) -> None:  # noqa: B027
         """Any further work that the answer needs, done once the request has been admitted."""
@@ -70,12 +70,12 @@ class Answer(Response):
         self._replies: dict[int, Reply] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        run = Run(self._service.model._engine)
+        run = Run(self._service.engine)
         with self._service.admit(len(self._tasks)):
             watcher = asyncio.create_task(_watch(receive, run))
             try:
                 await self._writer.prepare(lambda: run.cancelled or bool(self._service.runner.stopping))
-                await self._service.start(run, self._tasks, scope["state"]["tenant"])
+                await self._service.start(run, self._writer.model, self._tasks, scope["state"]["tenant"])
                 if not self._stream:
                     while not run.cancelled and not self._complete:
                         await self._next(run)

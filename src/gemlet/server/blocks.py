@@ -29,8 +29,8 @@ def blocks_of(reply: Reply) -> list[Block]:
 class BlockWriter(Writer):
     """In a stream, only the last of `blocks` is open."""
 
-    def __init__(self, service: Service) -> None:
-        super().__init__(service)
+    def __init__(self, service: Service, asked: str | None) -> None:
+        super().__init__(service, asked)
         self.blocks: list[Block] = []
 
     @abstractmethod

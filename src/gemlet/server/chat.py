@@ -70,9 +70,9 @@ async def chat_completions(body: ChatRequest, service: Served) -> Answer:
 
 class _ChatWriter(Writer):
     def __init__(self, service: Service, body: ChatRequest) -> None:
-        super().__init__(service)
-        self._body, self._vocabulary = body, service.model._vocabulary
-        self._head = {"id": new_id("chatcmpl-"), "created": self.created, "model": self.model}
+        super().__init__(service, body.model)
+        self._body, self._vocabulary = body, self.model._vocabulary
+        self._head = {"id": new_id("chatcmpl-"), "created": self.created, "model": self.name}
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [

@@ -49,10 +49,10 @@ async def completions(body: CompletionRequest, service: Served) -> Answer:
 
 class _CompletionWriter(Writer):
     def __init__(self, service: Service, body: CompletionRequest, prompts: list[Prompt]) -> None:
-        super().__init__(service)
-        self._body, self._model, self._prompts = body, service.model, prompts
+        super().__init__(service, body.model)
+        self._body, self._prompts = body, prompts
         self._scoring = service.scoring
-        self._head = {"id": new_id("cmpl-"), "object": "text_completion", "created": self.created, "model": self.model}
+        self._head = {"id": new_id("cmpl-"), "object": "text_completion", "created": self.created, "model": self.name}
         self._echoes: list[tuple[str, list[Logprob]]] = []  # by choice
         self._written: Counter[int] = Counter()  # characters in the tokens listed so far, by choice
 
@@ -85,7 +85,7 @@ class _CompletionWriter(Writer):
         yield "data: [DONE]\n\n"
 
     def _echo(self, prompt: Prompt, cancelled: Callable[[], bool]) -> tuple[str, list[Logprob]]:
-        model, count = self._model, self._body.logprobs
+        model, count = self.model, self._body.logprobs
         text = prompt if isinstance(prompt, str) else model.detokenize(prompt)
         ids = model._vocabulary.encode_prompt(prompt) if isinstance(prompt, str) else prompt
         if count is None or not ids or cancelled():
@@ -100,7 +100,7 @@ class _CompletionWriter(Writer):
         offsets = []
         for one in scores:
             offsets.append(self._written[index])
-            self._written[index] += sum(byte & 0xC0 != 0x80 for byte in self._model._vocabulary.piece(one.token_id))
+            self._written[index] += sum(byte & 0xC0 != 0x80 for byte in self.model._vocabulary.piece(one.token_id))
         logprobs = {
             "tokens": [one.token for one in scores],
             "token_logprobs": [None if one.logprob == _UNSCORED else one.logprob for one in scores],

@@ -15,11 +15,13 @@ router = APIRouter()
 
 
 class TokenizeRequest(Shape):
+    model: str | None = None
     prompt: str
     add_special_tokens: bool = False
 
 
 class DetokenizeRequest(Shape):
+    model: str | None = None
     tokens: list[int]
 
 
@@ -35,37 +37,39 @@ async def metrics(service: Served) -> Response:
 
 @router.get("/v1/models")
 async def models(service: Served) -> Response:
-    name = service.settings.name
-    paging = {"has_more": False, "first_id": name, "last_id": name}
-    return json_response({"object": "list", "data": [_card(service)]} | paging)
+    names = list(service.models)
+    paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return json_response({"object": "list", "data": [_card(service, name) for name in names]} | paging)
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: Served) -> Response:
-    """Any name finds the one model, as it does in a request for a reply."""
-    return json_response(_card(service))
+    """Any name finds a model, as it does in a request for a reply."""
+    return json_response(_card(service, name))
 
 
 @router.post("/tokenize")
 @router.post("/v1/tokenize")
 async def tokenize(body: TokenizeRequest, service: Served) -> Response:
-    vocabulary = service.model._vocabulary
+    _, model = service.find(body.model)
+    vocabulary = model._vocabulary
     encode = vocabulary.encode_prompt if body.add_special_tokens else vocabulary.encode
     with service.admit():
         tokens = await asyncio.to_thread(encode, body.prompt)
-    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": service.model.context})
+    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.context})
 
 
 @router.post("/detokenize")
 @router.post("/v1/detokenize")
 async def detokenize(body: DetokenizeRequest, service: Served) -> Response:
+    _, model = service.find(body.model)
     with service.admit():
-        return json_response({"prompt": await asyncio.to_thread(service.model.detokenize, body.tokens)})
+        return json_response({"prompt": await asyncio.to_thread(model.detokenize, body.tokens)})
 
 
-def _card(service: Service) -> Json:
+def _card(service: Service, asked: str) -> Json:
     """OpenAI's fields and Anthropic's do not clash, so one answer suits both."""
-    name, context = service.settings.name, service.model.context
+    (name, _), context = service.find(asked), service.engine.context
     created = datetime.fromtimestamp(service.started, UTC).isoformat()
     openai = {"id": name, "object": "model", "created": service.started, "owned_by": "gemlet", "max_model_len": context}
     return openai | {

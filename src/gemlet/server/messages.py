@@ -110,12 +110,13 @@ class MessagesRequest(CountRequest):
 async def messages(body: MessagesRequest, service: Served) -> Answer:
     task = _task(body, max_tokens=body.max_tokens, stop=body.stop_sequences)
     notice = skipped_tools(tool.type for tool in body.tools or () if tool.is_hosted)
-    return Answer(service, [task], _MessageWriter(service, body.max_tokens), body.stream, notice)
+    return Answer(service, [task], _MessageWriter(service, body), body.stream, notice)
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, service: Served) -> Response:
-    return json_response({"input_tokens": await service.count_tokens(_task(body))})
+    _, model = service.find(body.model)
+    return json_response({"input_tokens": await service.count_tokens(model, _task(body))})
 
 
 def _task(body: CountRequest, **more: object) -> Task:
@@ -184,10 +185,10 @@ def _part(block: Plain) -> Json:
 
 
 class _MessageWriter(BlockWriter):
-    def __init__(self, service: Service, max_tokens: int) -> None:
-        super().__init__(service)
-        self._max_tokens, self._context = max_tokens, service.model.context
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model}
+    def __init__(self, service: Service, body: MessagesRequest) -> None:
+        super().__init__(service, body.model)
+        self._max_tokens, self._context = body.max_tokens, self.model.context
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.name}
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         content = [_block(block) for block in blocks_of(replies[0])]

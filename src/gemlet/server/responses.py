@@ -29,9 +29,9 @@ async def responses(body: ResponsesRequest, service: Served) -> Answer:
 
 class _ResponseWriter(BlockWriter):
     def __init__(self, service: Service, body: ResponsesRequest) -> None:
-        super().__init__(service)
+        super().__init__(service, body.model)
         self._tools = {flat_name(one.namespace, one.tool.name): one for one in offered(body) if not one.is_hosted}
-        self._markers = thought_markers(service.model._vocabulary)
+        self._markers = thought_markers(self.model._vocabulary)
         self._numbers = itertools.count()
         echoed = body.model_dump(include={"instructions", "max_output_tokens", "temperature", "top_p", "metadata"})
         given = body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
@@ -39,7 +39,7 @@ class _ResponseWriter(BlockWriter):
             "id": new_id("resp_"),
             "object": "response",
             "created_at": self.created,
-            "model": self.model,
+            "model": self.name,
             "status": "in_progress",
             "output": [],
             "error": None,

@@ -39,7 +39,7 @@ class Sampled(Shape):
 
 
 class Generation(Sampled):
-    model: str | None = None  # any name gets the one model that is loaded
+    model: str | None = None
     stream: bool | None = None
 
 

@@ -9,9 +9,16 @@ export class Attachments {
   #reading = null;
   #finished = null;
   #report;
+  #model;
 
-  constructor(report) {
+  // `model` gives the name of the model that is chosen.
+  constructor(report, model) {
     this.#report = report;
+    this.#model = model;
+  }
+
+  get #subject() {
+    return { model: this.#model(), documents: this.documents.map((entry) => entry.id) };
   }
 
   add(file) {
@@ -39,7 +46,7 @@ export class Attachments {
   // Waits for the reading ahead to end, since a question asked beside it would read the same text again.
   async *ask(question, signal) {
     await Promise.race([this.#finished, new Promise((resolve) => signal.addEventListener("abort", resolve))]);
-    yield* events("documents/ask", { documents: this.documents.map((entry) => entry.id), question }, signal);
+    yield* events("documents/ask", { ...this.#subject, question }, signal);
   }
 
   takeImages() {
@@ -93,8 +100,7 @@ export class Attachments {
     const show = (state) => this.documents.forEach((entry) => (entry.state.textContent = state));
     show("reading…");
     try {
-      const body = { documents: this.documents.map((entry) => entry.id) };
-      for await (const { progress } of events("documents/read", body, signal)) {
+      for await (const { progress } of events("documents/read", this.#subject, signal)) {
         if (progress.total) show(`reading ${Math.floor((100 * progress.done) / progress.total)}%`);
       }
       show("ready");

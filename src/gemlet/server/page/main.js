@@ -1,20 +1,24 @@
 // The conversation, and the controls that drive it.
 import { events, request } from "./api.js";
 import { Attachments } from "./attachments.js";
-import { byId } from "./dom.js";
+import { byId, el } from "./dom.js";
 import { ReplyTurn, userTurn } from "./turns.js";
 
 const input = byId("text");
 const report = (message) => (byId("problem").textContent = message);
-const attachments = new Attachments(report);
+const attachments = new Attachments(report, () => model);
 let history = [];
 let model = null;
 let running = null;
 let following = true;
 
 async function findModel() {
-  model ??= (await (await request("v1/models")).json()).data[0].id;
-  byId("model").textContent = model;
+  if (model) return;
+  const names = (await (await request("v1/models")).json()).data.map(({ id }) => id);
+  model = names[0];
+  const choice = el("select", { ariaLabel: "Model" }, names.map((name) => el("option", { value: name }, [name])));
+  choice.onchange = () => (model = choice.value);
+  byId("model").replaceChildren(names.length > 1 ? choice : model);
 }
 
 async function send() {
