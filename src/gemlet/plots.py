@@ -42,6 +42,44 @@ def line_chart(series: Mapping[str, Sequence[tuple[float, float]]], title: str, 
     return _page(right + 32 + _LETTER * max(map(len, lines), default=0), bottom + 52, title, parts)
 
 
+def heat_maps(
+    maps: Mapping[str, Sequence[Sequence[float | None]]],
+    columns: Sequence[str],
+    rows: Sequence[str],
+    title: str,
+    x_label: str,
+    y_label: str,
+) -> str:
+    """One grid under another for each name. A cell holds a share from 0 to 1, or None if it was not measured."""
+    left, top, wide, high = 84, 48, 68, 30
+    parts = [_text(left, 26, title, "start", 'font-size="15" font-weight="bold"')]
+    for name, grid in maps.items():
+        parts.append(_text(left, top + 8, name, "start", 'font-weight="bold"'))
+        top += 18
+        for row, (label, values) in enumerate(zip(rows, grid, strict=True)):
+            y = top + row * high
+            parts.append(_text(left - 8, y + 19, label, "end"))
+            for column, value in enumerate(values):
+                x, fill = left + column * wide, _shade(value)
+                parts.append(f'<rect x="{x}" y="{y}" width="{wide - 2}" height="{high - 2}" fill="{fill}"/>')
+                parts.append(_text(x + wide / 2 - 1, y + 19, "-" if value is None else f"{value:.0%}"))
+        bottom = top + len(rows) * high
+        parts += [_text(left + (column + 0.5) * wide, bottom + 14, label) for column, label in enumerate(columns)]
+        parts.append(_text(left + len(columns) * wide / 2, bottom + 34, x_label))
+        parts.append(_text(-(top + bottom) / 2, 22, y_label, style='transform="rotate(-90)"'))
+        top = bottom + 56
+    width = max(len(columns) * wide, (_LETTER + 2) * max(map(len, [title, *maps])))
+    return _page(left + width + 24, top, title, parts)
+
+
+def _shade(share: float | None) -> str:
+    """From orange through cream to blue, all light enough for black text."""
+    if share is None:
+        return "#eeeeee"
+    middle, end = (250, 244, 220), (86, 180, 233) if share > 0.5 else (240, 130, 70)
+    return "#" + "".join(f"{round(a + (b - a) * abs(2 * share - 1)):02x}" for a, b in zip(middle, end, strict=True))
+
+
 def _ticks(values: Sequence[float]) -> list[float]:
     """Two or more round numbers, evenly spaced, that span the values."""
     low, high = min(values, default=0), max(values, default=0)

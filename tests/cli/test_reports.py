@@ -73,7 +73,10 @@ def test_every_command_and_option_is_in_the_help_and_the_manual(cli, name):
     manual = (docs / "cli.md").read_text()
     if own_page := re.search(rf"\[`gemlet {name}`\]\(([a-z-]+\.md)\)", manual):
         manual += (docs / own_page[1]).read_text()
-    options = set(re.findall(r"^  (?:-\w, )?(--[a-z-]+)", cli(name, "--help").out, re.MULTILINE))
+    usage = cli(name, "--help").out
+    for kind in re.findall(r"^  (\w+)", usage.partition("\nCommands:")[2], re.MULTILINE):
+        usage += cli(name, kind, "--help").out
+    options = set(re.findall(r"^  (?:-\w, )?(--[a-z-]+)", usage, re.MULTILINE))
     assert name in cli().out and f"gemlet {name}" in manual
     assert options - set(re.findall(r"--[a-z-]+", manual)) == set() and len(options) > 1
 

@@ -24,6 +24,7 @@ COMMANDS = {
     "pull": "Download a model.",
     "models": "List known and downloaded models.",
     "cache": "List stored prompts, or clear them and the search index.",
+    "eval": "Score models on a text, questions or a task.",
     "bench": "Measure a model's speed.",
     "plan": "Work out the memory that a model needs.",
 }
@@ -65,7 +66,10 @@ def command_group(chosen: str) -> typer.core.TyperGroup:
     app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_root)
     for name, summary in COMMANDS.items():
         function = importlib.import_module(f"{__name__}.{name}").command if name == chosen else _not_chosen
-        app.command(name, short_help=summary)(function)
+        if isinstance(function, typer.Typer):  # it has commands of its own
+            app.add_typer(function, name=name, short_help=summary)
+        else:
+            app.command(name, short_help=summary)(function)
     return typer.main.get_group(app)
 
 

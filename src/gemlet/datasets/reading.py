@@ -43,7 +43,7 @@ def _row(place: str, fields: dict[str | None, Any], layout: Layout, folder: Path
     system = as_text(fields.get(layout.system))
     if system.strip() and messages[:1] != [opening := {"role": "system", "content": system}]:
         messages.insert(0, opening)
-    _place_images(messages, fields.get(layout.images), folder)
+    place_images(messages, fields.get(layout.images), folder)
     tools = openai_tools(as_list(fields.get(layout.tools), "tools"))
     read_tools(tools)
     _check_replies(messages)
@@ -76,7 +76,7 @@ def _is_messages(value: object) -> bool:
     return bool(items) and all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items)
 
 
-def _place_images(messages: list[dict[str, Any]], images: object, folder: Path) -> None:
+def place_images(messages: list[dict[str, Any]], images: object, folder: Path) -> None:
     """A row's own images open the first user message. Paths count from the data's folder."""
     listed = images if isinstance(images, list) else [images] * bool(as_text(images).strip())
     if listed:

@@ -25,7 +25,7 @@ class Record(NamedTuple):
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    text, suffix = _read_text(path), path.suffix.lower()
+    text, suffix = read_text(path), path.suffix.lower()
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".md", ".markdown") and _JSON_START.match(text)):
         return _JsonReader(path, text).records()
     if suffix in (".csv", ".tsv"):
@@ -35,7 +35,7 @@ def read_records(path: Path) -> Iterator[Record]:
     raise GemletError(f"{path} is not JSON, and its name does not end in .csv, .tsv, .txt or .md.")
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = b"".join(piece for _ in range((MOST_BYTES >> 24) + 1) if (piece := file.read(1 << 24)))

@@ -1,0 +1,107 @@
+"""Each subject runs in a process of its own: peak memory cannot be reset, and freed weights are seldom given back.
+
+The job goes in on stdin and messages come out on stdout, all pickled. Only the parent writes to the terminal.
+"""
+
+import os
+import pickle
+import re
+import resource
+import subprocess
+import sys
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemlet.backends.base import stored_kv
+from gemlet.backends.native import NativeBackend
+from gemlet.errors import GemletError
+from gemlet.evaluation.subjects import Running, Subject
+from gemlet.evaluation.trial import Outcome, Report, Trial
+
+
+@dataclass(frozen=True)
+class Result:
+    subject: Subject
+    outcome: Outcome
+    template: str | None  # the Jinja source, if the prompts went through one
+    context: int
+    window: int | None
+    kv_type: str
+    shortlist: bool
+    backend: str
+    peak_memory_bytes: int
+
+
+def measure(subject: Subject, running: Running, trial: Trial, report: Report) -> Result:
+    """In this process."""
+    model = subject.load(running)
+    outcome = trial.run(model, report)
+    engine, types = model._engine, (tensor.type for tensor in model._checkpoint.tensors.values())
+    return Result(
+        subject=subject,
+        outcome=outcome,
+        template=model._chat_format._source if outcome.chat else None,
+        context=model.context,
+        window=engine.backend.spec.window,
+        kv_type=stored_kv(running.kv_type, types) if isinstance(engine.backend, NativeBackend) else running.kv_type,
+        shortlist=bool(engine.shortlist),
+        backend=engine.backend.description,
+        peak_memory_bytes=_peak_memory(),
+    )
+
+
+def measure_apart(subject: Subject, running: Running, trial: Trial, report: Report) -> Result:
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,  # Ctrl-C is the parent's to answer
+    ) as process:
+        assert process.stdin and process.stdout
+        try:
+            with process.stdin:
+                pickle.dump((subject, running, trial), process.stdin)
+            while not isinstance(message := pickle.load(process.stdout), Result):
+                if isinstance(message, Warning):
+                    warnings.warn(f"{subject.label}: {message}", stacklevel=1)
+                elif isinstance(message, Exception):
+                    raise message
+                else:
+                    report(*message)
+            return message
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            status = process.wait()
+            cause = "was killed, perhaps for lack of memory" if status == -9 else f"ended with status {status}"
+            raise GemletError(f"The process that ran {subject.label} {cause}.") from None
+        finally:
+            process.kill()
+
+
+def _peak_memory() -> int:
+    # On Linux, ru_maxrss starts from the size of the parent.
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def serve() -> None:
+    channel = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not get among the messages
+
+    def send(message: object) -> None:
+        try:
+            channel.write(pickle.dumps(message))
+            channel.flush()
+        except BrokenPipeError:  # the parent has gone
+            os._exit(1)
+
+    warnings.showwarning = lambda message, *where, **more: send(UserWarning(str(message)))
+    subject, running, trial = pickle.load(sys.stdin.buffer)
+    try:
+        send(measure(subject, running, trial, lambda done, total: send((done, total))))
+    except (GemletError, OSError, MemoryError) as error:
+        send(error)
