@@ -1,6 +1,7 @@
 // Replays programs on a pool. Its parts are in executor.cpp (row-local stages), products.cpp and attend.cpp.
 #pragma once
 
+#include <functional>
 #include <mutex>
 
 #include "step.h"
@@ -11,8 +12,8 @@ class Executor {
   public:
     Executor(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads), scratch_(threads) {}
 
-    // `result` is [counts.back()][program.result_width].
-    void run(const Program& program, const Step& step, float* result);
+    // `result` is [counts.back()][program.result_width]. `before_stage` may throw, which abandons the step.
+    void run(const Program& program, const Step& step, float* result, const std::function<void()>& before_stage = {});
 
     void load(Matrix& matrix);
 

@@ -9,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <cstring>
 
 #include "executor.h"
@@ -36,6 +37,17 @@ const Kernels& kernels_named(const std::string& name) {
     throw std::invalid_argument("this CPU cannot run the kernels " + name);
 }
 
+// A large model's step takes many seconds, and Ctrl-C should not have to wait for it.
+std::function<void()> signal_check() {
+    using Clock = std::chrono::steady_clock;
+    return [last = Clock::now()]() mutable {
+        if (Clock::now() - last < std::chrono::milliseconds(100)) return;
+        nb::gil_scoped_acquire held;
+        if (PyErr_CheckSignals()) throw nb::python_error();
+        last = Clock::now();
+    };
+}
+
 void run(Executor& executor, const Program& program, Array<float> result, std::vector<int> counts,
          const std::vector<Array<const float>>& inputs, Optional<int32_t> tokens, Optional<int32_t> positions,
          Optional<int32_t> owners, Optional<int32_t> key_ranges, Tables tables, Optional<int32_t> supplied_rows,
@@ -50,7 +62,7 @@ void run(Executor& executor, const Program& program, Array<float> result, std::v
     step.check(program);
     require(result.size() == size_t(step.counts.back()) * program.result_width, "result does not fit");
     nb::gil_scoped_release released;
-    executor.run(program, step, result.data());
+    executor.run(program, step, result.data(), signal_check());
 }
 
 // For each search: the sizes of its two lists, the rows to add, and the allowed rows.
