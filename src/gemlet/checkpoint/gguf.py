@@ -17,11 +17,11 @@ from gemlet.errors import CheckpointError
 MAGIC = b"GGUF"
 
 # Value type -> its code in both `struct` and numpy.
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_BOOL, _STRING, _ARRAY = 7, 8, 9
+NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+BOOL, STRING, ARRAY = 7, 8, 9
 
 # Those that the kernels lack are here to be refused by name.
-_TENSOR_TYPES = {
+TENSOR_TYPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
     12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
     20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
@@ -170,16 +170,16 @@ class _Header:
 
     def value(self) -> Any:
         kind = self.number("I")
-        if kind == _STRING:
+        if kind == STRING:
             return self.string()
-        if kind != _ARRAY:
+        if kind != ARRAY:
             return self.number(self._code(kind))
         kind, count = self.number("I"), self.count(_MAX_ITEMS, "items in one array")
-        if kind == _STRING:
+        if kind == STRING:
             return StringArray(self.file, self._string_bounds(count))
         dtype = np.dtype("<" + self._code(kind))
         data = self.take(count * dtype.itemsize)
-        return np.frombuffer(data, np.uint8) != 0 if kind == _BOOL else np.frombuffer(data, dtype)
+        return np.frombuffer(data, np.uint8) != 0 if kind == BOOL else np.frombuffer(data, dtype)
 
     def tensor(self) -> tuple[str, StoredTensor]:
         """The offset counts from the start of the data."""
@@ -188,7 +188,7 @@ class _Header:
             self.damaged(f"tensor {quoted(name)} has {axes} axes")
         shape = tuple(reversed([self.number("Q") for _ in range(axes)])) or (1,)
         code = self.number("I")
-        if (kind := _TENSOR_TYPES.get(code, f"number {code}")) not in BLOCKS:
+        if (kind := TENSOR_TYPES.get(code, f"number {code}")) not in BLOCKS:
             raise CheckpointError(
                 f"{self.file.path} stores {quoted(name)} in tensor type {kind}, which gemlet does not run; "
                 "use a Q4_0, Q4_K_M or Q8_0 file."
@@ -198,9 +198,9 @@ class _Header:
         return name, StoredTensor(self.file, self.number("Q"), kind, shape)
 
     def _code(self, kind: int) -> str:
-        if kind not in _NUMBERS:
-            self.damaged("it has an array of arrays" if kind == _ARRAY else f"it has a value of unknown type {kind}")
-        return _NUMBERS[kind]
+        if kind not in NUMBERS:
+            self.damaged("it has an array of arrays" if kind == ARRAY else f"it has a value of unknown type {kind}")
+        return NUMBERS[kind]
 
     def _read(self, offset: int, most: int) -> bytes:
         return self.file.read(offset, min(most, self.file.size - offset))

@@ -15,7 +15,7 @@ from gemlet.checkpoint.stored import FLOAT_TYPES
 from gemlet.errors import CheckpointError
 from gemlet.model.spec import AltUpSpec, ExpertSpec, Family, LayerSpec, ModelSpec
 
-_ARCHITECTURES: dict[str, Family] = {
+ARCHITECTURES: dict[str, Family] = {
     "gemma": "gemma1",
     "gemma2": "gemma2",
     "gemma3": "gemma3",
@@ -25,7 +25,7 @@ _ARCHITECTURES: dict[str, Family] = {
 }
 
 # No key holds the query scalar. It is the head size, except in the two 27B models, known by their layer counts.
-_SCALED_BY_WIDTH = {("gemma2", 46), ("gemma3", 62)}
+SCALED_BY_WIDTH = {("gemma2", 46), ("gemma3", 62)}
 
 # The converter pads Gemma 3n's per-layer table past this with zeros, but those tokens should read row 0.
 _GEMMA3N_TEXT_TOKENS = 262_144
@@ -43,7 +43,7 @@ def spec_from_gguf(file: GgufFile, source: str) -> ModelSpec:
 class _Reader:
     def __init__(self, file: GgufFile, source: str) -> None:
         name = _architecture(file, source)
-        self.family, self.tensors = _ARCHITECTURES[name], file.tensors
+        self.family, self.tensors = ARCHITECTURES[name], file.tensors
         self.keys = Fields(file.metadata, source, name + ".")
         self.count = self.keys.integer("block_count", high=families.MAX_LAYERS)
         self.width = self.keys.integer("embedding_length")
@@ -164,7 +164,7 @@ class _Reader:
     def query_scalar(self, layer: LayerSpec) -> float:
         if self.family in ("gemma3n", "gemma4"):
             return 1.0
-        return self.width / layer.heads if (self.family, self.count) in _SCALED_BY_WIDTH else layer.head_dim
+        return self.width / layer.heads if (self.family, self.count) in SCALED_BY_WIDTH else layer.head_dim
 
     def experts(self) -> ExpertSpec | None:
         keys = self.keys
@@ -204,7 +204,7 @@ def _architecture(file: GgufFile, source: str) -> str:
         raise CheckpointError(f"{source} is a LoRA adapter, not a model; use the GGUF file it goes with.")
     if name.startswith("gemma") and name.endswith("assistant"):
         raise CheckpointError(f"{source} {families.ASSISTANT}")
-    if name not in _ARCHITECTURES:
+    if name not in ARCHITECTURES:
         raise CheckpointError(f"{source} has the architecture {quoted(name)}; {families.SUPPORTED}.")
     if not file.tensors:
         raise CheckpointError(f"{source} holds only a vocabulary, with no weights.")

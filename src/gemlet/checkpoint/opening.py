@@ -18,7 +18,7 @@ from gemlet.errors import CheckpointError
 from gemlet.model.spec import ModelSpec
 
 # Our name, which is also generation_config.json's -> (GGUF's name, least, most).
-_SAMPLING = {
+SAMPLING = {
     "temperature": ("temp", 0, 100),
     "top_k": ("top_k", 0, 1 << 24),
     "top_p": ("top_p", 1e-6, 1),
@@ -118,7 +118,7 @@ def _open_safetensors(folder: Path) -> Checkpoint:
 def _sampling(fields: Fields, *, is_gguf: bool) -> dict[str, float]:
     """These are only advice, so a number out of range (top_k of -1 means "off" to some tools) is left out."""
     sampling = {}
-    for name, (gguf_name, least, most) in _SAMPLING.items():
+    for name, (gguf_name, least, most) in SAMPLING.items():
         key = "general.sampling." + gguf_name if is_gguf else name
         if (value := fields.get(key)) is None:
             continue

@@ -4,6 +4,7 @@ The rounding matters: at position 100,000 one unit in a frequency's last place t
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,3 +48,18 @@ def _llama3(frequencies: Frequencies, rope: Fields) -> Frequencies:
     turns = rope.integer("original_max_position_embeddings") / (2 * math.pi / frequencies)
     blend = np.clip((turns - low) / (high - low), 0, 1)
     return np.asarray((1 - blend) * frequencies / factor + blend * frequencies, np.float32)
+
+
+def rope_parts(rope: Sequence[float]) -> tuple[float, float, Frequencies]:
+    """The base, the linear factor and a further divisor for each pair (infinite if it is still) that give `rope`."""
+    frequencies, head_dim = np.array(rope, np.float32), 2 * len(rope)
+    factor = float(f"{1 / rope[0]:.6g}") if rope[0] else 1.0
+    base, divisors = 1e4, np.full(len(rope), np.inf, np.float32)
+    turning = np.flatnonzero(frequencies)
+    # Of the bases that the second and the last turning pair suggest, the roundest that gives most pairs exactly.
+    guesses = [(rope[0] / rope[pair]) ** (len(rope) / pair) for pair in {*turning[1:2], *turning[1:][-1:]}]
+    if bases := [float(f"{guess:.{digits}g}") for digits in range(1, 9) for guess in guesses]:
+        base = max(bases, key=lambda base: np.sum(plain_rope(base, head_dim) / np.float32(factor) == frequencies))
+    divisors[turning] = (plain_rope(base, head_dim) / np.float32(factor))[turning] / frequencies[turning]
+    divisors[abs(divisors - 1) < 1e-6] = 1
+    return base, factor, divisors
