@@ -19,6 +19,7 @@ COMMANDS = {
     "ask": "Answer from documents, with quotes.",
     "extract": "Extract a record from each document.",
     "serve": "Serve the OpenAI and Anthropic APIs, and a chat page.",
+    "train": "Tune or distil a model on your own examples.",
     "read": "Print the text of documents.",
     "search": "Find passages in documents.",
     "pull": "Download a model.",

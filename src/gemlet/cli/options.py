@@ -49,6 +49,9 @@ AdaptersOption = Annotated[
     list[str] | None,
     typer.Option("--adapter", metavar="[NAME=]DIR", help="A LoRA adapter to offer as a model. Repeat for several."),
 ]
+PromptColumnOption = Annotated[str | None, typer.Option("--prompt-column", metavar="NAME", help="What the user says.")]
+ResponseColumnOption = Annotated[str | None, typer.Option("--response-column", metavar="NAME", help="The right reply.")]
+SystemColumnOption = Annotated[str | None, typer.Option("--system-column", metavar="NAME", help="A system message.")]
 PasswordOption = Annotated[str | None, typer.Option("--password", metavar="TEXT", help="Opens encrypted PDFs.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -11,6 +11,7 @@ _LABELS = {
     "image": "Reading the image",
     "prompt": "Reading",
     "shortlist": "Building the shortlisted head",
+    "train": "Training",
 }
 _BAR = 20  # characters
 _RECENT = 20.0  # seconds over which speed is taken, since reading slows as the context grows
@@ -27,7 +28,7 @@ class Progress:
         self._samples: deque[tuple[float, int]] = deque()
         self._drawn = 0  # characters on the terminal's current line
 
-    def __call__(self, stage: str, done: int, total: int | None) -> None:
+    def __call__(self, stage: str, done: int, total: int | None, detail: str = "") -> None:
         now, samples = self._clock(), self._samples
         # Speed counts from a task's first report, which may include thousands of stored tokens.
         if (stage, total) != self._task or done < samples[-1][1]:
@@ -40,21 +41,21 @@ class Progress:
             self.clear()
         elif now >= self._due:
             self._due = now + (0.1 if self._live else 10.0)
-            self._draw(self._line(stage, done, total))
+            self._draw(self._line(stage, done, total, detail))
 
     def clear(self) -> None:
         if self._drawn:
             self._write(f"\r{' ' * self._drawn}\r")
             self._drawn = 0
 
-    def _line(self, stage: str, done: int, total: int | None) -> str:
+    def _line(self, stage: str, done: int, total: int | None, detail: str) -> str:
         label = _LABELS[stage]
         if total is None:
             return f"{label}: {done:,} tokens so far"
         filled = _BAR * done // total
         parts = [f"{label} [{'#' * filled:-<{_BAR}}] {100 * done // total}%"]
-        if stage == "prompt":
-            parts.append(f"{done:,} of {total:,} tokens")
+        if detail or stage == "prompt":
+            parts.append(detail or f"{done:,} of {total:,} tokens")
         (then, before), (now, _) = self._samples[0], self._samples[-1]
         if done > before:
             minutes, seconds = divmod(round((total - done) * (now - then) / (done - before)), 60)

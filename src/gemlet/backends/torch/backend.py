@@ -39,7 +39,7 @@ class TorchBackend:
         dtype: str | None = None,
     ) -> None:
         """`device` is one that `choose_device` accepts: cuda, cuda:N, mps or torch-cpu."""
-        dtype = dtype or _default_dtype(device)
+        dtype = dtype or default_dtype(device)
         compute = {"bfloat16": torch.bfloat16, "float32": torch.float32}[dtype]
         home, *devices = place(spec, device, compute, kv_type)
         if home.type == "cpu":
@@ -143,7 +143,7 @@ def _memory_checked() -> Iterator[None]:
         ) from None
 
 
-def _default_dtype(device: str) -> str:
+def default_dtype(device: str) -> str:
     """bfloat16 where the hardware multiplies it: from NVIDIA's Ampere on, and from macOS 14."""
     if device.startswith("cuda"):
         indices = range(torch.cuda.device_count()) if device == "cuda" else [torch.device(device).index]
