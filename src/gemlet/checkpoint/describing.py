@@ -12,14 +12,13 @@ from gemlet.checkpoint.arrangement import Placed
 from gemlet.checkpoint.config_spec import spec_from_config
 from gemlet.checkpoint.config_writer import config_from_spec
 from gemlet.checkpoint.files import names_in, parse_json, read_small
-from gemlet.checkpoint.gemma_json import _Held
 from gemlet.checkpoint.gguf import GgufFile
 from gemlet.checkpoint.gguf_keys import general_keys, model_keys
 from gemlet.checkpoint.gguf_spec import spec_from_gguf
 from gemlet.checkpoint.gguf_tokenizer import ScoresOf, tokenizer_keys
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.safetensors_writer import Entry
-from gemlet.checkpoint.stored import OpenFile, StoredTensor
+from gemlet.checkpoint.stored import OpenFile, StoredTensor, held
 from gemlet.checkpoint.tensor_names import HEADS
 from gemlet.checkpoint.tokenizer_writer import tokenizer_files
 from gemlet.checkpoint.vocabulary import Vocabulary, read_vocabulary
@@ -58,12 +57,12 @@ def describe_gguf(
     keys, divisors = model_keys(spec)
     keys = general_keys(checkpoint, name, file_type) | keys
     # Of all tensors, reading the settings back needs the values of only this one.
-    held = cast(OpenFile, _Held(b"" if divisors is None else divisors.tobytes()))
+    values = held(b"" if divisors is None else divisors.tobytes())
     extra: list[Entry] = []
     if divisors is not None:
         extra.append(("rope_freqs.weight", "F32", divisors.shape, lambda: [divisors.tobytes()]))
     shapes = {tensor.name: tensor.shape for tensor in tensors} | {entry[0]: tuple(entry[2]) for entry in extra}
-    file = GgufFile(keys, {name: StoredTensor(held, 0, "F32", shape) for name, shape in shapes.items()})
+    file = GgufFile(keys, {name: StoredTensor(values, 0, "F32", shape) for name, shape in shapes.items()})
     _check_same(checkpoint, spec_from_gguf(file, str(checkpoint.path)), "GGUF")
     return Description(keys | tokenizer_keys(checkpoint, read_vocabulary(checkpoint, adapter), scores_of), extra, {})
 

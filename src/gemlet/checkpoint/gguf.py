@@ -1,7 +1,7 @@
 """The GGUF container: metadata and the places of tensors. The format is in llama.cpp's `ggml/include/gguf.h`."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, overload
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gemlet.checkpoint.files import open_file, quoted
 from gemlet.checkpoint.naming import split_parts
-from gemlet.checkpoint.stored import BLOCKS, OpenFile, StoredTensor
+from gemlet.checkpoint.stored import BLOCKS, OpenFile, StoredTensor, held
 from gemlet.errors import CheckpointError
 
 MAGIC = b"GGUF"
@@ -41,6 +41,11 @@ class StringArray(Sequence[str]):
     def __init__(self, file: OpenFile, bounds: NDArray[np.int64]) -> None:
         # String i is 8 bytes of length and then its text, in [bounds[i], bounds[i + 1]) of the file.
         self._file, self._bounds = file, bounds
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> "StringArray":
+        packed = [len(data).to_bytes(8, "little") + data for data in map(str.encode, strings)]
+        return cls(held(b"".join(packed)), np.cumsum([0, *map(len, packed)]))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

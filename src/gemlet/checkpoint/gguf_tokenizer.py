@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gemlet.checkpoint.gguf import StringArray
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.token_names import TokenNames
 from gemlet.checkpoint.tokenizer_writer import MARK_SPACES, PRE_TOKENIZERS, PREFIX_AND_MARK_SPACES, token_texts
@@ -16,7 +17,7 @@ from gemlet.errors import CheckpointError
 
 Keys = dict[str, Any]
 # Sentencepiece scores that mean the same as a list of "left right" merges, if there are any.
-ScoresOf = Callable[[TokenNames, Sequence[str]], NDArray[np.float32] | None]
+ScoresOf = Callable[[TokenNames, StringArray], NDArray[np.float32] | None]
 
 # llama.cpp leaves control tokens out of a reply, but its parsers of thoughts and calls must see these.
 _SHOWN = re.compile(r'<(\|(channel|tool_call|tool_response)|(channel|tool_call|tool_response)\||\|"\||escape'
@@ -71,7 +72,7 @@ def _splitting(checkpoint: Checkpoint, vocabulary: Vocabulary, names: list[str],
     if isinstance(rules, Scores):
         return _by_scores(rules, len(names))
     pairs, pre_tokenizer, space_prefix = (
-        (list(rules.pairs), rules.pre_tokenizer, False)
+        (rules.pairs, rules.pre_tokenizer, False)
         if isinstance(rules, Merges)
         else _read_pipeline(json.loads(rules.to_str()), vocabulary)
     )
@@ -98,12 +99,12 @@ def _any_joinable(texts: list[str], known: set[str]) -> bool:
     return any(text[:cut] in known and text[cut:] in known for text in texts for cut in range(1, len(text)))
 
 
-def _read_pipeline(pipeline: Keys, vocabulary: Vocabulary) -> tuple[list[str], str | None, bool]:
+def _read_pipeline(pipeline: Keys, vocabulary: Vocabulary) -> tuple[StringArray, str | None, bool]:
     """The merges of a tokenizer.json, its byte-level pre-tokenizer, and whether text gets a leading space."""
     model, normalizer, split = pipeline["model"], pipeline["normalizer"], pipeline["pre_tokenizer"] or {}
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise _unwritable(vocabulary)
-    pairs = [" ".join(pair) for pair in model["merges"]]
+    pairs = StringArray.of(" ".join(pair) for pair in model["merges"])
     if vocabulary.byte_level:
         # Offsets play no part in the ids.
         stages = [stage | {"trim_offsets": True} for stage in split.get("pretokenizers", [split])]

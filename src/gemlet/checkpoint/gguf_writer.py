@@ -53,7 +53,8 @@ def _value(value: Any) -> bytes:
     if isinstance(value, str):
         return struct.pack("<I", STRING) + _string(value)
     if isinstance(value, list | StringArray):
-        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
+        strings = StringArray.of(value) if isinstance(value, list) else value
+        return struct.pack("<IIQ", ARRAY, STRING, len(strings)) + strings.packed()[0]
     if isinstance(value, np.ndarray):
         return struct.pack("<IIQ", ARRAY, _NUMBER_CODES[value.dtype], len(value)) + value.tobytes()
     if type(value) is int and abs(value) < 1 << 31:

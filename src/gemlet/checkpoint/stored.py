@@ -5,6 +5,7 @@ import os
 import weakref
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,18 @@ class OpenFile:
         if len(data) != count:
             raise CheckpointError(f"{self.path} is truncated: it ends before byte {offset + count:,}.")
         return data
+
+
+class _Held(NamedTuple):
+    data: bytes
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self.data[offset : offset + count]
+
+
+def held(data: bytes) -> OpenFile:
+    """Bytes in memory, for code that only reads from a file."""
+    return cast(OpenFile, _Held(data))
 
 
 @dataclass(frozen=True)

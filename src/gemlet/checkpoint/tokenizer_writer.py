@@ -7,14 +7,10 @@ from typing import Any
 import numpy as np
 
 from gemlet.checkpoint.files import read_json
-from gemlet.checkpoint.vocabulary import CONTROL, NORMAL, SPACE, USER_DEFINED, Merges, Scores, Vocabulary
+from gemlet.checkpoint.vocabulary import CONTROL, LLAMA3_WORDS, NORMAL, SPACE, USER_DEFINED, Merges, Scores, Vocabulary
 
 Json = dict[str, Any]
 
-LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _TO_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 # GGUF's name for each way to split text before byte-level BPE -> its stages in tokenizer.json.
 PRE_TOKENIZERS: dict[str, list[Json]] = {

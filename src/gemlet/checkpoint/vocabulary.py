@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,6 +38,15 @@ _BYTE = re.compile(rb"<0x[0-9A-F]{2}>")
 _RESERVED = re.compile(r"<unused\d+>")
 _NOT_IN_TERMS = re.compile(f"[\x00-\x1f\x7f-\x9f\ud800-\udfff{SPACE}]")
 _TERM_BYTES = 255
+# Found by name because the ids differ between generations and files often list only some of them.
+_STOP_NAMES = (
+    *("<eos>", "<end_of_turn>", "<start_function_response>", "<turn|>", "<|tool_response>"),
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+)
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _PRE_TOKENIZERS = {
     "gpt-2": "gpt-2",
     "smollm": "smollm",
@@ -75,6 +84,11 @@ class Vocabulary:
     add_bos: bool = False
     template: str | None = None
     controls: dict[str, int] = field(default_factory=dict)
+
+    def stop_ids(self, eos_ids: Iterable[int]) -> list[int]:
+        """The tokens that end a reply, among them those that the model's settings list."""
+        stops = (self.eos_id, *eos_ids, *map(self.controls.get, _STOP_NAMES))
+        return [token for token in dict.fromkeys(stops) if token is not None]
 
 
 @contextmanager

@@ -61,6 +61,8 @@ def _copyable(tensor: Placed, source: Source, own: str) -> bool:
 
 
 def _mixed(tensor: Placed, every: Sequence[Placed], source: Source, asked: str) -> str:
+    if not any(run.weight for run in tensor.runs):
+        return "Q4_0"  # nothing but zeros
     if asked == "q8_0":
         return "Q8_0"
     if tensor.role == "head" or (source.spec.tied_head and tensor.role in ("embedding", "per_layer_embedding")):

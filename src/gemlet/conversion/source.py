@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemlet.backends.base import Bytes, Floats
+from gemlet.backends.native import _core
 from gemlet.backends.native.weights import dequantise
 from gemlet.checkpoint import Checkpoint
 from gemlet.checkpoint.stored import FLOAT_TYPES, StoredTensor
@@ -48,7 +49,7 @@ class Source:
             whole = self._weights[weight]
             values = whole.reshape(-1, whole.shape[-1])[rows.start : rows.stop].astype(np.float32)
         elif (part := self._part(weight, rows)).type not in FLOAT_TYPES:
-            values = dequantise(part, threads=1)
+            values = dequantise(part, _core.Executor("portable", 1))
         else:
             if not self.changed(weight):  # adding 1 and taking it off again would round a small value
                 part, shift = replace(part, shift=part.shift - shift), 0.0

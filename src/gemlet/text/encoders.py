@@ -6,17 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gemlet.checkpoint.vocabulary import SPACE, USER_DEFINED, Merges, Scores, Vocabulary
+from gemlet.checkpoint.vocabulary import LLAMA3_WORDS, SPACE, USER_DEFINED, Merges, Scores, Vocabulary
 from gemlet.text.merge_scores import merge_scores
 from gemlet.text.scored import Encoder, ScoredEncoder
 
 if TYPE_CHECKING:
     import tokenizers
-
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def build_encoder(vocabulary: Vocabulary) -> Encoder:
@@ -52,7 +47,7 @@ def _pipeline(vocabulary: Vocabulary, merges: Merges) -> tokenizers.Tokenizer:
         if merges.pre_tokenizer == "smollm":
             first = [pre_tokenizers.Digits(individual_digits=True)]
         elif merges.pre_tokenizer == "llama3":
-            first = [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated")]
+            first = [pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated")]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=merges.pre_tokenizer != "llama3")
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([*first, to_bytes])
     pipeline.add_tokens([AddedToken(names[token], normalized=False) for token in whole])

@@ -16,12 +16,6 @@ if TYPE_CHECKING:
     from gemlet.checkpoint import Checkpoint
     from gemlet.model.adapter import Adapter
 
-# Found by name because the ids differ between generations and files often list only some of them.
-_STOP_NAMES = (
-    *("<eos>", "<end_of_turn>", "<start_function_response>", "<turn|>", "<|tool_response>"),
-    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-)
-
 # GPT-2's alphabet: a printable byte stands for itself, and the others follow one another from U+0100.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
@@ -58,8 +52,7 @@ class Tokenizer:
         self.eos_id = vocabulary.eos_id
         self.add_bos = vocabulary.add_bos
         self.template = vocabulary.template
-        stops = (self.eos_id, *eos_ids, *map(self.control_id, _STOP_NAMES))
-        self.stop_ids = frozenset(token for token in stops if token is not None)
+        self.stop_ids = frozenset(vocabulary.stop_ids(eos_ids))
 
         # <unk> stands for characters that a vocabulary without byte tokens cannot spell.
         self._forbidden = frozenset(np.flatnonzero(vocabulary.kinds == CONTROL).tolist()) - {self.control_id("<unk>")}
