@@ -1,5 +1,46 @@
-"""`python -m gemlet`."""
+"""The process behind `gemlet` and `python -m gemlet`: Ctrl-C ends it quietly, whatever code the signal lands in."""
 
-from gemlet.cli import main
+import signal
+import sys
+import threading
+import time
+from types import FrameType
 
-raise SystemExit(main())
+_AFTERMATH_SECONDS = 5  # an exception this soon after Ctrl-C is taken for its effect
+_interrupted_at: list[float] = []
+
+
+def main() -> int:
+    # A shell starts background jobs with the signal ignored.
+    if listening := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
+        sys.unraisablehook = _unraisable
+    try:
+        from gemlet import cli
+
+        return cli.main()
+    except BaseException:
+        # Imports of extension modules and ctypes' calls turn KeyboardInterrupt into other exceptions.
+        if _interrupted_at and time.monotonic() - _interrupted_at[-1] < _AFTERMATH_SECONDS:
+            return 128 + signal.SIGINT
+        raise
+    finally:
+        if listening:  # all is tidy by now, and the interpreter's own shutdown would print a traceback
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    _interrupted_at.append(time.monotonic())
+    raise KeyboardInterrupt
+
+
+def _unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that is raised in a finalizer, so the signal is sent again once that has returned."""
+    if isinstance(event.exc_value, KeyboardInterrupt):
+        threading.Timer(0.01, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    else:
+        sys.__unraisablehook__(event)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -65,6 +65,8 @@ def command(
             if not conversation.take(line):
                 break
         except KeyboardInterrupt:
+            if not interactive:
+                raise
             notice("Stopped.")
         except BrokenPipeError:
             raise

@@ -2,7 +2,9 @@
 
 import asyncio
 import ipaddress
+import signal
 import socket
+import time
 from types import FrameType
 
 import uvicorn
@@ -10,7 +12,8 @@ from fastapi import FastAPI
 
 from gemlet.errors import GemletError
 
-GRACE_SECONDS = 5  # that running replies get to finish
+GRACE_SECONDS = 5  # that running replies get to finish after SIGTERM; Ctrl-C gives them none
+_HANG_UP_SECONDS = 2  # after that, for their errors to reach clients
 
 
 def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
@@ -46,18 +49,36 @@ class Server(uvicorn.Server):
             server_header=False,
             ws="none",
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=3 * GRACE_SECONDS,
+            timeout_graceful_shutdown=4 * GRACE_SECONDS,
         )
         super().__init__(config)
         self._runner = app.state.service.runner
+        self._interrupted = False
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        super().run(sockets)
+        if self._interrupted:
+            raise KeyboardInterrupt
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, this does not raise the signal again afterwards, so the exit status is 0."""
-        self.force_exit, self.should_exit = self.should_exit, True
+        """Unlike uvicorn's, this does not raise the signal again afterwards, so SIGTERM's exit status is 0."""
+        self._interrupted |= sig == signal.SIGINT
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._runner.stop)
+        ending = asyncio.create_task(self._end_replies())
         try:
             await super().shutdown(sockets)
         finally:
+            ending.cancel()
             self._runner.stop()
+
+    async def _end_replies(self) -> None:
+        deadline = time.monotonic() + GRACE_SECONDS
+        while not self._interrupted and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        self._runner.stop()
+        await asyncio.sleep(_HANG_UP_SECONDS if self._interrupted else 2 * GRACE_SECONDS)
+        # Handlers then end as when a client leaves. Cancelling them, as uvicorn would, logs a traceback for each.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
