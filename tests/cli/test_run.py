@@ -173,6 +173,11 @@ class TestTheDefaultModel:
         assert self.DEFAULT in cli.error(*command)
         assert "SmolLM2" not in str(server.requests)
 
+    @pytest.mark.parametrize("command", [["serve", "--port", 0], ["pull"]])
+    def test_is_refused_with_what_to_type_instead(self, cli, server, files, command):
+        assert "`-m smollm2-135m`" in cli.error(*command)
+        assert "smollm2-135m" not in cli("run", "Hi").err
+
     def test_is_not_replaced_when_it_is_damaged(self, cli, server, files):
         server.repositories[self.DEFAULT] = {"g-Q4_0.gguf": b"something else"}
         assert "is not a GGUF file" in cli("run", "Hi", status=1).err

@@ -72,7 +72,7 @@ def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: boo
         return wanted
     if (stored := wanted.stored()) and not (refresh and not _is_offline()):
         return stored
-    with _connect(wanted.shelf, str(wanted)) as repository:
+    with _advising(name), _connect(wanted.shelf, str(wanted)) as repository:
         from gemlet.checkpoint.download import download
 
         choice = picking.choose(repository.names, wanted.quant, repository.name)
@@ -153,6 +153,18 @@ def _parse(name: str | os.PathLike[str]) -> Path | _Wanted:
         advice = f"did you mean {close[0]}?" if close else "`gemlet models` lists the aliases."
         raise CheckpointError(f"There is no file, folder or alias called {quoted(text)}; {advice}")
     raise CheckpointError(f"There is no such file or folder: {text if text.isprintable() else quoted(text)}.")
+
+
+@contextmanager
+def _advising(name: object) -> Iterator[None]:
+    """A new user who cannot have the default model is told of one to try. The bare refusal is the error's cause."""
+    try:
+        yield
+    except HubError as error:
+        if name != DEFAULT_MODEL:
+            raise
+        advice = 'for a small model that is not a Gemma, add `-m smollm2-135m`, or load "smollm2-135m" in Python'
+        raise HubError(f"{str(error).removesuffix('.')}; {advice}.") from error
 
 
 @contextmanager

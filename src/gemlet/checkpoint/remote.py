@@ -141,6 +141,6 @@ class Repository:
                 f"{self._site} has no repository {self.name}, and there is no such folder here; "
                 "check the name, or set HF_TOKEN if it is private."
             )
-        advice = "; try again later" if status == 429 or status >= 500 else ""
+        advice = "; try again later" if status == 429 or status >= 500 else "; check HF_TOKEN and HF_ENDPOINT"
         phrase = httpx2.codes.get_reason_phrase(status)
         raise HubError(f"{self._site} refused {self.name} ({f'HTTP {status} {phrase}'.strip()}){advice}.")

@@ -52,6 +52,8 @@ def command(
     from gemlet.documents import Reader
 
     loaded = loading.load(model, fallback=True)
+    if not loaded.is_chat:
+        notice("This is a base model, not tuned to follow instructions, so expect poor answers.")
     reader = Reader(loaded, documents, budget=budget, whole=whole)
     limit = reply.given(max_tokens=max_tokens)
     if question is None:
@@ -144,6 +146,6 @@ def _evidence(answer: Answer) -> str:
         page = f"page {citation.page}" if citation.page else ""
         place = ", ".join(dict.fromkeys(filter(None, (citation.file, page, citation.location))))
         lines += ["", f'  "{" ".join(citation.quote.split())}"', f"  {' '.join(place.split())}"]
-    if answer.check:
-        lines += ["", f"Check these, which appear in nothing that was read: {'; '.join(answer.check)}"]
+    if checks := [value if len(value) <= 60 else f"{value[:57]}..." for value in answer.check]:
+        lines += ["", f"Check these, which appear in nothing that was read: {'; '.join(checks)}"]
     return printable("".join(f"{line}\n" for line in lines))

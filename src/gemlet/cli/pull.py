@@ -77,5 +77,5 @@ def _fetch(name: str) -> tuple[Path, bool]:
     except HubError as error:
         if not (path := hub.on_disk(name)):
             raise
-        notice(f"Keeping the copy on disk without a check for updates. {error}")
+        notice(f"Keeping the copy on disk without a check for updates. {error.__cause__ or error}")
         return path, False
