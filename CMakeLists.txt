@@ -31,6 +31,9 @@ if(GEMLET_SANITIZE)
     list(APPEND EXACT ${SANITIZE} -O1 -g1)
     target_compile_options(${PRODUCT} PRIVATE ${SANITIZE} -g1)
     target_link_options(${PRODUCT} PRIVATE ${SANITIZE})
+    if(GEMLET_SANITIZE MATCHES address)
+        add_compile_definitions(GEMLET_ADDRESS_SANITIZER)
+    endif()
 endif()
 
 add_library(executor OBJECT
