@@ -1,13 +1,17 @@
 """`gemlet serve`: the OpenAI and Anthropic APIs, and a chat page."""
 
 import os
+import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from fastapi import FastAPI
 
 from gemlet.cli import options
 from gemlet.cli.groups import with_groups
+from gemlet.cli.spreading import Spreading, absolute
 from gemlet.cli.terminal import notice
 from gemlet.errors import GemletError
 from gemlet.planning.sizes import parse_size
@@ -33,16 +37,21 @@ def command(
     ] = Settings.most_requests,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "32M",
     max_images: Annotated[int, typer.Option(min=0, metavar="N", help="Images in a request.")] = Settings.most_images,
+    spreading: Spreading,
+    no_prefix_routing: Annotated[
+        bool, typer.Option("--no-prefix-routing", help="Choose among replicas by their load alone.")
+    ] = False,
     loading: options.Serving,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs, with a chat page at /."""
     keys = api_key or os.environ.get("GEMLET_API_KEY", "").split()
     if not all(key and all("!" <= letter <= "~" for letter in key) for key in keys):
         raise GemletError("A key must be ASCII letters, digits and punctuation, without spaces, and not empty.")
+    if no_prefix_routing and not spreading.replicas:
+        raise GemletError("--no-prefix-routing needs --replicas.")
     body_bytes = parse_size(max_body, "--max-body")
     with bind(host, port, loopback_only=not keys and not no_key) as listener:
         name = name or _public_name(options.one_model(None, model))
-        loaded, adapted = loading.load(model, name)
         settings = Settings(
             name=name,
             keys=keys,
@@ -52,9 +61,39 @@ def command(
             most_images=max_images,
             most_requests=max_requests,
         )
+        if spreading.replicas:
+            return _serve_replicas(model, loading, spreading, settings, not no_prefix_routing, listener)
+        loaded, adapted = loading.load(model, name)
         server = Server(create_app(loaded, settings, adapted))
         notice(f"Serving {', '.join([name, *adapted])} ({loaded.description}) at {url_of(listener)}")
         server.run([listener])
+
+
+def _serve_replicas(
+    model: str | None,
+    loading: options.Serving,
+    spreading: Spreading,
+    settings: Settings,
+    by_prefix: bool,
+    listener: socket.socket,
+) -> None:
+    assert spreading.replicas
+    folders = {name: absolute(folder) for name, folder in loading.adapters(settings.name).items()}
+    loading = replace(loading, adapter=[f"{name}={folder}" for name, folder in folders.items()])
+    with spreading.connect(model, loading, list(folders.values())) as remote:
+        from gemlet.server.replicas.front import Front, FrontServer
+        from gemlet.server.replicas.pool import deployed
+
+        def build(threads: int) -> FastAPI:
+            loaded, adapted = replace(remote.loading, threads=threads).load(remote.model, settings.name)
+            return create_app(loaded, replace(settings, origins=()), adapted)  # the front answers browsers
+
+        def announce(description: str) -> None:
+            names = ", ".join([settings.name, *folders])
+            notice(f"Serving {names} ({spreading.replicas} × {description}) at {url_of(listener)}")
+
+        with deployed(spreading.replicas, remote.share, build) as pool:
+            FrontServer(Front(pool, settings, folders.keys(), by_prefix), announce).run([listener])
 
 
 def _public_name(model: str) -> str:

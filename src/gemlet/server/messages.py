@@ -119,10 +119,13 @@ async def count_tokens(body: CountRequest, service: Served) -> Response:
     return json_response({"input_tokens": await service.count_tokens(model, _task(body))})
 
 
+def without_billing(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(_BILLING) else text
+
+
 def _task(body: CountRequest, **more: object) -> Task:
     texts = [body.system] if isinstance(body.system, str) else [block.text for block in body.system or ()]
-    texts = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
-    system = "\n\n".join(filter(None, texts))
+    system = "\n\n".join(filter(None, map(without_billing, texts)))
     turns = [{"role": "system", "content": system}] if system else []
     turns += [message for turn in body.messages for message in _messages(turn)]
     choice, thinking = body.tool_choice or ToolChoice(), body.thinking or Thinking()

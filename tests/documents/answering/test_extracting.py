@@ -103,13 +103,13 @@ def test_a_batch_passes_a_bad_file_and_resumes(cli, random_folder, tmp_path, mon
         (folder / name).write_bytes(b"%PDF-1.7\n\0" if name == "b.pdf" else f"The fee of {name} is 5.".encode())
     done, fatal = [], {"d.txt"}
 
-    def spy(model, schema, file, **options):
-        if file.name in fatal:
+    def spy(data, name, password):
+        if Path(name).name in fatal:
             raise KeyboardInterrupt
-        done.append(file.name)
-        return extract(model, schema, file, **options)
+        done.append(Path(name).name)
+        return gemlet.documents.read_bytes(data, name, password)
 
-    monkeypatch.setattr(gemlet.documents, "extract", spy)
+    monkeypatch.setattr(batch, "read_bytes", spy)
     command = "extract", "--schema", schema, folder, "-m", random_folder, "--max-tokens", 16
     cli(*command, "-o", output, status=130)
     assert not output.exists()

@@ -8,13 +8,20 @@ import os
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gemlet.checkpoint.home import home, private_folder
+from gemlet.checkpoint.identity import fingerprint
+from gemlet.documents.answering.extracting import extract, wanted_fields
+from gemlet.documents.answering.prompts import OnProgress
 from gemlet.documents.answering.results import Record
+from gemlet.documents.reading import load, read_bytes
 from gemlet.errors import GemletError
+
+if TYPE_CHECKING:
+    from gemlet.api import Model
 
 VERSION = 1
 Row = dict[str, Any]  # a record as it is printed
@@ -44,11 +51,41 @@ def _is_field(field: object) -> bool:
     return False
 
 
-def digest_of(path: Path) -> str:
-    if not path.is_file():  # a pipe could not be read a second time
+def contents(path: Path) -> tuple[bytes, str]:
+    """With their SHA-256, which is thus of the very bytes that a record is made from."""
+    if not path.is_file():  # a pipe could not be read again to resume
         raise GemletError(f"{path} is not an ordinary file.")
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return (data := load(path)), hashlib.sha256(data).hexdigest()
+
+
+class Identity(NamedTuple):
+    weights: str
+    adapter: str  # empty if there is none
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """All that turns a file's contents into a row, in this process or in a worker."""
+
+    model: "Model"
+    schema: dict[str, Any]
+    budget: int
+    whole: bool
+    password: str | None
+    max_tokens: int
+
+    def __post_init__(self) -> None:
+        for field in wanted_fields(self.schema):  # one that cannot be enforced is one error, not one for each file
+            self.model.generate_stream("{", schema=field.schema).close()
+
+    def identity(self) -> Identity:
+        adapter = self.model._adapter
+        return Identity(fingerprint(self.model._checkpoint), adapter.fingerprint if adapter else "")
+
+    def row(self, name: str, data: bytes, on_progress: OnProgress | None = None) -> Row:
+        document = read_bytes(data, name, self.password)
+        reading: dict[str, Any] = {"budget": self.budget, "whole": self.whole, "max_tokens": self.max_tokens}
+        return row_of(extract(self.model, self.schema, document, on_progress=on_progress, **reading))
 
 
 class Journal:

@@ -1,0 +1,101 @@
+"""What runs in a replica: the whole app, called through Serve's handles in place of a socket."""
+
+import asyncio
+import logging
+import warnings
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from fastapi import FastAPI
+from prometheus_client import Metric
+from starlette.types import Message, Scope
+
+from gemlet.cluster import Share
+from gemlet.documents.document import Document
+from gemlet.errors import GemletError
+from gemlet.server.refusals import log
+
+Build = Callable[[int], FastAPI]  # from the number of threads
+Report = tuple[Literal["ready", "failed", "log"], str]
+
+
+@dataclass(frozen=True)
+class Lent:
+    """Stands in for `Uploads`, for one request. The front has checked whose documents they are."""
+
+    documents: Mapping[str, Document]
+
+    def use(self, tenant: str, upload: str) -> Document:
+        return self.documents[upload]
+
+
+class Replica:
+    def __init__(self, share: Share, build: Build) -> None:
+        self._share, self._build = share, build
+        self._app: FastAPI | None = None
+        self._answering: set[asyncio.Task[None]] = set()
+
+    async def attend(self) -> AsyncIterator[Report]:
+        """Loads the model, and then lasts as long as the process, so that the front hears of its end at once.
+
+        A constructor that failed would be tried again and again by Serve, and be reported as a traceback.
+        """
+        reports: asyncio.Queue[Report] = asyncio.Queue()
+        log.handlers, log.propagate = [_Forwarding(reports)], False
+        warnings.showwarning = lambda message, *where, **more: log.warning("Warning: %s", message)
+        try:
+            self._app = self._app or await asyncio.to_thread(self._share.load, self._build)
+        except (GemletError, OSError, MemoryError) as error:
+            yield "failed", str(error) or "Out of memory."
+            return
+        yield "ready", self._app.state.service.find(None)[1].description
+        while True:
+            yield await reports.get()
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+        """The app's messages, all that are ready at a time. Cancelling the call is the client's leaving."""
+        if self._app is None:
+            raise GemletError("This process has just replaced the one that the request was meant for.")
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+        unsent: list[Message] = []
+        news, left = asyncio.Event(), asyncio.Event()
+
+        async def receive() -> Message:
+            if unread:
+                return unread.pop()
+            await left.wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["route"] = getattr(scope.get("route"), "path", "other")
+            unsent.append(message)
+            news.set()
+
+        task = asyncio.create_task(self._app(scope, receive, send))
+        self._answering.add(task)
+        task.add_done_callback(self._answering.discard)
+        task.add_done_callback(lambda _: news.set())
+        try:
+            while unsent or not task.done():
+                await news.wait()
+                news.clear()
+                ready, unsent = unsent, []
+                yield ready
+        finally:
+            left.set()
+
+    async def metrics(self) -> list[Metric]:
+        return list(self._app.state.service.metrics.registry.collect()) if self._app else []
+
+
+class _Forwarding(logging.Handler):
+    """To the terminal of whoever started the server."""
+
+    def __init__(self, reports: asyncio.Queue[Report]) -> None:
+        super().__init__()
+        self._reports, self._loop = reports, asyncio.get_running_loop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._loop.call_soon_threadsafe(self._reports.put_nowait, ("log", record.getMessage()))
