@@ -11,7 +11,7 @@ from gemlet.text import Tokenizer
 
 def test_added_tokens_split_as_in_the_library(reference4, tmp_path):
     pipeline = tokenizers.Tokenizer.from_str(reference4.backend_tokenizer.to_str())
-    added = ["\n", "\n\n", "\t\t", "▁▁", "▁▁▁", "<table>", "gemletword", 'a"\\b']
+    added = ["\n", "\n\n", "\t\t", "▁▁", "▁▁▁", "<table>", "gemletword", "the gemletword", 'a"\\b']
     pipeline.add_tokens([tokenizers.AddedToken(name, normalized=False) for name in added])
     pipeline.save(str(tmp_path / "tokenizer.json"))
     vocabulary = folder_vocabulary(tmp_path, gemma=True)

@@ -13,6 +13,8 @@ from gemlet.checkpoint.adapter_names import CONFIG, ROWS, TERMS, VERSION, WEIGHT
 from gemlet.checkpoint.home import write_atomically
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.safetensors_writer import Entry, write_safetensors
+from gemlet.checkpoint.tokenizer_writer import tokenizer_files
+from gemlet.checkpoint.vocabulary import read_vocabulary
 from gemlet.errors import GemletError, NumericalError
 from gemlet.model.adapter import Adapter, LowRank
 from gemlet.model.spec import ModelSpec
@@ -34,6 +36,8 @@ def write_adapter(adapter: Adapter, folder: Path, checkpoint: Checkpoint, base_n
     if tokens:
         entries.append(_entry(f"{prefix}embed_tokens{ROWS}", np.stack([adapter.rows[token] for token in tokens])))
     files = {TERMS: _json({"version": VERSION, "terms": {str(token): term for token, term in adapter.terms.items()}})}
+    if adapter.terms and (vocabulary := read_vocabulary(checkpoint, adapter)):
+        files |= tokenizer_files(vocabulary)  # for PEFT's users; gemlet reads only the terms
     if adapter.template:
         files[_TEMPLATE] = adapter.template.encode()
     files[CONFIG] = _json(_config(pairs, tokens, base_name))
@@ -81,13 +85,14 @@ def _joined(parts: list[LowRank | None]) -> LowRank:
     """One pair for a module whose rows are these matrices'. Parts that differ in A each get ranks of their own."""
     present = {index: part for index, part in enumerate(parts) if part}
     first = next(iter(present.values()))
+    scale = max((part.scale for part in present.values()), key=abs)
     shared = all(np.array_equal(part.a, first.a) for part in present.values())
     a = first.a if shared else np.concatenate([part.a for part in present.values()])
     b, start = np.zeros((len(parts), len(first.b), len(a)), np.float32), 0
     for index, part in present.items():
-        b[index, :, start : start + len(part.a)] = part.b * (part.scale / first.scale if first.scale else 1)
+        b[index, :, start : start + len(part.a)] = part.b * (part.scale / (scale or 1))
         start += 0 if shared else len(part.a)
-    return LowRank(a, b.reshape(-1, len(a)), first.scale)
+    return LowRank(a, b.reshape(-1, len(a)), scale)
 
 
 def _config(pairs: Mapping[str, LowRank], tokens: list[int], base_name: str) -> dict[str, object]:

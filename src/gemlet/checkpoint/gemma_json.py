@@ -20,6 +20,7 @@ _NORMALIZER = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _UNUSED_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
 _UNUSED_FLAGS = ("single_word", "lstrip", "rstrip")
 _TAG = re.compile(r"<[^<>▁]+>")  # is found alike before and after normalising
+_PHRASE = re.compile(r"[^ ▁][^▁]*[^ ▁]")  # competes with no run of spaces
 
 
 class GemmaJson(NamedTuple):
@@ -64,8 +65,11 @@ def read_gemma_json(data: bytes) -> GemmaJson | None:
             return None
     if sorted(ids.values()) != list(range(len(ids))):
         return None
+    spelled = {entry["content"]: entry["content"].replace(" ", "▁") for entry in added if " " in entry["content"]}
+    if not ids.keys().isdisjoint(spelled.values()):
+        return None
     return GemmaJson(
-        TokenNames.of(name.encode() for name in sorted(ids, key=ids.get)),
+        TokenNames.of(spelled.get(name, name).encode() for name in sorted(ids, key=ids.get)),
         StringArray(cast("OpenFile", _Held(bytes(packed))), np.array(bounds, np.int64)),
         [entry["id"] for entry in added if entry["special"]],
         # Added tokens are matched before spaces are replaced, so spaces reach one with U+2581 only through merges.
@@ -85,7 +89,7 @@ def _is_plain(settings: dict[str, Any]) -> bool:
         and "<bos>" in model["vocab"]
         and not any(map(model.get, _UNUSED_OPTIONS))
         and not any(
-            " " in entry["content"]
+            (" " in entry["content"] and (entry["special"] or not _PHRASE.fullmatch(entry["content"])))
             or any(map(entry.get, _UNUSED_FLAGS))
             or (entry.get("normalized") and not _TAG.fullmatch(entry["content"]))
             for entry in settings.get("added_tokens") or []
