@@ -1,6 +1,8 @@
 """Process start to first token, against llama-completion, and peak memory for a short prompt against the file's size.
 
 python benchmarks/startup.py --llama BIN MODEL.gguf...
+
+It also times `gemlet --help`.
 """
 
 from pathlib import Path
@@ -38,6 +40,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     harness.compile_sources()
+    helps = [harness.run([*harness.GEMLET, "--help"]).first_byte_seconds for _ in range(arguments.repeats)]
+    print(f"gemlet --help: {median(helps):.2f} s\n")
     for model in arguments.models:
         rows = harness.save(
             arguments, [compare(model, arguments.llama, arguments.threads, arguments.repeats)], ["model"]
