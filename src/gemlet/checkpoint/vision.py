@@ -20,7 +20,7 @@ from gemlet.model.vision_spec import VisionKind, VisionSpec
 _TEXT_ONLY = "This model reads only text; images need Gemma 4, or Gemma 3 of 4B or more."
 _TEXT_ONLY_WIDTHS = (640, 1152)  # Gemma 3 270M and 1B, of which a GGUF file says nothing else
 
-_PROJECTORS: dict[str, tuple[Family, VisionKind]] = {
+PROJECTORS: dict[str, tuple[Family, VisionKind]] = {
     "gemma3": ("gemma3", "siglip"),
     "gemma4v": ("gemma4", "gemma4"),
     "gemma4uv": ("gemma4", "direct"),
@@ -125,12 +125,12 @@ def _spec_from_gguf(file: GgufFile, text: ModelSpec, source: str) -> VisionSpec:
     name = keys.get("projector_type", file.metadata.get("clip.projector_type"))
     if not isinstance(name, str):
         raise CheckpointError(f"{source} is not an image projector (mmproj).")
-    if name not in _PROJECTORS or _PROJECTORS[name][0] != text.family:
+    if name not in PROJECTORS or PROJECTORS[name][0] != text.family:
         raise CheckpointError(
             f"{source} is the projector of another model: its type is {quoted(name)}, and this model is Gemma "
             f"{text.family.removeprefix('gemma')}."
         )
-    kind = _PROJECTORS[name][1]
+    kind = PROJECTORS[name][1]
 
     def shape(tensor: str, axes: int) -> tuple[int, ...]:
         if tensor not in file.tensors or len(file.tensors[tensor].shape) != axes:

@@ -85,10 +85,10 @@ def vision_weights(
     swapped = spec.kind == "siglip" and down is not None and down.shape[-1] == spec.width != spec.ffn
     weights = {}
     for name, shape in spec.shapes().items():
-        stored = _stored_name(spec.kind, name, is_gguf, swapped)
+        stored = stored_name(spec.kind, name, is_gguf, swapped)
         if (tensor := unused.pop(stored, None)) is None:
             raise CheckpointError(f"{source} lacks the image encoder's tensor {stored}.")
-        if tensor.shape != (wanted := _stored_shape(spec, name, shape)):
+        if tensor.shape != (wanted := stored_shape(spec, name, shape)):
             raise CheckpointError(
                 f"{source} has {stored} of shape {list(tensor.shape)}, but its settings call for {list(wanted)}."
             )
@@ -111,7 +111,7 @@ def _plain(name: str) -> str:
     return name.removeprefix("model.").removesuffix(".weight")
 
 
-def _stored_name(kind: VisionKind, name: str, is_gguf: bool, swapped: bool) -> str:
+def stored_name(kind: VisionKind, name: str, is_gguf: bool, swapped: bool) -> str:
     if not name.startswith("layers."):
         part, *suffix = name.split(".")
         return ".".join([_NAMES[kind][part][is_gguf], *suffix])
@@ -121,7 +121,7 @@ def _stored_name(kind: VisionKind, name: str, is_gguf: bool, swapped: bool) -> s
     return ".".join([_LAYERS[is_gguf] + index, _LAYER_NAMES[kind][part][is_gguf], *suffix])
 
 
-def _stored_shape(spec: VisionSpec, name: str, shape: Shape) -> Shape:
+def stored_shape(spec: VisionSpec, name: str, shape: Shape) -> Shape:
     """Two of our matrices have more axes in the files."""
     if name == "patch" and spec.channels_first and spec.kind != "direct":
         return (spec.width, 3, spec.patch, spec.patch)

@@ -20,6 +20,7 @@ COMMANDS = {
     "extract": "Extract a record from each document.",
     "serve": "Serve the OpenAI and Anthropic APIs, and a chat page.",
     "train": "Tune or distil a model on your own examples.",
+    "convert": "Merge an adapter, and write GGUF or safetensors.",
     "read": "Print the text of documents.",
     "search": "Find passages in documents.",
     "pull": "Download a model.",

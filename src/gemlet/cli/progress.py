@@ -7,11 +7,14 @@ from collections.abc import Callable
 from typing import TextIO
 
 _LABELS = {
+    "check": "Comparing with the source",
     "eval": "Evaluating",
+    "grid": "Looking for a quantisation grid",
     "image": "Reading the image",
     "prompt": "Reading",
     "shortlist": "Building the shortlisted head",
     "train": "Training",
+    "write": "Writing",
 }
 _BAR = 20  # characters
 _RECENT = 20.0  # seconds over which speed is taken, since reading slows as the context grows

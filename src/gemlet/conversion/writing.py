@@ -1,5 +1,6 @@
 """Writing a model in either format."""
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from gemlet.checkpoint.gguf_keys import with_gguf_queries
 from gemlet.checkpoint.gguf_writer import byte_count, write_gguf
 from gemlet.checkpoint.home import atomic_folder
 from gemlet.checkpoint.naming import SINGLE_SAFETENSORS
+from gemlet.checkpoint.projector_writer import Projector, plan_projector, projector_path
 from gemlet.checkpoint.safetensors_writer import Entry, write_safetensors
 from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES
 from gemlet.conversion.recipes import QUANTISED, checked_type, gguf_type, safetensors_type
@@ -34,6 +36,8 @@ _HEADER_ROOM = 32 * MIB
 
 @dataclass(frozen=True)
 class Written:
+    size: int  # of the file that holds the weights
+    projector: Path | None  # a second file, for images
     tensor_types: dict[str, int]  # how many of the decoder's tensors have each type
     on_grid: int  # how many kept the grid of quantisation-aware training
 
@@ -76,13 +80,14 @@ def write_model(
         kinds = {tensor.name: safetensors_type(tensor, source, asked) for tensor in tensors}
         description = describe_folder(checkpoint, adapter, kinds[tensors[0].name])
     entries = [(t.name, kinds[t.name], t.shape, partial(streamer.chunks, t, kinds[t.name])) for t in tensors]
-    _write(out, [*description.tensors, *entries], description, on_progress)
-    return Written(dict(Counter(kinds.values()).most_common()), len(on_grid))
+    projector = plan_projector(checkpoint, out, gguf=gguf)
+    size = _write(out, [*description.tensors, *entries], description, projector, on_progress)
+    return Written(size, projector and projector_path(out), dict(Counter(kinds.values()).most_common()), len(on_grid))
 
 
 def refuse_replacing(out: Path, inputs: Sequence[Path]) -> None:
-    for path in inputs:
-        if out.exists() and any(out.samefile(place) for place in (path, *path.resolve().parents) if place.exists()):
+    for path in filter(os.path.exists, inputs):
+        if out.exists() and any(map(out.samefile, (path, *path.resolve().parents))):
             raise GemletError(f"Writing {out} would destroy {path}, which it is made from; choose another name.")
 
 
@@ -111,10 +116,14 @@ def _file_type(tensors: Sequence[Placed], kinds: Mapping[str, str], asked: str) 
     return {"Q8_0": "q8_0", "Q4_0": "q4_0"}.get(commonest, "q4_k_m")
 
 
-def _write(out: Path, entries: Sequence[Entry], description: Description, on_progress: OnProgress) -> None:
+def _write(
+    out: Path, entries: Sequence[Entry], description: Description, projector: Projector | None, on_progress: OnProgress
+) -> int:
     total, done = sum(byte_count(kind, shape) for _, kind, shape, _ in entries if kind in BLOCKS), 0
     place = next(folder for folder in out.resolve().parents if folder.exists())
-    if (free := shutil.disk_usage(place).free) < (needed := total + _HEADER_ROOM):
+    if (free := shutil.disk_usage(place).free) < (
+        needed := total + (projector.size if projector else 0) + _HEADER_ROOM
+    ):
         raise GemletError(f"{out} needs {format_size(needed)}, but its disk has only {format_size(free)} free.")
 
     def counted(entry: Entry) -> Iterator[bytes]:
@@ -126,8 +135,11 @@ def _write(out: Path, entries: Sequence[Entry], description: Description, on_pro
     entries = [(*entry[:3], partial(counted, entry)) for entry in entries]
     if is_gguf(out):
         write_gguf(out, entries, description.metadata)
-        return
+        if projector:
+            projector.write()
+        return out.stat().st_size
     with atomic_folder(out) as folder:
         for name, data in description.files.items():
             (folder / name).write_bytes(data)
         write_safetensors(folder / SINGLE_SAFETENSORS, entries, description.metadata)
+    return (out / SINGLE_SAFETENSORS).stat().st_size
