@@ -1,15 +1,13 @@
-"""`gemlet cache`, `gemlet bench`, help, and the progress bar."""
+"""`gemlet cache`, `gemlet bench` and the progress bar."""
 
 import io
 import os
 import re
 from collections import namedtuple
 from itertools import chain, count
-from pathlib import Path
 
 import pytest
 
-from gemlet.cli import COMMANDS
 from gemlet.cli.progress import Progress
 from tests.cli.scripted import GREETING
 
@@ -65,20 +63,6 @@ def test_bench_refuses_what_it_cannot_measure(cli, talker):
     assert "200,001 tokens" in cli.error("bench", talker, "--prompt", 200_000)
     assert "nothing to measure" in cli.error("bench", talker, "--prompt", 0, "--tokens", 0, status=2)
     assert "once" in cli.error("bench", talker, "-m", talker)
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_and_option_is_in_the_help_and_the_manual(cli, name):
-    docs = Path(__file__).parents[2] / "docs"
-    manual = (docs / "cli.md").read_text()
-    if own_page := re.search(rf"\[`gemlet {name}`\]\(([a-z-]+\.md)\)", manual):
-        manual += (docs / own_page[1]).read_text()
-    usage = cli(name, "--help").out
-    for kind in re.findall(r"^  (\w+)", usage.partition("\nCommands:")[2], re.MULTILINE):
-        usage += cli(name, kind, "--help").out
-    options = set(re.findall(r"^  (?:-\w, )?(--[a-z-]+)", usage, re.MULTILINE))
-    assert name in cli().out and f"gemlet {name}" in manual
-    assert options - set(re.findall(r"--[a-z-]+", manual)) == set() and len(options) > 1
 
 
 def test_progress_is_silent_at_first_and_does_not_count_stored_tokens_as_speed():

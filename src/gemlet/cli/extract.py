@@ -34,7 +34,8 @@ def command(
     schema_file: Annotated[Path, typer.Option("--schema", metavar="FILE", help="A JSON Schema of the record.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Instead of stdout.")] = None,
     form: Annotated[
-        Literal["jsonl", "csv"] | None, typer.Option("--format", help="[default: csv for a .csv output, else jsonl]")
+        Literal["jsonl", "csv"] | None,
+        typer.Option("--format", help="Of the records.  [default: csv for a .csv output, else jsonl]"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
     model: options.ModelOption = None,
@@ -48,7 +49,7 @@ def command(
     """Extract a record from each file. After an interruption, the same command goes on where it stopped.
 
     \b
-        gemlet extract --schema examples/risk-clauses.json contracts/ -o risks.csv
+        gemlet extract --schema examples/risk-clauses.json examples/contracts/ -o risks.csv
     """
     from gemlet.documents.answering import batch
     from gemlet.documents.answering.extracting import wanted_fields

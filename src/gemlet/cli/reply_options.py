@@ -16,7 +16,7 @@ def _number(name: str, metavar: str, text: str, least: float | None = None, most
 
 
 System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
-MaxTokens = Annotated[int | None, _number("--max-tokens", "N", "The most tokens in a reply.", 1)]
+MaxTokens = Annotated[int | None, _number("--max-tokens", "N", "The most tokens in a reply, thoughts included.", 1)]
 Temperature = Annotated[float | None, _number("--temperature", "T", "0 always takes the likeliest token.", 0)]
 TopK = Annotated[int | None, _number("--top-k", "N", "Sample among the N likeliest tokens; 0 for all.", 0)]
 TopP = Annotated[float | None, _number("--top-p", "P", "Sample among the likeliest tokens that add up to P.", 0, 1)]
