@@ -19,7 +19,11 @@ def unpack(arguments: argparse.Namespace) -> None:
     """Done apart, so that the peer's time and memory do not include decoding the GGUF file."""
     source = arguments.model
     model = transformers.AutoModelForCausalLM.from_pretrained(source.parent, gguf_file=source.name, dtype=torch.float32)
-    model.save_pretrained(arguments.out)
+    # transformers will not save a model that it read from GGUF, so its weights go into a new one.
+    vars(model.config).pop("quantization_config", None)
+    plain = transformers.AutoModelForCausalLM.from_config(model.config)
+    plain.load_state_dict(model.state_dict())
+    plain.save_pretrained(arguments.out)
 
 
 def train(arguments: argparse.Namespace) -> None:
