@@ -116,7 +116,7 @@ def command(
         validate_every=validate_every,
     )
     if not importlib.util.find_spec("torch"):
-        raise GemletError(needs_extra("Training", "torch") + ".")
+        raise GemletError(needs_extra("Training", "torch"))
     if launch.leads:
         check_folder(job)
     else:
