@@ -64,6 +64,14 @@ def encode_rows(
     return examples
 
 
+def text_end(tokenizer: Tokenizer) -> int:
+    """What ends plain text, and a base model's replies: it has never been trained on the end of a turn."""
+    for token in (*map(tokenizer.control_id, _TEXT_ENDS), tokenizer.eos_id):
+        if token is not None:
+            return tokenizer.embedded(token)
+    raise GemletError("The model's vocabulary has no token that ends a text.")
+
+
 def _too_long(found: Sequence[tuple[str, int]], max_length: int, can_skip: bool) -> GemletError:
     (place, length), longest = found[0], max(length for _, length in found)
     others = f" ({len(found):,} rows have more, the longest {longest:,})" * (len(found) > 1)
@@ -89,7 +97,7 @@ class _Encoder:
         """Each piece repeats the last token of the one before, so that every token is a target exactly once."""
         if self._turn_opening in row.text:
             self.notes[f"Texts that spell {self._turn_opening}, which is read as ordinary text"].append(row.place)
-        ids = [*self._tokenizer.encode_prompt(row.text), self._text_end()]
+        ids = [*self._tokenizer.encode_prompt(row.text), text_end(self._tokenizer)]
         bos = ids[:1] if ids[0] == self._tokenizer.bos_id else []
         start, lead = 0, bos[:0]
         while start < len(ids) - 1:
@@ -117,7 +125,10 @@ class _Encoder:
             thinking = thinks and self._chat.can_think and _reasons_about(turns, index)
             prompt, reply = self._chat.exchange(turns[: index + 1], thinking, tools)
             if is_base(self._tokenizer):
-                reply = [*(token for token in reply if token not in self._tokenizer.stop_ids), self._text_end()]
+                reply = [
+                    *(token for token in reply if token not in self._tokenizer.stop_ids),
+                    text_end(self._tokenizer),
+                ]
             if prompt[: len(draft.tokens)] != draft.tokens:
                 yield draft
                 draft = _Draft()
@@ -138,12 +149,6 @@ class _Encoder:
                 weights[span][list(map(self._has_digit, wanted))] *= self._digit_weight
             end = min(span.stop, self._max_length) if start < self._max_length else end
         return Example(tokens[:end], targets[:end], weights[:end]) if end else None
-
-    def _text_end(self) -> int:
-        for token in (*map(self._tokenizer.control_id, _TEXT_ENDS), self._tokenizer.eos_id):
-            if token is not None:
-                return self._tokenizer.embedded(token)
-        raise GemletError("The model's vocabulary has no token that ends a text.")
 
 
 def _reasons_about(turns: Sequence[Turn], index: int) -> bool:

@@ -1,5 +1,6 @@
 """A file to checked rows. This needs no model, so a mistake in the data shows before one is loaded."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,7 @@ def place_images(messages: list[dict[str, Any]], images: object, folder: Path) -
             part["image"] = str(folder / image)
 
 
-def _check_replies(messages: list[Message]) -> None:
+def _check_replies(messages: Sequence[Message]) -> None:
     replies = [(index, turn) for index, turn in enumerate(read_turns(messages)) if turn.role == "assistant"]
     weighed = [turn for (index, turn), weight in zip(replies, reply_weights(messages), strict=True) if index and weight]
     if not weighed:

@@ -1,50 +1,87 @@
 """The chat template for checkpoints without one. Tuning stores it with the model, for any engine to render."""
 
+from string import Template
+
 from gemlet.errors import GemletError
 from gemlet.model.spec import Family
 from gemlet.text.tokenizer import Tokenizer
+from gemlet.text.tools import instructions
 
 # Stored models are recognised by this comment, so it can never change.
 _SIGNATURE = "{#- gemlet: the template of a base model, whose replies end with its end-of-text token. -#}"
 
-# Only the plainest Jinja, since llama.cpp has an interpreter of its own. Tools are `ChatFormat`'s to put into words.
-_BODY = r"""
-{%- macro text(message) -%}
-    {%- if message['content'] is string -%}
-        {{- message['content'] -}}
-    {%- elif message['content'] -%}
-        {%- for part in message['content'] -%}
-            {{- ('\n\n' if message['role'] in ['system', 'developer'] and not loop.first else '') + part['text'] -}}
+# What `read_turns` and `ChatFormat` do to messages is done again here, for the engines that pass them as they come:
+# neighbours of one role are joined, and tools are put into words. Only plain Jinja, since llama.cpp has its own.
+_BODY = Template(r"""
+{%- macro text(content, separator) -%}
+    {%- for part in content or [] -%}
+        {{- (separator if not loop.first else '') + part['text'] -}}
+    {%- endfor -%}
+{%- endmacro -%}
+{%- set ns = namespace(role='', text='', first=0, calls=[], name='', mode='') -%}
+{%- for message in messages -%}
+    {%- if message['role'] not in ['system', 'developer'] -%}
+        {%- set ns.first = loop.index0 -%}
+        {%- break -%}
+    {%- endif -%}
+{%- endfor -%}
+{%- for message in messages[:ns.first] -%}
+    {%- set said = message['content'] if message['content'] is string else text(message['content'], '\n\n') -%}
+    {%- set ns.role = '$system' -%}
+    {%- set ns.text = ns.text + ('\n\n' if ns.text and said else '') + said -%}
+{%- endfor -%}
+{%- if tools -%}
+    {%- set ns.role = '$system' -%}
+    {%- set ns.text = ns.text + ('\n\n' if ns.text else '') + $before_tools -%}
+    {%- for tool in tools -%}
+        {%- set ns.text = ns.text + '{"name": ' + (tool['function']['name'] | tojson)
+            + ', "description": ' + ((tool['function']['description'] or '') | tojson)
+            + ', "parameters": ' + ((tool['function']['parameters'] or {}) | tojson) + '}\n' -%}
+    {%- endfor -%}
+    {%- set ns.text = ns.text + $after_tools -%}
+{%- endif -%}
+$start
+{%- for message in messages[ns.first:] -%}
+    {%- set role = '$assistant' if message['role'] == 'assistant' else 'user' -%}
+    {%- set said = message['content'] if message['content'] is string else text(message['content'], '') -%}
+    {%- if ns.role and ns.role != role -%}
+        {{- '$opening' + ns.role + '\n' + ns.mode + (ns.text | trim) + '$closing\n' -}}
+        {%- set ns.text = '' -%}
+        {%- set ns.mode = '' -%}
+    {%- endif -%}
+    {%- set ns.role = role -%}
+    {%- if message['role'] == 'tool' -%}
+        {%- set ns.name = message['name'] or '' -%}
+        {%- for call in ns.calls -%}
+            {%- if call['id'] == message['tool_call_id'] -%}
+                {%- set ns.name = call['function']['name'] -%}
+            {%- endif -%}
+        {%- endfor -%}
+        {%- set ns.text = ns.text + ('\n\n' if ns.text else '') + '<tool_response>\n{"name": ' + (ns.name | tojson)
+            + ', "content": ' + (said | tojson | replace('</tool_', '<\\/tool_')) + '}\n</tool_response>' -%}
+    {%- else -%}
+        {%- set ns.text = ns.text + ('\n\n' if ns.text and said else '') + said -%}
+    {%- endif -%}
+    {%- if 'tool_calls' in message and message['tool_calls'] -%}
+        {%- set ns.calls = message['tool_calls'] -%}
+        {%- for call in ns.calls -%}
+            {%- set arguments = call['function']['arguments'] or {} -%}
+            {%- set ns.text = ns.text + ('\n' if not loop.first else '\n\n' if ns.text else '')
+                + '<tool_call>\n{"name": ' + (call['function']['name'] | tojson) + ', "arguments": '
+                + (arguments if arguments is string else arguments | tojson) + '}\n</tool_call>' -%}
         {%- endfor -%}
     {%- endif -%}
-{%- endmacro -%}
-{%- set has_system = messages[0]['role'] in ['system', 'developer'] -%}
-{%- set system = text(messages[0]) if has_system else '' -%}
-{%- set turns = messages[1:] if has_system else messages -%}
-SYSTEM
-{%- for message in turns -%}
-    {%- set content = (lead if loop.first else '') + text(message) -%}
-    {{- 'OPENING' + ('ASSISTANT' if message['role'] == 'assistant' else 'user') + '\n' -}}
-    {{- (content | trim) + 'CLOSING\n' -}}
 {%- endfor -%}
+{{- '$opening' + ns.role + '\n' + (ns.text | trim) + '$closing\n' -}}
 {%- if add_generation_prompt -%}
-    {{- 'OPENINGASSISTANT\n' -}}
+    {{- '$opening$assistant\n' -}}
 {%- endif -%}
-"""
-_SYSTEM_AS_USER = r"""{{- bos_token -}}
-{%- set joins = has_system and turns and turns[0]['role'] == 'user' -%}
-{%- set lead = system + '\n\n' if joins else '' -%}
-{%- if has_system and not joins -%}
-    {{- 'OPENINGuser\n' + (system | trim) + 'CLOSING\n' -}}
-{%- endif -%}"""
-_SYSTEM_TURN = r"""{%- set lead = '' -%}
-{%- if has_system -%}
-    {{- 'OPENINGsystem\n' + (system | trim) + 'CLOSING\n' -}}
-{%- endif -%}"""
-_THINKING_SYSTEM_TURN = r"""{{- bos_token -}}
-{%- set lead = '' -%}
-{%- if has_system or enable_thinking -%}
-    {{- 'OPENINGsystem\n' + ('<|think|>\n' if enable_thinking else '') + (system | trim) + 'CLOSING\n' -}}
+""")
+_BOS = "{{- bos_token -}}"
+_THINKING = r"""
+{%- if enable_thinking -%}
+    {%- set ns.role = 'system' -%}
+    {%- set ns.mode = '<|think|>\n' -%}
 {%- endif -%}"""
 
 
@@ -58,9 +95,16 @@ def family_template(tokenizer: Tokenizer, family: Family) -> str:
     if not _has_markers(tokenizer, family):
         raise GemletError("This model has no chat template, so it can only continue raw text.")
     opening, closing = turn_markers(family)
-    system = {"llama": _SYSTEM_TURN, "gemma4": _THINKING_SYSTEM_TURN}.get(family, _SYSTEM_AS_USER)
-    body = _BODY.replace("SYSTEM", system).replace("ASSISTANT", "assistant" if family == "llama" else "model")
-    return _SIGNATURE + body.replace("OPENING", opening).replace("CLOSING", closing)
+    first_line, _, rest = instructions([]).partition("\n")
+    return _SIGNATURE + _BODY.substitute(
+        opening=opening,
+        closing=closing,
+        assistant="assistant" if family == "llama" else "model",
+        system="system" if family in ("llama", "gemma4") else "user",
+        start={"llama": "", "gemma4": _BOS + _THINKING}.get(family, _BOS),
+        before_tools=repr(first_line + "\n"),
+        after_tools=repr(rest),
+    )
 
 
 def is_base(tokenizer: Tokenizer) -> bool:

@@ -1,0 +1,3 @@
+from tests.text.conftest import gemma3, gemma4, reference4, smol
+
+__all__ = ["gemma3", "gemma4", "reference4", "smol"]
