@@ -1,6 +1,6 @@
 """Compare a model's shortlisted head with its whole head, on text that the build never saw.
 
-    python benchmarks/shortlist_accuracy.py MODEL TEXT_FILE...
+    python benchmarks/shortlist_accuracy.py MODEL TEXT_FILE... [--adapter DIR]
 
 Passages are taken at even distances through each file, and through some modules of Python's standard library. The
 shortlist is built first if the model has none. Exits with 1 if the totals miss the bounds that a build must meet.
@@ -14,7 +14,8 @@ import numpy as np
 
 from gemlet.backends.native import NativeBackend
 from gemlet.checkpoint import open_checkpoint
-from gemlet.engine import Engine
+from gemlet.checkpoint.adapter import read_adapter
+from gemlet.engine import Adaptation, Engine
 from gemlet.shortlist import load_shortlist
 from gemlet.shortlist.build import ensure_shortlist
 from gemlet.shortlist.check import measure, passes
@@ -40,6 +41,7 @@ def main() -> int:
     parser.add_argument("model", type=Path)
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--passages", type=int, default=4, help=f"of {PASSAGE_TOKENS} tokens, from each text")
+    parser.add_argument("--adapter", type=Path, help="whose matrices make the hidden states")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
 
@@ -58,8 +60,10 @@ def main() -> int:
         f"{backend.description}\n\n| Text | Positions | Same top token | Top-64 probability lost |\n|---|---|---|---|"
     )
     engine, results = Engine(backend), []
+    adapter = args.adapter and Adaptation(backend, read_adapter(args.adapter, checkpoint), "")
     for name, text in texts.items():
-        hidden = np.concatenate([engine.hidden_states(ids) for ids in passages(tokenizer, text, args.passages)])
+        prompts = passages(tokenizer, text, args.passages)
+        hidden = np.concatenate([engine.hidden_states(ids, adapter) for ids in prompts])
         results.append(measure(shortlist, backend, hidden))
         show(name, results[-1])
     positions = sum(result.positions for result in results)

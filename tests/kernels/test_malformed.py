@@ -209,3 +209,23 @@ def test_a_matrix_beyond_the_end_of_its_file(sample):
 def test_wrong_executors(kernels_name, threads):
     with pytest.raises(ValueError, match=r"cannot run the kernels|thread count"):
         _core.Executor(kernels_name, threads)
+
+
+@pytest.mark.parametrize(
+    ("code", "rank", "size", "complaint"),
+    [
+        (Code.Linear, 4, 4 * 128 * 2 - 1, "do not fit their matrix"),
+        (Code.Linear, 3, 3 * 128 * 2, "rank out of range"),
+        (Code.Linear, 0, 0, "rank out of range"),
+        (Code.Experts, 4, 4 * 128 * 2, "only a single matrix"),
+    ],
+)
+def test_wrong_adapters(sample, code, rank, size, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        _core.Adapter().add(sample.op(code).matrices[0], True, rank, 1.0, np.zeros(size, np.uint8))
+
+
+def test_every_owner_needs_an_entry_among_the_adapters(sample):
+    sample.step |= {"tables": sample.step["tables"] * 2, "owners": np.int32([0, 0, 0, 0, 1]), "adapters": [None]}
+    with pytest.raises(ValueError, match="owner out of range"):
+        sample.run()

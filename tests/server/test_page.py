@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import Page, expect, sync_playwright
 
+from tests.adapters.making import random_adapter
 from tests.server.serving import KEY, in_process
 
 pytestmark = pytest.mark.programs
@@ -292,3 +293,20 @@ def test_an_unreadable_document_is_named_and_taken_away(page):
     hand_over(page, "button", "scan.pdf", "application/pdf", b"not one")
     expect(page.locator("#problem")).to_contain_text("scan.pdf is not a PDF")
     expect(page.locator("#attachments li")).to_have_count(0)
+
+
+def test_an_adapter_can_be_chosen(browser, smollm, tmp_path):
+    adapter = random_adapter(smollm, tmp_path, 0, only=".0.")
+    with in_process(smollm, "--name", "own", "--adapter", f"<b>a</b>={adapter}") as served, browser.new_page() as page:
+        page.goto(served.url)
+        give_key(page, KEY)
+        choice = page.get_by_role("combobox", name="Model")
+        expect(choice.locator("option")).to_have_text(["own", "<b>a</b>"])
+        sent = script(page, {"content": "Yes"})
+        reply_to(page, "One")
+        choice.select_option("<b>a</b>")
+        reply_to(page, "Two")
+        assert [body["model"] for body in sent] == ["own", "<b>a</b>"]
+        with page.expect_request("**/documents/read") as reading:
+            page.locator("#picker").set_input_files({"name": "a.txt", "mimeType": "text/plain", "buffer": b"Blue."})
+        assert reading.value.post_data_json["model"] == "<b>a</b>"

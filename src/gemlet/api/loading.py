@@ -147,7 +147,7 @@ def _adaptation(adapter: Adapter, engine: Engine) -> Adaptation:
 def _tokenizers(checkpoint: Checkpoint, adapters: Sequence[Adapter | None]) -> list[Tokenizer | None]:
     """Adapters with the same terms and template share one."""
     distinct = {wording_of(adapter): adapter for adapter in adapters}
-    loaded = {wording: load_tokenizer(checkpoint, *filter(None, [adapter])) for wording, adapter in distinct.items()}
+    loaded = {wording: load_tokenizer(checkpoint, adapter) for wording, adapter in distinct.items()}
     return [loaded[wording_of(adapter)] for adapter in adapters]
 
 

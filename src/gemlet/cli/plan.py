@@ -1,14 +1,17 @@
 """`gemlet plan`: what a model needs in memory, without loading it."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gemlet.checkpoint import hub, open_checkpoint
+from gemlet.checkpoint.adapter import read_adapter
 from gemlet.cli.options import ExactHeadOption, JsonOption, KvTypeOption, ModelOption, one_model
 from gemlet.cli.terminal import notice, printable
-from gemlet.errors import CheckpointError
+from gemlet.errors import CheckpointError, GemletError
+from gemlet.model.adapter import Adapter
 from gemlet.planning.display import render
 from gemlet.planning.footprint import MOST_TOKENS
 from gemlet.planning.machine import available_memory
@@ -34,6 +37,9 @@ def command(
         str | None, typer.Option(metavar="SIZE", help="Plan for this much, such as 16G.  [default: what is free here]")
     ] = None,
     exact_head: ExactHeadOption = False,
+    adapter: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Count a LoRA adapter too. Repeat for several.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Work out a model's memory on a CPU, and the longest context that fits. No weights are downloaded or read."""
@@ -45,11 +51,25 @@ def command(
     limit = subject.spec.context
     shortlist = 0 if exact_head else _shortlist_bytes(name)
     report = make_report(
-        subject, budget, context or limit, streams=streams, kv_type=kv_type, images=images, shortlist_bytes=shortlist
+        subject,
+        budget,
+        context or limit,
+        streams=streams,
+        kv_type=kv_type,
+        images=images,
+        shortlist_bytes=shortlist,
+        adapters=_adapters(name, adapter) if adapter else (),
     )
     if context and context > limit:
         notice(f"This plan is for {context:,} tokens, but the model's context is {limit:,}.")
     print(json.dumps({"model": name} | report) if as_json else f"{printable(name)}: {render(report)}")
+
+
+def _adapters(name: str, folders: list[Path]) -> list[Adapter]:
+    if not (path := hub.on_disk(name)):
+        raise GemletError(f"An adapter is checked against its model, so run `gemlet pull {name}` first.")
+    checkpoint = open_checkpoint(path)
+    return [read_adapter(folder, checkpoint) for folder in folders]
 
 
 def _shortlist_bytes(name: str) -> int:

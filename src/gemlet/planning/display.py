@@ -39,6 +39,8 @@ def _memory(report: Report) -> Iterator[str]:
     yield row("Weights", report["weight_bytes"], f"mostly {report['weight_type']}{left}")
     if report["shortlist_bytes"]:
         yield row("Head shortlist", report["shortlist_bytes"])
+    if report["adapter_bytes"]:
+        yield row("Adapters", report["adapter_bytes"])
     if report["image_encoder_bytes"]:
         yield row("Image encoder", report["image_encoder_bytes"])
     for name, kind in report["kv"].items():

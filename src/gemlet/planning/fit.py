@@ -41,7 +41,7 @@ def check_fits(
         sizes = dict(stored_sizes(checkpoint.tensors))
     stored = stored_kv(kv_type, (tensor.type for tensor in checkpoint.tensors.values()))
     half = device == "cpu" and halves_adapters(tensor.type for tensor in checkpoint.tensors.values())
-    weights = resident_bytes(sizes) + sum(adapter_bytes(adapter, half=half) for adapter in adapters if adapter)
+    weights = resident_bytes(sizes) + adapter_bytes([adapter for adapter in adapters if adapter], half=half)
     tokenizers = len(set(map(wording_of, adapters)))
     footprint = Footprint(checkpoint.spec, weights, memory, stored, is_gguf=checkpoint.is_gguf, tokenizers=tokenizers)
     if (needed := footprint.total(min(MINIMAL_CONTEXT, checkpoint.spec.context))) > memory:

@@ -1,13 +1,15 @@
 """What `gemlet plan` reports, as plain data. Sizes are bytes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gemlet.backends.base import GLOBAL, LOCAL, KvType, kind_of, stored_kv
+from gemlet.backends.base import GLOBAL, LOCAL, KvType, halves_adapters, kind_of, stored_kv
 from gemlet.checkpoint.hub import fetch_config
 from gemlet.checkpoint.stored import FLOAT_TYPES
 from gemlet.errors import ContextError, GemletError, HubError
+from gemlet.model.adapter import Adapter, wording_of
 from gemlet.model.spec import ModelSpec
 from gemlet.planning import weights
 from gemlet.planning.footprint import STEP_ROWS, Footprint, store_budget, token_bytes
@@ -54,10 +56,14 @@ def make_report(
     kv_type: KvType = "f16",
     images: int = 0,
     shortlist_bytes: int = 0,
+    adapters: Sequence[Adapter] = (),
 ) -> dict[str, Any]:
     spec, stored = subject.spec, stored_kv(kv_type, [subject.weight_type])
     text_bytes = weights.resident_bytes(subject.sizes)
-    footprint = Footprint(spec, text_bytes + shortlist_bytes, memory, stored, streams, subject.is_gguf)
+    adapter_bytes = weights.adapter_bytes(adapters, half=halves_adapters([subject.weight_type]))
+    resident = text_bytes + shortlist_bytes + adapter_bytes
+    tokenizers = len({wording_of(None), *map(wording_of, adapters)})  # as in a server, which offers the model too
+    footprint = Footprint(spec, resident, memory, stored, streams, subject.is_gguf, tokenizers=tokenizers)
     image_tokens = 0
     if images:
         footprint, each = _with_tower(footprint)
@@ -74,7 +80,8 @@ def make_report(
         "total_bytes": sum(parts),
         "weight_bytes": text_bytes,
         "shortlist_bytes": shortlist_bytes,
-        "image_encoder_bytes": footprint.weights - text_bytes - shortlist_bytes,
+        "adapter_bytes": adapter_bytes,
+        "image_encoder_bytes": footprint.weights - resident,
         "kv_page_bytes": parts.global_pages + parts.local_pages,
         "prefix_store_bytes": parts.prefix_store,
         "workspace_bytes": parts.workspace,

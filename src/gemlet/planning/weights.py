@@ -1,7 +1,7 @@
 """The size of a model's weights: counted, read from headers, or estimated for a type."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gemlet.checkpoint.stored import BLOCKS, StoredTensor
 from gemlet.errors import GemletError
@@ -64,6 +64,6 @@ def parameters(spec: ModelSpec) -> tuple[int, int]:
     return sum(counts.values()), sum(counts.values()) - idle
 
 
-def adapter_bytes(adapter: Adapter, *, half: bool) -> int:
-    factors = sum(change.a.size + change.b.size for change in adapter.matrices.values())
-    return (2 if half else 4) * factors + sum(row.nbytes for row in adapter.rows.values())
+def adapter_bytes(adapters: Sequence[Adapter], *, half: bool) -> int:
+    factors = sum(change.a.size + change.b.size for adapter in adapters for change in adapter.matrices.values())
+    return (2 if half else 4) * factors + sum(row.nbytes for adapter in adapters for row in adapter.rows.values())
