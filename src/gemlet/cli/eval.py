@@ -65,12 +65,11 @@ def perplexity(
     \b
         gemlet eval perplexity book.txt -m gemma-3-1b --length 2048 --window 128
     """
-    from gemlet.datasets.records import read_text
     from gemlet.evaluation.display import perplexity_table
     from gemlet.evaluation.perplexity import Perplexity
 
     comparison.check_files(file)
-    finished = comparison.run(Perplexity(read_text(file), length, chunks, score_all))
+    finished = comparison.run(Perplexity(_text(file), length, chunks, score_all))
     settings = {"length": length, "chunks": chunks, "score_all": score_all}
     finished.report("perplexity", file, settings, perplexity_table(finished.results))
 
@@ -98,7 +97,6 @@ def needle(
     \b
         gemlet eval needle -m gemma-3-1b --lengths 4096,16384 --language zh --plot needle.svg
     """
-    from gemlet.datasets.records import read_text
     from gemlet.evaluation.display import needle_plot, needle_tables
     from gemlet.evaluation.haystack import language_of
     from gemlet.evaluation.needle import Needle
@@ -109,7 +107,7 @@ def needle(
     if plot and plot.suffix.lower() != ".svg":
         raise GemletError(f"The heat map is an SVG file, so name it {plot.stem}.svg.")
     comparison.check_files(haystack, plot, predictions)
-    text = read_text(haystack) if haystack else None
+    text = _text(haystack) if haystack else None
     trial = Needle(across, down, language or language_of(text or ""), text, trials, seed, raw)
     finished = comparison.run(trial, shortlist)
     finished.save_predictions(predictions)
@@ -184,6 +182,14 @@ def _answer(
     finished.save_predictions(asking.predictions)
     settings = {name: value for name, value in asdict(asking).items() if name not in ("predictions", "shortlist")}
     finished.report(kind, file, settings | columns, answers_table(finished.results), images)
+
+
+def _text(file: Path) -> str:
+    from gemlet.datasets.records import read_text
+
+    if not (text := read_text(file)).strip():
+        raise GemletError(f"{file} has no text.")
+    return text
 
 
 def _numbers(text: str, option: str) -> list[int]:

@@ -157,7 +157,7 @@ class _Asker:
     def together(self, rows: Mapping[int, _Asked]) -> Iterator[tuple[int, Reply]]:
         """In the order in which they end. A row starts as soon as there is room in the batch."""
         waiting, running = deque(rows.items()), dict[int, Stream]()
-        document, reader = "", None  # the latest document, and the first row that was asked about it
+        document, reader = "", -1  # the latest document, and the first row that was asked about it
 
         def can_start() -> bool:
             if not waiting or len(running) >= BATCH:

@@ -34,12 +34,12 @@ _WORDING = {
 
 
 def read_questions(path: Path) -> list[Question]:
-    questions, unanswerable = [], 0
+    questions, unanswerable = [], []
     document = cache(lambda name: read_text(path.parent / name))
     for place, fields in _unfolded(path):
         try:
             if fields.get("is_impossible") is True or fields.get("answers") in ([], {"text": [], "answer_start": []}):
-                unanswerable += 1
+                unanswerable.append(place)
                 continue
             name = next((name for name in _CONTEXTS if name in fields), None)
             context = _text(fields.get(name or "")).strip()
@@ -50,10 +50,10 @@ def read_questions(path: Path) -> list[Question]:
             raise GemletError(f"{place}: {error}") from None
     if not questions:
         raise GemletError(f"{path} has no questions that have an answer.")
-    if unanswerable:
-        warnings.warn(
-            f"{path}: questions that are marked as having no answer are left out: {unanswerable:,}.", stacklevel=1
-        )
+    bare = [question.place for question in questions if not question.document and not question.images]
+    for note, places in ("are marked as having no answer, left out", unanswerable), ("have no context or image", bare):
+        if places:
+            warnings.warn(f"Questions that {note}: {len(places):,}, the first being {places[0]}.", stacklevel=1)
     return questions
 
 
