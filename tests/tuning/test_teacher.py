@@ -194,8 +194,8 @@ def test_a_real_teacher_for_a_student_with_padding(gemma_270m, tmp_path):
 def test_version_1_files_are_read_and_written(tmp_path):
     ids = np.arange(512, dtype=np.int32).reshape(2, 256) * 511
     probabilities = np.array([[1 / 256] * 256, [0.75, 0.25] + [0] * 254], np.float32)
-    assert is_sound(FIXTURE, 2)
-    assert not is_sound(FIXTURE, 3)
+    assert is_sound(FIXTURE, 2, 262_144)
+    assert not is_sound(FIXTURE, 3, 262_144)
     stored = Targets([Span(FIXTURE, 0, 2), Span(FIXTURE, 1, 1), Span(tmp_path / "gone", 0, 1)])
     assert same([stored[0], stored[1]], [(ids, probabilities), (ids[1:], probabilities[1:])])
     with pytest.raises(GemletError, match="were removed"):

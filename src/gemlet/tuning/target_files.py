@@ -60,10 +60,18 @@ def write_shard(path: Path, records: Iterable[tuple[Ints, Floats]]) -> None:
         file.write(_HEADER.pack(_MAGIC, VERSION, count, digest.digest()))
 
 
-def is_sound(path: Path, positions: int) -> bool:
+def is_sound(path: Path, positions: int, vocab_size: int) -> bool:
+    """The ids are checked too, since training indexes with them."""
     try:
         with path.open("rb") as file:
-            header = file.read(_HEADER.size)
-            return header == _HEADER.pack(_MAGIC, VERSION, positions, hashlib.file_digest(file, "sha256").digest())
+            if path.stat().st_size != _HEADER.size + positions * RECORD.itemsize:
+                return False
+            header, digest = file.read(_HEADER.size), hashlib.sha256()
+            while data := file.read(1024 * RECORD.itemsize):
+                digest.update(data)
+                ids, shares = (np.frombuffer(data, RECORD)[field] for field in ("ids", "probabilities"))
+                if not ((ids >= 0) & (ids < vocab_size) & (shares >= 0) & (shares <= 1)).all():
+                    return False
     except FileNotFoundError:
         return False
+    return header == _HEADER.pack(_MAGIC, VERSION, positions, digest.digest())

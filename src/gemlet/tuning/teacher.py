@@ -72,7 +72,7 @@ def teacher_targets(
             for lesson in shard:
                 spans[lesson.key] = Span(path, first, len(lesson.positions))
                 first += len(lesson.positions)
-            if not is_sound(path, first):
+            if not is_sound(path, first, shared):
                 missing[path] = shard
         if missing:
             _check_vocabulary(teacher, checkpoint, tokenizer, vocab_size, lessons)
