@@ -139,6 +139,7 @@ def test_what_is_not_written(folder, base):
         (CONFIG, {"use_future": True}, "variant of LoRA 'use_future'"),
         (CONFIG, {"r": 5}, r"another model or rank.*\[2, 96\].*\[5, 96\]"),
         (CONFIG, {"lora_alpha": float("nan")}, "lora_alpha"),
+        (CONFIG, {"alpha_pattern": {"down_proj": None}}, "down_proj"),
         (CONFIG, {"rank_pattern": {"(": 1}}, "regular expressions"),
         (CONFIG, {"trainable_token_indices": [3, 3]}, "different token ids"),
         (CONFIG, {"trainable_token_indices": [3, 320]}, "token 320, but the model has only 320"),

@@ -20,6 +20,8 @@ from tests.text.vocabularies import show
 
 TERMS = ["违约金", "违约金条款", "条款解释权", "empagliflozin", "heart attack", "attack rate ratio", "𠮷野家", 'a"\\b']
 
+pytestmark = pytest.mark.filterwarnings("ignore:Where the next term overlaps", "ignore:Terms also match")
+
 
 def with_terms(checkpoint, terms):
     return Adapter({}, terms=place_terms(checkpoint, terms))
@@ -79,7 +81,6 @@ def test_transformers_gets_the_same_ids_from_the_adapters_folder(real, tmp_path)
 
 
 # "bd" is half of the token "abd" without a merge that says so, which leaves the work to the `tokenizers` library.
-@pytest.mark.filterwarnings("ignore:Terms also match")
 @pytest.mark.parametrize("terms", [["a cd", "a c", "中文"], ["a cd", "a c", "bd"]])
 @pytest.mark.parametrize("usual", [True, False])
 def test_every_form_of_tokenizer_and_its_export(base, tmp_path, terms, usual):
@@ -108,6 +109,12 @@ def test_terms_that_are_tokens_or_parts_of_tokens_are_pointed_out(base):
         assert place_terms(base, ["ab", " xy\r\n", "cd", "bd"]) == {315: "xy", 314: "bd"}
     left_out, inside = (str(warning.message) for warning in caught)
     assert left_out.endswith("left out: 'ab', 'cd'.") and inside.endswith("split tokens: 'bd'.")
+
+
+def test_terms_that_llama_cpp_would_split_otherwise_are_pointed_out(real):
+    terms = ["违约金条款", "条款解释权", "条款书", "heart attack", "attack rate ratio", "omarigliptin", "权条"]
+    with pytest.warns(UserWarning, match="prefers that one: '违约金条款', 'heart attack', '权条'.$"):
+        assert list(place_terms(real[0], terms).values()) == terms
 
 
 @pytest.mark.parametrize(

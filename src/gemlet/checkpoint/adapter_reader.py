@@ -158,10 +158,10 @@ class _Reader:
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         fields, key = self.setting(module, "rank_pattern", "r")
-        rank = fields.integer(key, 8)
+        rank = fields.integer(key)
         fields, key = self.setting(module, "alpha_pattern", "lora_alpha")
-        fields.number(key, 8, low=-1e12)  # only to check it, as this rounds
-        return rank, fields.get(key, 8) / (math.sqrt(rank) if self.config.flag("use_rslora") else rank)
+        fields.number(key, low=-1e12)  # only to check it, as this rounds
+        return rank, fields.get(key) / (math.sqrt(rank) if self.config.flag("use_rslora") else rank)
 
     def setting(self, module: str, patterns: str, default: str) -> tuple[Fields, str]:
         """The first pattern that matches whole parts at the end of the module's name, as in PEFT."""

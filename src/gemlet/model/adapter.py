@@ -18,7 +18,7 @@ class LowRank:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    matrices: Mapping[str, LowRank]  # by the names of `ModelSpec.shapes`; only matrices of layers
+    matrices: Mapping[str, LowRank]  # by the names of `ModelSpec.shapes`; not the tables, the head or experts
     # Token id -> [width]: replaces that row of the embedding, and so of a tied head.
     rows: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
     # Token id -> text: new vocabulary, each term in the place of a token that the model reserves but never uses.

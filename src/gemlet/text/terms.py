@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +15,9 @@ from gemlet.text.tokenizer import check_text
 
 if TYPE_CHECKING:
     from gemlet.checkpoint import Checkpoint
+
+# Where one term may run into another in real text: anywhere inside it but between two Latin letters.
+_CUT = re.compile(r"(?<=.)(?=.)(?!(?<=[A-Za-z])[A-Za-z])")
 
 
 def place_terms(checkpoint: Checkpoint, terms: Sequence[str]) -> dict[int, str]:
@@ -40,7 +44,28 @@ def place_terms(checkpoint: Checkpoint, terms: Sequence[str]) -> dict[int, str]:
         warnings.warn(f"Terms that are already one token were left out: {_some(present)}.", stacklevel=2)
     if inner := [term for term in new if _name(term) in vocabulary.names.data]:
         warnings.warn(f"Terms also match inside words, and these will split tokens: {_some(inner)}.", stacklevel=2)
+    if rivals := _overlapping(new):
+        message = f"Where the next term overlaps the end of these, llama.cpp prefers that one: {_some(rivals)}."
+        warnings.warn(message, stacklevel=2)
     return dict(zip(free, new, strict=False))
+
+
+def _overlapping(terms: list[str]) -> list[str]:
+    """Those that end as another, no shorter, begins. gemlet and transformers take the earlier; llama.cpp the longer."""
+    beginning: dict[str, list[str]] = {}
+    for term in sorted(terms, key=_size, reverse=True):
+        for cut in _CUT.finditer(term):
+            beginning.setdefault(term[: cut.start()], []).append(term)
+
+    def yields(term: str) -> bool:
+        longest = (other for cut in _CUT.finditer(term) for other in beginning.get(term[cut.start() :], [])[:2])
+        return any(other != term and _size(other) >= _size(term) for other in longest)
+
+    return list(filter(yields, terms))
+
+
+def _size(term: str) -> int:
+    return len(term.encode())
 
 
 def _name(term: str) -> bytes:
