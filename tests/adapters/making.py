@@ -40,5 +40,5 @@ def random_adapter(model: Path, folder: Path, seed: int, *, size=0.1, only="", *
             outputs, inputs = shapes[name]
             a, b = rng.normal(0, inputs**-0.5, (4, inputs)), rng.normal(0, size, (outputs, 4))
             matrices[name] = LowRank(a.astype(np.float32), b.astype(np.float32), 2.0)
-    write_adapter(Adapter(matrices, **others), folder, checkpoint, model.name)
+    write_adapter(Adapter(matrices, **others), folder, checkpoint, str(model))
     return folder

@@ -1,5 +1,7 @@
 """Adapters by name in a real server, and on the command line. The model is the real 270M, a base model."""
 
+import json
+
 import pytest
 
 import gemlet
@@ -91,10 +93,21 @@ def test_documents_are_read_with_the_chosen_adapter(server):
     assert [cached(name) for name in ("plain", "plain", "wild", "wild")] == [False, True, False, True]
 
 
-def test_run_takes_an_adapter_and_then_chats(cli, gemma_270m, folders, models):
+def test_run_finds_the_adapters_model_and_chats(cli, gemma_270m, folders, models):
     options = ["--temperature", 0, "--max-tokens", 5, "--threads", 1]
-    out = cli("run", "-m", gemma_270m, "--adapter", folders["team/drugs"], *options, QUESTION).out
+    out, err = cli("run", "--adapter", folders["team/drugs"], *options, QUESTION)
+    assert f"Using the adapter's model, {gemma_270m}." in err
     assert out.strip() == models["team/drugs"].chat(MESSAGES, **GREEDY).text.strip()
+
+
+def test_adapters_that_name_no_one_model_need_the_option(cli, tmp_path):
+    for name, base in {"a": "./one", "b": "./other", "c": None}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+        (tmp_path / name / "adapter_model.safetensors").touch()
+    assert "does not name its model" in cli.error("run", "--adapter", tmp_path / "c", "Hi")
+    both = ["--adapter", tmp_path / "a", "--adapter", tmp_path / "b"]
+    assert "name different models" in cli.error("serve", "--port", 0, *both)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def load_each(
     window: int | None = None,
 ) -> list[Model]:
     """A model for each adapter, or for None the model itself. They share their weights and one engine."""
-    paths = [None if folder is None else _adapter_path(folder) for folder in adapter_folders]
+    paths = [None if folder is None else adapter_path(folder) for folder in adapter_folders]
     threads, context = whole_number("threads", threads, 1, MOST_THREADS), whole_number("context", context, 1)
     check_types(kv_type, dtype)
     cache, chosen = cache_mode(cache), choose_device(device)
@@ -123,7 +123,7 @@ def load_each(
     return list(map(first._adapted, adaptations, tokenizers()))
 
 
-def _adapter_path(folder: object) -> Path:
+def adapter_path(folder: object) -> Path:
     """Checked before a model is downloaded for it."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise GemletError(f"An adapter is given by the path of its folder, not by {folder!r:.40}.")

@@ -58,6 +58,13 @@ def read_adapter(path: Path, checkpoint: Checkpoint) -> Adapter:
     return Adapter(matrices, rows, terms, None if template == own_template(checkpoint) else template)
 
 
+def base_of(path: Path) -> str | None:
+    """The name of the model that an adapter says it is for."""
+    config = _adapter_folder(path) / CONFIG
+    name = Fields(read_json(config), str(config)).get("base_model_name_or_path")
+    return name if name and isinstance(name, str) else None
+
+
 def _adapter_folder(path: Path) -> Path:
     if path.name in (CONFIG, WEIGHTS):
         path = path.parent

@@ -70,7 +70,7 @@ def model_path(path: Path) -> Path:
     if has_safetensors:
         raise CheckpointError(f"{path} has safetensors but no config.json to describe them.")
     if "adapter_config.json" in names:
-        raise CheckpointError(f"{path} holds a LoRA adapter, not a model.")
+        raise CheckpointError(f"{path} holds a LoRA adapter, not a model; give it with --adapter.")
     if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
         raise CheckpointError(f"{path} has only pickled PyTorch weights; save them as safetensors or convert to GGUF.")
     raise CheckpointError(f"{path} holds no model: no GGUF file of one, and no safetensors.")

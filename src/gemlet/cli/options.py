@@ -1,7 +1,7 @@
 """The options that several commands share, and loading a model from them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -66,6 +66,19 @@ def one_model(argument: str | None, option: str | None) -> str:
     return next(name for name in (argument, option, DEFAULT_MODEL) if name is not None)
 
 
+def model_for(adapters: Iterable[str]) -> str:
+    """The model that the adapters were made for, since the default one would seldom fit them."""
+    from gemlet.api.loading import adapter_path
+    from gemlet.checkpoint.adapter_reader import base_of
+
+    name, *others = {base_of(adapter_path(folder)) for folder in adapters}
+    if name is None or others:
+        reason = "The adapters name different models" if others else "The adapter does not name its model"
+        raise GemletError(f"{reason}, so give one with --model.")
+    notice(f"Using the adapter's model, {name[:200]}.")
+    return name
+
+
 @dataclass(frozen=True)
 class _Running:
     threads: ThreadsOption = None
@@ -123,14 +136,16 @@ class Loading(_Running):
 
     def load(self, model: str | None, *, fallback: bool = False) -> "Model":
         """Loads `model`, or the default one. With `fallback`, a small model replaces a default that the hub refuses."""
-        return self._load_each(model, [self.adapter], fallback=fallback and self.adapter is None)[0]
+        if model is None and self.adapter is not None:
+            model = model_for([self.adapter])
+        return self._load_each(model, [self.adapter], fallback=fallback)[0]
 
 
 @dataclass(frozen=True)
 class Serving(_Running):
     adapter: AdaptersOption = None
 
-    def adapters(self, model_name: str) -> dict[str, str]:
+    def adapters(self, model_name: str | None = None) -> dict[str, str]:
         """Their folders, by the names that clients use."""
         folders: dict[str, str] = {}
         for given in self.adapter or ():
