@@ -81,6 +81,7 @@ class Front(Admission):
             while not client.started and len(tried) < _ATTEMPTS and not self._pool.stopped.done():
                 if not (members := [member for member in self._pool.up if member not in tried]):
                     break
+                members = [member for member in members if member.load < self.settings.most_requests] or members
                 tried.append(member := members[self._router.choose(members, blocks)])
                 await self._relay(member, passed, body, client)
                 if client.finished:

@@ -1,0 +1,237 @@
+"""One cluster, started by `gemlet serve --replicas 2` and joined by other commands. The tests run in order.
+
+test_cluster.py runs this file in a network namespace, with the paths of a tiny model and an adapter.
+"""
+
+import base64
+import ipaddress
+import json
+import os
+import random
+import secrets
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import anthropic
+import grpc
+import openai
+import psutil
+import pytest
+
+import gemlet
+from tests.cluster.sealing import raise_loopback
+from tests.server.serving import in_process, wait_for
+
+raise_loopback()
+MODEL, ADAPTER = os.environ["TEST_MODEL"], os.environ["TEST_ADAPTER"]
+ASK = [{"role": "user", "content": "What is the capital of France?"}]
+GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
+ENDLESS = {"model": "any", "messages": ASK, "max_tokens": 100_000, "extra_body": {"ignore_eos": True, "seed": 1}}
+ORIGIN = "https://app.example"
+TOKEN = secrets.token_hex(16)
+COMMON = "--replicas", 2, "--no-cache", "--exact-head"
+
+
+@pytest.fixture(scope="module")
+def server():
+    options = "--api-key", "second-key", "--adapter", ADAPTER, "--allow-origin", ORIGIN, "--max-body", "1M"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", TOKEN)
+        with in_process(os.path.relpath(MODEL), *COMMON, *options) as served:
+            yield served
+
+
+@pytest.fixture
+def address(server, monkeypatch):
+    """Of the server's cluster, with all that a command needs to join it."""
+    for name, value in {"AUTH_MODE": "token", "AUTH_TOKEN": TOKEN, "ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}.items():
+        monkeypatch.setenv(f"RAY_{name}", value)
+    (head,) = started(server, "gcs_server")
+    return f"127.0.0.1:{listening(head)[0].port}"
+
+
+def started(server, title=""):
+    found = []
+    for process in psutil.Process(server.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if (words := process.cmdline()) and title in words[0]:
+                found.append(process)
+    return found
+
+
+def listening(process):
+    return [one.laddr for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
+
+
+def replica(server, number):
+    (process,) = started(server, f"-{number}:Replica")
+    return process
+
+
+def busy(server):
+    """The replicas that are writing a reply."""
+    return [number for number in (0, 1) if server.metric("gemlet_requests_running", replica=str(number))]
+
+
+def prose(seed, words):
+    return " ".join(random.Random(seed).choices(["red", "fox", "sea", "old", "law", "tea", "map", "sun"], k=words))
+
+
+def cached(client, text, question):
+    messages = [{"role": "user", "content": f"{text}\n{question}"}]
+    usage = client.chat.completions.create(messages=messages, max_tokens=1, **GREEDY).usage
+    return usage.prompt_tokens_details.cached_tokens
+
+
+def hits(server):
+    """Of second questions about three texts: in this order, taking turns sends each to the other replica."""
+    texts = [prose(seed, 600) for seed in range(3)]
+    assert all(cached(server.openai, text, "Who?") < 64 for text in texts)
+    return sum(cached(server.openai, text, "When?") >= 600 for text in texts)
+
+
+def command(*words):
+    return [sys.executable, "-m", "gemlet", *map(str, words)]
+
+
+def test_both_sdks_stream_what_python_gives(server):
+    plain, tuned = (
+        gemlet.load(MODEL, threads=1, adapter=adapter, cache=False).chat(ASK, temperature=0, max_tokens=12).text
+        for adapter in (None, ADAPTER)
+    )
+    assert plain != tuned
+    for name, expected in [("any", plain), ("tuned", tuned)]:
+        request = GREEDY | {"model": name, "messages": ASK, "max_tokens": 12}
+        chunks = server.openai.chat.completions.create(stream=True, **request)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+        with server.anthropic.messages.stream(**request) as stream:
+            assert "".join(stream.text_stream) == expected
+    assert server.openai.responses.create(input=ASK, max_output_tokens=12, **GREEDY).output_text == plain
+    assert all(server.metric("gemlet_replies_total", replica=number) for number in "01")
+    assert server.metric("gemlet_http_requests_total", route="/v1/messages", status="200") == 2
+
+
+def test_the_guards_the_page_and_errors_are_the_same(server):
+    refused = [{"x-api-key": "wrong"}, {"host": "other.example"}, {"origin": "https://other.example"}]
+    assert [server.http.get("/v1/models", headers=one).status_code for one in refused] == [401, 403, 403]
+    allowed = server.http.get("/v1/models", headers={"origin": ORIGIN})
+    assert (allowed.status_code, allowed.headers.get_list("access-control-allow-origin")) == (200, [ORIGIN])
+    bodies = [b" " * (2 << 20), b"[" * 100, b"{", b"[]", b'{"model": [], "messages": 1}', b"\xff"]
+    answers = [server.http.post("/v1/chat/completions", content=body) for body in bodies]
+    assert [answer.status_code for answer in answers] == [413, 413, 400, 400, 400, 400]
+    assert "<html" in server.http.get("/", headers={"x-api-key": ""}).text
+    assert server.http.head("/").status_code == 200
+    assert "/v1/messages" in server.http.get("/openapi.json").json()["paths"]
+    assert "missing /v1" in server.http.post("/chat/completions").text
+    assert server.http.get("/v1/messages").status_code == 405
+
+
+def test_ray_is_closed_to_the_network_and_has_no_dashboard(server):
+    processes = [psutil.Process(server.process.pid), *started(server)]
+    assert not any(word.endswith("dashboard/dashboard.py") for process in processes for word in process.cmdline())
+    places = [place for process in processes for place in listening(process)]
+    open_ports = [one.port for one in places if not ipaddress.ip_address(one.ip.removeprefix("::ffff:")).is_loopback]
+    assert len(places) > len(open_ports) and len(open_ports) <= 2  # Serve's own, one in each replica
+    for port in open_ports:
+        channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+        with channel, pytest.raises(grpc.RpcError) as refused:
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=60)
+        assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_a_prefix_goes_to_its_replica_and_keys_share_none(server):
+    assert hits(server) == 3
+    other = server.openai.with_options(api_key="second-key")
+    assert [cached(other, prose(seed, 600), "Who?") < 64 for seed in range(3)] == [True] * 3
+
+
+def test_a_client_that_leaves_ends_its_work(server):
+    with server.openai.chat.completions.create(stream=True, **ENDLESS):
+        wait_for(lambda: busy(server))
+    wait_for(lambda: not busy(server))
+    assert server.metric("gemlet_replies_total", reason="cancelled") == 1
+
+
+def test_another_server_joins_without_routing_and_leaves_nothing(server, address):
+    before = set(started(server, "ray::Serve"))
+    with in_process(MODEL, *COMMON, "--ray-address", address, "--no-prefix-routing") as joined:
+        assert len(started(server, "ServeReplica")) == 4
+        assert hits(joined) == 0
+        joined.process.send_signal(signal.SIGINT)
+        assert joined.process.wait() == 130
+        assert len(joined.log().splitlines()) == 2, joined.log()
+    wait_for(lambda: set(started(server, "ray::Serve")) == before)
+
+
+def test_extract_gives_the_same_records_after_a_killed_worker_and_an_interruption(server, address, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for number in range(40):
+        (folder / f"{number:02}.txt").write_text(f"The fee is {number}. {prose(number, 20 + 300 * (number % 3))}.")
+    (folder / "05.pdf").write_bytes(b"%PDF-1.7\n\0")
+    (schema := tmp_path / "schema.json").write_text(json.dumps({"properties": {"fee": {"x-verbatim": True}}}))
+    alone = command("extract", "--schema", schema, folder, "-m", MODEL, "--max-tokens", 8, "--exact-head")
+    spread = [*alone, "--replicas", "2", "--ray-address", address]
+    expected = subprocess.run(alone, capture_output=True, text=True, env=os.environ | {"GEMLET_CACHE": "memory"})
+    assert len(expected.stdout.splitlines()) == 40
+
+    with subprocess.Popen(spread, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as first:
+        first.stdout.readline()
+        first.terminate()
+        assert "Traceback" not in first.communicate()[1] and first.returncode == 143
+    wait_for(lambda: not started(server, "ray::_Worker"))
+    with subprocess.Popen(spread, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as second:
+        out = second.stdout.readline()
+        started(server, "ray::_Worker")[0].kill()
+        out, err = out + second.stdout.read(), second.stderr.read()
+    assert (out, second.returncode) == (expected.stdout, 1)
+    assert "00.txt (done earlier)" in err and "another takes its place" in err and "1 of 41 files" in err
+    assert subprocess.run(alone, capture_output=True, text=True).stderr.count("(done earlier)") == 40
+
+
+def test_service_and_uploads_outlive_a_replica(server):
+    data = base64.b64encode(b"The fee is 5 dollars.").decode()
+    uploads = [server.http.post("/documents", json={"file_data": data, "filename": name}) for name in "ab"]
+    question = {"documents": [one.json()["id"] for one in uploads], "question": "What fee?", "max_tokens": 2}
+    assert server.http.post("/documents/ask", json=question, headers={"x-api-key": "second-key"}).status_code == 404
+    with server.anthropic.messages.stream(**ENDLESS) as stream:
+        (number,) = wait_for(lambda: busy(server))
+        replica(server, number).kill()
+        with pytest.raises(anthropic.APIStatusError, match="replica that was answering has ended"):
+            list(stream)
+    for _ in range(2):
+        assert server.openai.chat.completions.create(messages=ASK, max_tokens=2, **GREEDY).choices
+        assert '"result"' in server.http.post("/documents/ask", json=question).text
+    assert server.http.get("/health").status_code == 200
+    wait_for(lambda: server.metric("gemlet_replica_up") == 2 and f"Replica {number} is back" in server.log())
+
+
+def test_a_reply_that_is_not_streamed_is_made_again(server):
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.openai.chat.completions.create, **ENDLESS | {"max_tokens": 3000})
+        (number,) = wait_for(lambda: busy(server))
+        replica(server, number).kill()
+        assert reply.result().usage.completion_tokens == 3000
+    assert server.log().count("has ended") == 2
+
+
+def test_sigterm_ends_streams_and_every_process(server):
+    processes = started(server)
+    (folder,) = {word for one in processes for word in one.cmdline() if word.startswith("--temp_dir=")}
+    stream = server.openai.chat.completions.create(stream=True, **ENDLESS)
+    server.process.terminate()
+    with pytest.raises(openai.APIError, match="stopping"):
+        list(stream)
+    assert server.process.wait() == 0
+    wait_for(lambda: not any(map(is_alive, processes)))
+    assert not Path(folder.partition("=")[2]).exists()
+    assert not any(word in server.log() for word in ("France", "first-key", TOKEN, "Traceback")), server.log()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
