@@ -90,7 +90,7 @@ def load_each(
         checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, layers=layers))
     if context and context > checkpoint.spec.context:
         raise GemletError(f"A context of {context} is more than the {checkpoint.spec.context} that this model has.")
-    adapters = [path and _read_adapter(path, checkpoint) for path in paths]
+    adapters = [_read_adapter(path, checkpoint) if path else None for path in paths]
     fit = _fit(checkpoint, adapters, context, kv_type, chosen, dtype)
 
     def fit_on_cpu() -> None:
@@ -118,7 +118,7 @@ def load_each(
     engine.drafting = bool(draft)
     if draft and draft is not True:
         engine.draft_model = _draft_model(hub.resolve(draft, progress=progress), engine, tokenizers()[0], backend_for)
-    adaptations = [adapter and _adaptation(adapter, engine) for adapter in adapters]
+    adaptations = [_adaptation(adapter, engine) if adapter else None for adapter in adapters]
     first = Model(checkpoint, engine, tokenizers()[0], progress)
     return list(map(first._adapted, adaptations, tokenizers()))
 
