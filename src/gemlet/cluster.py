@@ -132,7 +132,9 @@ def _exit(number: int, frame: FrameType | None) -> None:
 
 def _init(failure: str, **options: Any) -> None:
     import ray
+    from ray._private import worker
 
+    worker._worker_logs_enabled = False  # or news of a dead worker goes to stdout, among the records
     try:
         with warnings.catch_warnings(action="ignore"):
             ray.init(logging_level="CRITICAL", log_to_driver=False, **options)

@@ -187,7 +187,7 @@ def test_extract_gives_the_same_records_after_a_killed_worker_and_an_interruptio
         out = second.stdout.readline()
         started(server, "ray::_Worker")[0].kill()
         out, err = out + second.stdout.read(), second.stderr.read()
-    assert (out, second.returncode) == (expected.stdout, 1)
+    assert out.splitlines() == expected.stdout.splitlines() and second.returncode == 1
     assert "00.txt (done earlier)" in err and "another takes its place" in err and "1 of 41 files" in err
     assert subprocess.run(alone, capture_output=True, text=True).stderr.count("(done earlier)") == 40
 
