@@ -1,0 +1,142 @@
+"""docs/limits.md has every limit, with the numbers that the code has."""
+
+import pkgutil
+import re
+
+from gemlet.api.options import _RANGES
+from gemlet.planning.footprint import store_budget
+from gemlet.server.chat import ChatRequest
+from gemlet.server.uploads import Uploads
+from gemlet.text.tools import _NAME
+from tests.manual.pages import ROOT
+
+_UNITS = {"": 1, "MB": 10**6, "MiB": 1 << 20, "GiB": 1 << 30}
+
+
+def _most(shape, field: str) -> int:
+    return next(bound.le for bound in shape.model_fields[field].metadata if hasattr(bound, "le"))
+
+
+# A row's first cell, as it reads -> the numbers of its second, or the constants in gemlet that hold them.
+LIMITS = {
+    "Replies computed together": "engine.scheduler:MOST_RUNNING",
+    "Stop strings": "api.options:MOST_STOPS",
+    "Alternatives to each log-probability": "api.options:MOST_LOGPROBS",
+    "temperature": _RANGES["temperature"][1:],
+    "repetition_penalty": _RANGES["repetition_penalty"][1:],
+    "presence_penalty": _RANGES["presence_penalty"][1:],
+    "frequency_penalty": _RANGES["frequency_penalty"][1:],
+    "logit_bias, either way": "api.options:MOST_BIAS",
+    "top_k with the shortlisted head": "shortlist.search:Shortlist.max_top_k",
+    "Penalised tokens with the shortlisted head": "engine.head:_MOST_PENALISED",
+    "Tokens drafted in a step": "engine.drafts:MOST_DRAFTED",
+    "Characters in a schema or a regex": "text.schemas:MOST_CHARACTERS",
+    "Nesting of a schema": "text.schemas:MOST_DEPTH",
+    "Comparisons to tell a schema's oneOf branches apart": "text.exclusive:_MOST_PROOFS",
+    "Tokens of a constrained reply that repeat a cycle, and the cycle's length": (
+        "text.grammar:LOOP_TOKENS",
+        "text.grammar:_LONGEST_CYCLE",
+    ),
+    "Tokens of a constrained reply that repeat one word or spaces": "text.grammar:STUTTER_TOKENS",
+    "Tools in a request": "text.tools:MOST_TOOLS",
+    "Characters in a tool's name": [int(re.search(r",(\d+)}", _NAME.pattern)[1])],
+    "References and depth of a tool's schema in Gemma's prompt": (
+        "text.declarations:_MOST_EXPANDED",
+        "text.declarations:_MOST_DEPTH",
+    ),
+    "An image file": "images.reading:MAX_BYTES",
+    "Pixels, in all and along a side": ("images.reading:MAX_PIXELS", "images.reading:MAX_SIDE"),
+    "Crops of an image on Gemma 3": "images.framing:MAX_CROPS",
+    "A document's file": "documents.readers:MOST_BYTES",
+    "An Office file's XML, or a stream of an unencrypted PDF, unpacked": "documents.readers:MOST_EXPANDED",
+    "An Office file, unpacked": ("documents.readers.archive:_SMALL", "documents.readers.archive:_MOST_RATIO"),
+    "Cells that a sheet spans": "documents.readers.xlsx:_MOST_CELLS",
+    "Bytes in a passage": "documents.readers.passages:PASSAGE_BYTES",
+    "Characters of real text on a page that OCR reads": "documents.readers.pdf:_STAMP",
+    "Tokens of documents in a prompt, --budget": (
+        "documents.answering.material:BUDGET",
+        "documents.answering.material:_RESERVE",
+    ),
+    "Passages from such a search": "documents.answering.material:MOST_HITS",
+    "Tokens in an answer, --max-tokens": "documents.answering.reader:ANSWER_TOKENS",
+    "Tokens in an extracted value, --max-tokens": "documents.answering.extracting:VALUE_TOKENS",
+    "Quotes from each part that is read": "documents.answering.quotes:MOST_QUOTES",
+    "Tokens in a quote": "documents.answering.quotes:QUOTE_TOKENS",
+    "Characters in a sentence that a quote is widened to": "documents.answering.quotes:_LONGEST_SENTENCE",
+    "Characters to quote from": "documents.answering.quotes:MOST_CHARACTERS",
+    "A request's body, --max-body": "server.settings:Settings.most_body_bytes",
+    "Nesting of its JSON": "server.settings:MOST_NESTING",
+    "Images in a request, --max-images": "server.settings:Settings.most_images",
+    "Replies to one request": "server.settings:MOST_CHOICES",
+    "Alternatives to each log-probability over HTTP": [_most(ChatRequest, "top_logprobs")],
+    "Replies running or waiting, --max-requests": "server.settings:Settings.most_requests",
+    "Characters in a file's name": "server.files:_LONGEST_NAME",
+    "Text, documents and idle seconds of each key's uploads": Uploads.__init__.__defaults__,
+    "Seconds for replies to finish after SIGTERM": "server.hosting:GRACE_SECONDS",
+    "Prompts in memory for each model, GEMLET_CACHE_MEMORY": [store_budget(1 << 50)],
+    "Resume points in memory": "engine.store:_MOST_POINTS",
+    "Prompts on disk for all models, GEMLET_CACHE_DISK": "api.loading:DISK_BUDGET",
+    "Fewest tokens in a prompt on disk": "engine.keeper:LEAST_ON_DISK",
+    "Least free space to leave on the disk": "engine.disk:_LEFT_FREE",
+    "Seconds to wait for another process that stores a prompt": "engine.disk_format:_LOCK_SECONDS",
+    "Fewest tokens that must fit in memory beside the weights": "planning.fit:MINIMAL_CONTEXT",
+    "Fewest tokens that must fit on GPUs, and working memory on each": (
+        "backends.torch.placement:LEAST_CONTEXT",
+        "backends.torch.placement:WORKING_BYTES",
+    ),
+    "Layers, and the size of an attention head": ("checkpoint.families:MAX_LAYERS", "checkpoint.families:MAX_HEAD_DIM"),
+    "AltUp streams": "checkpoint.families:MAX_STREAMS",
+    "An image encoder's patch side and pooling": ("checkpoint.vision:_MAX_PATCH", "checkpoint.vision:_MAX_POOL"),
+    "Any other size in a model's settings": "checkpoint.fields:MAX_SIZE",
+    "A JSON file of a model, or a safetensors header": "checkpoint.files:MAX_JSON_BYTES",
+    "A GGUF header": "checkpoint.gguf:_MAX_HEADER_BYTES",
+    "Its tensors or keys, and the items of an array": ("checkpoint.gguf:_MAX_ENTRIES", "checkpoint.gguf:_MAX_ITEMS"),
+    "Seconds for the hub to connect and to list a repository": (
+        "checkpoint.remote:_CONNECT_SECONDS",
+        "checkpoint.remote:_LISTING_SECONDS",
+    ),
+    "Seconds of silence in a download, HF_HUB_DOWNLOAD_TIMEOUT": "checkpoint.remote:_READ_SECONDS",
+    "Tokens that gemlet plan takes": "planning.footprint:MOST_TOKENS",
+    "Threads": "api.loading:MOST_THREADS",
+    "Seconds that a fork waits for other threads' work": "forking:PATIENCE_SECONDS",
+}
+
+# Named like limits, but they only divide work or tune it: nothing that a user gives can pass them.
+INTERNAL = {
+    "backends.torch.attention:MAX_SCORES",
+    "backends.torch.paged_attention:MAX_GATHERED",
+    "cli.piped:_MOST_GATHERED",
+    "engine.disk_format:_MOST_HEADER_BYTES",
+    "engine.job:_MOST_FORCED",
+    "engine.keeper:MOST_INTERVALS",
+    "engine.keeper:_MOST_BOUNDARIES",
+    "shortlist.check:MOST_LOST",
+}
+
+
+def _listed(sources) -> list:
+    return [sources] if isinstance(sources, str) else list(sources)
+
+
+def test_the_numbers_are_those_of_the_code():
+    page = re.sub(r"\]\(.*?\)|[`\[]", "", (ROOT / "docs" / "limits.md").read_text(encoding="utf-8"))
+    stated = {}
+    for label, value in re.findall(r"^\| (.+?) \| (.+?) \|", page, re.MULTILINE):
+        if numbers := re.findall(r"(-?\d+(?:,\d{3})*(?:\.\d+)?)(?: (MB|MiB|GiB))?", value):
+            assert label not in stated
+            stated[label] = [float(number.replace(",", "")) * _UNITS[unit] for number, unit in numbers]
+    assert stated == {
+        label: [pkgutil.resolve_name(f"gemlet.{one}") if isinstance(one, str) else one for one in _listed(sources)]
+        for label, sources in LIMITS.items()
+    }
+
+
+def test_every_constant_named_as_a_limit_is_on_the_page():
+    package, found = ROOT / "src" / "gemlet", set()
+    for file in package.rglob("*.py"):
+        module = ".".join(file.relative_to(package).with_suffix("").parts).removesuffix(".__init__")
+        names = re.findall(r"^(_?(?:MOST|MAX)_\w+)(?:: \w+)? = ", file.read_text(encoding="utf-8"), re.MULTILINE)
+        found |= {f"{module}:{name}" for name in names}
+    missing = found - INTERNAL - {one for sources in LIMITS.values() for one in _listed(sources)}
+    assert not missing, "Give each a row in docs/limits.md and in LIMITS, or add it to INTERNAL."
+    assert found >= INTERNAL
