@@ -5,11 +5,14 @@ import string
 import pytest
 
 import gemlet
+from gemlet.checkpoint import open_checkpoint
 from gemlet.datasets import Columns, encode_rows, read_rows
 from gemlet.engine.stepping import Stepper
 from gemlet.evaluation import answering
 from gemlet.evaluation.answering import BATCH, Answering
 from gemlet.evaluation.questions import read_questions, read_tasks
+from gemlet.text import load_tokenizer
+from tests.api.scripted import Scripted
 from tests.cli.scripted import GREETING
 from tests.images.models import GEMMA3, part, picture
 
@@ -66,6 +69,15 @@ def test_a_base_model_continues_questions_and_raw_tasks(base, tmp_path):
     for trial in Answering(read_questions(path), tuned=False), Answering(read_tasks(path, Columns()), True, raw=True):
         outcome = run(trial, base)
         assert outcome.scores["exact_match"] == 1 and not outcome.chat
+
+
+@pytest.mark.parametrize("reference", ["Paris", "Paris\nRome"])
+def test_continued_text_ends_with_its_first_line_unless_references_have_several(tiny, base, tmp_path, reference):
+    words = load_tokenizer(open_checkpoint(base))
+    model = Scripted(tiny, "gemma1", words).says(words.encode("\n\nParis\nRome"), "<eos>")
+    questions = read_questions(lines(tmp_path, [{"question": "Where?", "answer": reference}]))
+    (row,) = Answering(questions, tuned=False).run(model, lambda done, total: None).predictions
+    assert (row["prediction"], row["finish_reason"]) == (reference, "stop")
 
 
 def test_long_rows_and_endless_replies_are_reported_and_count(talker, tmp_path):

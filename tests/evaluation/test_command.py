@@ -86,7 +86,7 @@ def test_evaluation_needs_no_torch(lettered, tmp_path):
 
 def test_mistakes_show_before_a_model_is_looked_for(cli, tmp_path):
     data = tmp_path / "q.csv"
-    data.write_text("question,answer\nWhy?,x\n")
+    data.write_text("context,question,answer\nSo.,Why?,x\n")
 
     def error(*arguments, status=1):
         return cli.error("eval", *arguments, "-m", tmp_path / "no-model", status=status)

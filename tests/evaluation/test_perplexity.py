@@ -1,5 +1,6 @@
 """Against transformers, with llama-perplexity's protocol spelled out."""
 
+import hashlib
 import math
 import random
 import string
@@ -10,6 +11,7 @@ import pytest
 from gemlet.api.loading import load_each
 from gemlet.errors import GemletError
 from gemlet.evaluation.perplexity import Perplexity
+from gemlet.evaluation.record import record
 from gemlet.evaluation.subjects import Running, choose_subjects
 from gemlet.evaluation.worker import measure
 from tests.images.models import GEMMA3, tokenizer
@@ -87,6 +89,9 @@ def test_an_adapter_is_scored_as_in_peft(lettered, tmp_path):
     tuned.save_pretrained(tmp_path / "tuned")
     plain, adapted = measured(Perplexity(TEXT, 64, chunks=2), lettered, ["none", str(tmp_path / "tuned")])
     expected = math.exp(losses_of(tuned, 64, 32, 2).mean())
+    entry = record("perplexity", None, {}, [adapted])["results"][0]["adapter"]
+    weights = tmp_path / "tuned" / "adapter_model.safetensors"
+    assert entry["files"][weights.name] == hashlib.sha256(weights.read_bytes()).hexdigest()
     assert adapted.subject.label == "lettered + tuned"
     assert adapted.outcome.scores["perplexity"] == pytest.approx(expected, rel=1e-4)
     assert plain.outcome.scores["perplexity"] != pytest.approx(expected, rel=1e-2)

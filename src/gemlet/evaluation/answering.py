@@ -75,7 +75,7 @@ class Answering:
         thinks = any(one.chat and one.question.thinking for one in asked)
         limit = self.max_tokens or max(LEAST_REPLY, 2 * max(len(model.tokenize(each)) for each in references))
         limit += THOUGHT * (thinks and not self.max_tokens)
-        asker = _Asker(model, limit, one_line=not any("\n" in reference for reference in references))
+        asker = _Asker(limit, one_line=not any("\n" in reference for reference in references))
         longest = max(asked[row].length for row in fitting)
         keep_prefixes(model, BATCH + 2, longest + limit)
 
@@ -84,14 +84,15 @@ class Answering:
         report(0, total)
         timed = fitting[:: -(-len(fitting) // TIMED_ROWS)]
         for row in timed:
-            replies[row] = asker.alone(asked[row], f"timed {row}")
+            # In a scope of its own it finds no stored prefix.
+            replies.update(asker.ask(model._scoped(f"timed {row}"), {row: asked[row]}))
             report(len(replies), total)
-        for row, reply in asker.together({row: asked[row] for row in fitting if row not in replies}):
+        for row, reply in asker.ask(model, {row: asked[row] for row in fitting if row not in replies}):
             replies[row] = reply
             report(len(replies), total)
         seconds = time.perf_counter() - began
         blind_replies: dict[int, Reply] = {}
-        for row, reply in asker.together({r: one for r, one in zip(seeing, blind, strict=True) if r in replies}):
+        for row, reply in asker.ask(model, {r: one for r, one in zip(seeing, blind, strict=True) if r in replies}):
             blind_replies[row] = reply
             report(len(replies) + len(blind_replies), total)
         report(total, total)
@@ -146,15 +147,12 @@ class Answering:
         }
 
 
+@dataclass(frozen=True)
 class _Asker:
-    def __init__(self, model: Model, max_tokens: int, one_line: bool) -> None:
-        self._model, self._max_tokens, self._one_line = model, max_tokens, one_line
+    max_tokens: int
+    one_line: bool  # whether continued text ends with its first line
 
-    def alone(self, one: _Asked, scope: str) -> Reply:
-        """In a scope of its own it finds no stored prefix."""
-        return _finish(self._start(self._model._scoped(scope), one))
-
-    def together(self, rows: Mapping[int, _Asked]) -> Iterator[tuple[int, Reply]]:
+    def ask(self, model: Model, rows: Mapping[int, _Asked]) -> Iterator[tuple[int, Reply]]:
         """In the order in which they end. A row starts as soon as there is room in the batch."""
         waiting, running = deque(rows.items()), dict[int, Stream]()
         document, reader = "", -1  # the latest document, and the first row that was asked about it
@@ -167,29 +165,35 @@ class _Asker:
             return not (unread and document and waiting[0][1].question.document == document)
 
         def ended() -> list[int]:
-            return [row for row, stream in running.items() if stream._job.finish_reason]
+            return [row for row, x in running.items() if x._job.finish_reason or self._first_line(rows[row], x)]
 
         while waiting or running:
             while can_start():
                 row, one = waiting.popleft()
-                running[row] = self._start(self._model, one)
+                running[row] = self._start(model, one)
                 if one.question.document != document:
                     document, reader = one.question.document, row
-            self._model._engine.run_until(lambda: can_start() or ended())
+            model._engine.run_until(lambda: can_start() or ended())
             for row in ended():
-                yield row, _finish(running.pop(row))
+                stream = running.pop(row)
+                if line := self._first_line(rows[row], stream):
+                    stream.close()
+                deque(stream, maxlen=0)  # raises its error, if it has one
+                yield row, replace(stream.reply, text=line, finish_reason="stop") if line else stream.reply
 
     def _start(self, model: Model, one: _Asked) -> Stream:
-        question, limit = one.question, self._max_tokens
+        question, limit = one.question, self.max_tokens
         if one.chat:
             tools, thinking = question.tools or None, question.thinking
             return model.chat_stream(question.messages, tools=tools, thinking=thinking, max_tokens=limit, **GREEDY)
-        return model.generate_stream(question.text, stop="\n" if self._one_line else None, max_tokens=limit, **GREEDY)
+        return model.generate_stream(question.text, max_tokens=limit, **GREEDY)
 
-
-def _finish(stream: Stream) -> Reply:
-    deque(stream, maxlen=0)
-    return stream.reply
+    def _first_line(self, one: _Asked, stream: Stream) -> str:
+        """Once it is complete. A stop string would not do, since models often begin with a line break."""
+        if one.chat or not self.one_line:
+            return ""
+        line, ended, _ = stream.reply.text.lstrip().partition("\n")
+        return line if ended else ""
 
 
 def _reply_text(reply: Reply) -> str:
