@@ -18,6 +18,7 @@ from gemlet.text.messages import Message
 BATCH = 16
 TIMED_ROWS = 5  # run alone, since a first token's time in a batch is mostly spent waiting for other rows
 LEAST_REPLY = 32  # tokens
+CALL = 64  # more, for rows that have tools: a model spells a call at greater length than its reference does
 THOUGHT = 1024  # more, for rows that have reasoning
 
 _NAMED_ROWS = 5  # in a warning
@@ -74,7 +75,8 @@ class Answering:
         references = {reference for question in self.questions for reference in question.references}
         thinks = any(one.chat and one.question.thinking for one in asked)
         limit = self.max_tokens or max(LEAST_REPLY, 2 * max(len(model.tokenize(each)) for each in references))
-        limit += THOUGHT * (thinks and not self.max_tokens)
+        if not self.max_tokens:
+            limit += THOUGHT * thinks + CALL * any(question.tools for question in self.questions)
         asker = _Asker(limit, one_line=not any("\n" in reference for reference in references))
         longest = max(asked[row].length for row in fitting)
         keep_prefixes(model, BATCH + 2, longest + limit)
