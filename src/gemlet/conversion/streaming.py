@@ -24,11 +24,11 @@ class Streamer:
     def __init__(self, source: Source, threads: int) -> None:
         self._source, self._threads = source, min(threads, _MOST_THREADS)
 
-    def on_grid(self, tensor: Placed) -> bool:
-        """Whether Q4_0 loses nothing of it. The first piece settles that for an ordinary model."""
+    def on_grid(self, tensor: Placed, kind: str) -> bool:
+        """Whether Q4_0, in place of `kind`, loses nothing. The first piece settles that for an ordinary model."""
 
         def fits(weight: str | None, rows: range) -> bool:
-            return weight is None or on_grid(self._values(tensor, weight, rows, "Q4_0"))
+            return weight is None or on_grid(self._values(tensor, weight, rows, kind))
 
         weight, rows = next(self._pieces(tensor))
         if weight is None or not fits(weight, rows) or not self._source.values(weight, rows).any():

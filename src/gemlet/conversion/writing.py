@@ -102,7 +102,7 @@ def _on_grid(
     found = []
     for index, tensor in enumerate(tensors):
         on_progress("grid", index, len(tensors))
-        if kinds[tensor.name] not in FLOAT_TYPES and from_floats(tensor) and streamer.on_grid(tensor):
+        if (kind := kinds[tensor.name]) not in FLOAT_TYPES and from_floats(tensor) and streamer.on_grid(tensor, kind):
             found.append(tensor.name)
     on_progress("grid", len(tensors), len(tensors))
     return found
