@@ -120,8 +120,13 @@ def _warm(reader: Reader, stop: threading.Event) -> None:
 
 def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool) -> None:
     progress, line_open = Progress(sys.stderr), False
+
+    def report(stage: str, done: int, total: int | None) -> None:
+        if not line_open:  # the bar of the request for quotes would be drawn over the answer's last line
+            progress(stage, done, total)
+
     try:
-        with closing(reader.ask_stream(question, on_progress=progress, **limit)) as stream:
+        with closing(reader.ask_stream(question, on_progress=report, **limit)) as stream:
             for item in stream:
                 progress.clear()
                 if not isinstance(item, str):

@@ -1,6 +1,7 @@
 import pytest
 
 from gemlet.checkpoint import hub
+from gemlet.cli.progress import Progress
 from gemlet.documents import index
 from tests.checkpoint.conftest import server  # noqa: F401 (a fixture)
 from tests.documents.answering.conftest import EXAMPLES
@@ -25,3 +26,9 @@ def test_without_the_cache_no_text_is_stored(cli, random_folder, monkeypatch, fl
 def test_a_refused_default_model_is_replaced_aloud(cli, server, random_folder):  # noqa: F811
     server.repositories[hub.FALLBACK_MODEL] = {file.name: file.read_bytes() for file in random_folder.iterdir()}
     assert f"Using {hub.FALLBACK_MODEL}" in cli(*ASK).err
+
+
+def test_no_progress_bar_is_drawn_once_the_answer_has_begun(cli, random_folder, monkeypatch):
+    monkeypatch.setattr(Progress, "__call__", lambda self, *progress: print("[bar]"))
+    before, _, after = cli(*ASK, "-m", random_folder).out.rpartition("[bar]\n")
+    assert before.replace("[bar]\n", "") == "" and after
