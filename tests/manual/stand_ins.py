@@ -44,7 +44,7 @@ class StandIns:
         from tokenizers.models import BPE
 
         model = models.build("gemma4-e")
-        model.config.text_config.max_position_embeddings = 1 << 15
+        model.config.text_config.update({"max_position_embeddings": 1 << 15, "sliding_window": 512})
         folder = self._tiny.save(model, "gemma4")
         names = [*_CONTROLS, "▁", "\n", *(f"<0x{byte:02X}>" for byte in range(256))]
         names += [*(f"<unused{index}>" for index in range(tiny.IMAGE_START - len(names))), *_IMAGE_MARKERS]

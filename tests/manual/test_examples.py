@@ -2,7 +2,7 @@
 
 Each page gets an empty folder with a copy of examples/, and its `sh`, `console` and `python` blocks run there in order.
 Python blocks share their names. In a `console` block, the lines under a command must be among those that it prints, in
-order; `...` stands for any text, and a first line that starts with `Error:` expects a refusal.
+order and with stdout before stderr; `...` stands for any text, and a first line with `Error:` expects a refusal.
 
 There is no network. Aliases stand for small models (`STAND_INS`), replies are cut short, port 8000 stands for a free
 one, and `gemlet serve` goes on in the background until the next one or the end of the page.
@@ -35,6 +35,8 @@ RUN = ("sh", "console", "python")
 
 # Other pages get SmolLM2.
 STAND_INS = {
+    "adapters.md": StandIns.gemma4,
+    "evaluating.md": StandIns.gemma4,
     "images.md": StandIns.gemma4,
     "models.md": StandIns.gemma4,
     "prompts.md": StandIns.gemma4,
@@ -91,15 +93,17 @@ def _on_port(text: str, port: str) -> str:
 def _run(script: str, shown: list[str], place: str) -> None:
     # curl's own status says nothing of the answer's.
     command = ["bash", "-euo", "pipefail", "-c", f'curl() {{ command curl -sS --fail "$@"; }}\n{script}']
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=900
-    )
-    output = done.stdout.decode()
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=900)
+    output = (done.stdout + done.stderr).decode()
     assert done.returncode == any(line.startswith("Error:") for line in shown[:1]), f"{place}\n{script}\n{output}"
     printed = iter(output.splitlines())
     for line in shown:
         pattern = ".*".join(map(re.escape, line.rstrip().split("...")))
         assert any(re.fullmatch(pattern, one.rstrip()) for one in printed), f"{place}: no {line!r} in\n{output}"
+
+
+def _json_lines(text: str) -> list:
+    return [json.loads(line) for line in text.splitlines()]
 
 
 def _commands(script: str) -> Iterator[list[str]]:
@@ -122,7 +126,7 @@ def _commands(script: str) -> Iterator[list[str]]:
 def test_blocks_that_do_not_run_still_parse(page):
     for block in blocks(page):
         assert block.language, f"{block.place}: name the block's language, or `text`"
-        if parse := {"json": json.loads, "toml": tomllib.loads}.get(block.language):
+        if parse := {"json": json.loads, "jsonl": _json_lines, "toml": tomllib.loads}.get(block.language):
             parse(block.text)
         if not block.excuse:
             continue

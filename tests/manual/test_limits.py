@@ -8,6 +8,7 @@ from gemlet.planning.footprint import store_budget
 from gemlet.server.chat import ChatRequest
 from gemlet.server.uploads import Uploads
 from gemlet.text.tools import _NAME
+from gemlet.tuning.settings import _RANGES as RECIPE
 from tests.manual.pages import ROOT
 
 _UNITS = {"": 1, "MB": 10**6, "MiB": 1 << 20, "GiB": 1 << 30}
@@ -73,6 +74,28 @@ LIMITS = {
     "Characters in a file's name": "server.files:_LONGEST_NAME",
     "Text, documents and idle seconds of each key's uploads": Uploads.__init__.__defaults__,
     "Seconds for replies to finish after SIGTERM": "server.hosting:GRACE_SECONDS",
+    "Tries of a request whose replica dies before it answers": "server.replicas.front:_ATTEMPTS",
+    "Tries of a file whose worker dies": "documents.answering.workers:_ATTEMPTS",
+    "Blocks of a prompt that routing compares, and characters in each": (
+        "server.replicas.routing:_COMPARED",
+        "server.replicas.routing:BLOCK",
+    ),
+    "Blocks remembered for each replica": "server.replicas.routing:_REMEMBERED",
+    "A file of examples or questions": "datasets.records:MOST_BYTES",
+    "Tokens in an example, --max-length": "tuning.material:DEFAULT_LENGTH",
+    "A message's weight": "datasets.conversations:_MOST_WEIGHT",
+    "Examples held out from a file": "tuning.order:MOST_HELD_OUT",
+    "--rank": "tuning.settings:MOST_RANK",
+    "--epochs": RECIPE["epochs"],
+    "--batch-size": RECIPE["batch_size"],
+    "--accumulate": RECIPE["accumulate"],
+    "--pack": RECIPE["pack"],
+    "--holdout": RECIPE["holdout"],
+    "--digit-weight": RECIPE["digit_weight"],
+    "Bytes in a new term": "checkpoint.vocabulary:_TERM_BYTES",
+    "A teacher's tokens for each position": "tuning.choices:CHOICES",
+    "Rows by which a teacher's vocabulary may differ in size": "tuning.teacher:_MOST_PADDING",
+    "Text for the check of a conversion": ("conversion.comparing:MOST_TOKENS", "conversion.comparing:_MOST_BYTES"),
     "Prompts in memory for each model, GEMLET_CACHE_MEMORY": [store_budget(1 << 50)],
     "Resume points in memory": "engine.store:_MOST_POINTS",
     "Prompts on disk for all models, GEMLET_CACHE_DISK": "api.loading:DISK_BUDGET",
@@ -106,6 +129,8 @@ INTERNAL = {
     "backends.torch.attention:MAX_SCORES",
     "backends.torch.paged_attention:MAX_GATHERED",
     "cli.piped:_MOST_GATHERED",
+    "conversion.streaming:_MOST_THREADS",
+    "datasets.layouts:_MOST_LISTED",
     "engine.disk_format:_MOST_HEADER_BYTES",
     "engine.job:_MOST_FORCED",
     "engine.keeper:MOST_INTERVALS",
