@@ -1,0 +1,1 @@
+"""Fuzzers for the parsers that gemlet has of its own. docs/developing.md says how to run them."""

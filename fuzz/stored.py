@@ -1,0 +1,181 @@
+"""What gemlet stores for itself. Each file is written as the docs describe it, and then used as a command uses it."""
+
+import contextlib
+import hashlib
+import io
+import json
+import shutil
+import struct
+import zlib
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import gemlet
+from fuzz.cases import Case, Target, writing
+from fuzz.models import MARKERS, read_folder, tokenizer_files, use_model, write_folder
+from gemlet.checkpoint import open_checkpoint
+from gemlet.checkpoint.home import home
+from gemlet.cli import cache as cache_command
+from gemlet.cli.terminal import json_text, printable
+from gemlet.documents import index, search
+from gemlet.documents.answering import batch
+from gemlet.engine.disk_format import Folder, digest
+from gemlet.shortlist import store
+from gemlet.shortlist.build import ensure_shortlist
+from gemlet.tuning import target_files
+from tests.tiny import VOCAB, build
+
+FIXTURES = Path(__file__).parents[1] / "tests"
+PROMPT = [token % 300 for token in range(520)]  # long enough to be stored
+
+
+def _json(case: Case, value: Any) -> bytes:
+    return case.edited(json.dumps(value).encode())
+
+
+def _generate(model: Path, prompt: list[int], **options: Any) -> None:
+    gemlet.load(model, threads=1, device="cpu", **options).generate(prompt, max_tokens=2, seed=0)
+
+
+def _prefix_seeds(tiny: Any, files: Path) -> Iterator[Any]:
+    shutil.copytree(tiny.folder("gemma2"), files / "model")
+    _generate(files / "model", PROMPT)
+    shutil.copytree(Folder().root, files / "store")
+    for entry in Folder().entries():
+        data = entry.path.read_bytes()
+        header = json.loads(data[48 : 48 + int.from_bytes(data[12:16], "little")])
+        yield {"name": entry.path.name, "header": header, "keys": PROMPT[: header["tokens"]]}
+
+
+def _run_prefixes(case: Case, files: Path, scratch: Path) -> None:
+    folder = Folder()
+    shutil.copytree(files / "store" / "pages", folder.pages)
+    folder.points.mkdir()
+    with writing():
+        keys = np.array(case.value["keys"], "<i8").tobytes()
+        header = case.value["header"]
+        text = _json(case, header | {"keys": digest(keys)} if isinstance(header, dict) and "keys" in header else header)
+        lead = struct.pack("<8sII32s", b"GEMLETKV", 1, len(text), digest(text).encode())
+        (folder.points / case.value["name"].replace("/", "_")).write_bytes(lead + text + keys)
+    with contextlib.redirect_stdout(io.StringIO()):
+        cache_command.command("list")
+    (bystander := folder.root / "x").touch()
+    _generate(files / "model", [*PROMPT, 1, 2])
+    assert bystander.exists(), "A file outside the store's folders was deleted."
+
+
+@cache
+def _shortlist_name(model: Path) -> str:
+    return store.path_for(open_checkpoint(model)).name
+
+
+def _shortlist_seeds(tiny: Any, files: Path) -> Iterator[Any]:
+    # With more rows than a search keeps, the sketch's scores matter.
+    model = tiny.save(build("gemma1", hidden_size=64, num_hidden_layers=1, vocab_size=3000), "fuzz-shortlist")
+    shutil.copytree(model, files / "model")
+    ensure_shortlist(files / "model", threads=1, force=True)
+    data = (store.folder() / _shortlist_name(files / "model")).read_bytes()
+    (files / "sketch").write_bytes(data[store.HEADER_BYTES :])
+    yield {"header": json.loads(data[20 : store.HEADER_BYTES].rstrip(b"\0")) | {"checksum": "sound"}}
+
+
+def _run_shortlist(case: Case, files: Path, scratch: Path) -> None:
+    model, sketch = files / "model", case.edited((files / "sketch").read_bytes())
+    with writing():
+        text = json.dumps(case.value["header"]).encode()
+        text = text.replace(b'"sound"', b"%d" % store.checksum(np.frombuffer(sketch, np.uint8), 0))
+    lead = struct.pack("<8sIII", b"gemletSL", 1, len(text), zlib.crc32(text))
+    store.folder().mkdir()
+    (store.folder() / _shortlist_name(model)).write_bytes((lead + text).ljust(store.HEADER_BYTES, b"\0") + sketch)
+    loaded = gemlet.load(model, threads=1, device="cpu", cache=False)
+    for options in ({"temperature": 0}, {"top_k": 4, "repetition_penalty": 1.2}):
+        loaded.generate([1, 2, 3], max_tokens=2, seed=0, **options)
+    ensure_shortlist(model, threads=1)
+
+
+def _index_seeds(tiny: Any, files: Path) -> Iterator[Any]:
+    (files / "a.md").write_text("# Fees\n\nLate fees are 6%.\n\n# 违约\n\n违约金 fees 5000元。\n")
+    search("fees", files / "a.md")
+    (place,) = index.folder().iterdir()
+    (files / "place").write_text(place.name)
+    line, _, body = place.read_bytes()[:-4].partition(b"\n")
+    header = json.loads(line)
+    size, count = header.pop("text_bytes"), header["passages"]
+    rows = np.frombuffer(body, "<u8, <u4, <u4", offset=size + 4 * count).tolist()
+    lengths = np.frombuffer(body, "<u4", count, size).tolist()
+    passages, _ = json.loads(body[:size])
+    yield {"header": header, "text": [passages, ["a.md: a warning."]], "lengths": lengths, "rows": rows}
+
+
+def _run_index(case: Case, files: Path, scratch: Path) -> None:
+    with writing():
+        value = case.value
+        text = json.dumps(value["text"]).encode()
+        rows = np.array([tuple(row) for row in value["rows"]], "<u8, <u4, <u4")
+        line = json.dumps({"text_bytes": len(text)} | value["header"]).encode()
+        data = case.edited(b"".join([line, b"\n", text, np.array(value["lengths"], "<u4").tobytes(), rows.tobytes()]))
+    index.folder().mkdir()
+    (index.folder() / (files / "place").read_text()).write_bytes(data + zlib.crc32(data).to_bytes(4, "little"))
+    for hit in search("late fees 违约金", files / "a.md"):
+        printable(hit.text + hit.location)
+        assert hit.page is None or isinstance(hit.page, int), hit
+
+
+def _journal_seeds(tiny: Any, files: Path) -> Iterator[Any]:
+    yield json.loads((FIXTURES / "documents/answering/journal-v1.jsonl").read_bytes()) | {"check": "sound"}
+
+
+def _run_journal(case: Case, files: Path, scratch: Path) -> None:
+    with writing():
+        check = hashlib.sha256(json.dumps(case.value.get("record")).encode()).hexdigest()[:32]
+    (path := home() / "journal").write_bytes(_json(case, case.value).replace(b'"sound"', f'"{check}"'.encode()))
+    if row := batch.Journal(path).find("a.txt", "ab" * 32):
+        batch.csv_record(row)
+        json_text([row, row["coverage"]["method"]])
+
+
+def _adapter_seeds(tiny: Any, files: Path) -> Iterator[Any]:
+    from tests.adapters.making import random_adapter
+
+    base = read_folder(tiny.folder("gemma4-e")) | tokenizer_files()
+    write_folder(Case(base), files / "model")
+    unused = MARKERS.index("<unused0>")
+    for only, terms in (("layers.0.", {unused: "byte"}), ("per_layer_in", {})):
+        rows = {unused: np.ones(96, np.float32)}
+        folder = random_adapter(files / "model", files / only, 0, only=only, rows=rows, terms=terms)
+        yield {name: value for name, value in read_folder(folder).items() if "adapter" in name}
+
+
+def _run_adapter(case: Case, files: Path, scratch: Path) -> None:
+    write_folder(case, scratch / "adapter")
+    use_model(files / "model", adapter=scratch / "adapter")
+
+
+def _target_seeds(tiny: Any, files: Path) -> Iterator[Any]:
+    yield {"version": 1, "count": 2, "records": [[[5, 300], [0.25, 0.75]], [[0, 9], [0.5, 0.5]]]}
+
+
+def _run_targets(case: Case, files: Path, scratch: Path) -> None:
+    """Each of a case's records is repeated to the format's width."""
+    with writing(), np.errstate(over="ignore"):
+        records = [tuple((part * 256)[:256] for part in record) for record in case.value["records"]]
+        body = case.edited(np.array(records, target_files.RECORD).tobytes())
+        fields = case.value["version"], case.value["count"], hashlib.sha256(body).digest()
+        (path := scratch / "a.targets").write_bytes(struct.pack("<8sII32s", b"GEMLETTT", *fields) + body)
+    if target_files.is_sound(path, 2, VOCAB):
+        ids, probabilities = target_files.Targets([target_files.Span(path, 0, 2)])[0]
+        assert ids.min() >= 0 and ids.max() < VOCAB and probabilities.min() >= 0 and probabilities.max() <= 1
+
+
+TARGETS = {
+    "adapter": Target(_adapter_seeds, _run_adapter, ("checkpoint",)),
+    "teacher": Target(_target_seeds, _run_targets, ()),
+    "prefixes": Target(_prefix_seeds, _run_prefixes, ("engine",)),
+    "shortlist": Target(_shortlist_seeds, _run_shortlist, ("shortlist",)),
+    "index": Target(_index_seeds, _run_index, ("documents",)),
+    "journal": Target(_journal_seeds, _run_journal, ("documents/answering",)),
+}
