@@ -95,6 +95,12 @@ def test_terms_their_rows_and_the_template_are_merged(worded, tmp_path, name):
         assert open_checkpoint(tmp_path / name).metadata["tokenizer.chat_template"] == TEMPLATE
 
 
+def test_a_template_alone_leaves_the_tokenizer_s_file_as_it_was(worded, tmp_path):
+    write_model(open_checkpoint(worded), tmp_path / "out", adapter=Adapter({}, template=TEMPLATE))
+    assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (worded / "tokenizer.json").read_bytes()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == TEMPLATE
+
+
 def test_what_an_adapter_leaves_alone_keeps_its_bits(worded, tmp_path):
     write_model(open_checkpoint(worded), tmp_path / "base.gguf", "q4_k_m")
     checkpoint = open_checkpoint(tmp_path / "base.gguf")

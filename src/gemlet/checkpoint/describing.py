@@ -1,6 +1,7 @@
 """Everything about a model that is to be written, apart from its decoder's weights."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 from gemlet.checkpoint.arrangement import Placed
 from gemlet.checkpoint.config_spec import spec_from_config
 from gemlet.checkpoint.config_writer import config_from_spec
-from gemlet.checkpoint.files import names_in, parse_json, read_small
+from gemlet.checkpoint.files import names_in, parse_json, quoted, read_small
 from gemlet.checkpoint.gguf import GgufFile
 from gemlet.checkpoint.gguf_keys import general_keys, model_keys
 from gemlet.checkpoint.gguf_spec import spec_from_gguf
@@ -33,6 +34,7 @@ _TOKENIZER_FILES = (
 )
 _OTHER_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _OTHER_STARTS = ("LICENSE", "NOTICE", "video_preprocessor_config.json")
+_VALUE_BYTES = {"BOOL": 1, "BF16": 2} | {f"{kind}{8 * size}": size for kind in "FIU" for size in (1, 2, 4, 8)}
 _COPIED_BYTES = 1 << 22
 
 
@@ -48,7 +50,7 @@ def describe_gguf(
     adapter: Adapter | None,
     tensors: Sequence[Placed],
     name: str,
-    file_type: str,
+    file_type: str | None,
     scores_of: ScoresOf,
 ) -> Description:
     spec = checkpoint.spec
@@ -69,7 +71,7 @@ def describe_gguf(
 
 def describe_folder(checkpoint: Checkpoint, adapter: Adapter | None, float_type: str) -> Description:
     """A folder keeps its own settings, and its other tensors, such as those of an image encoder."""
-    retokenized = checkpoint.is_gguf or (adapter is not None and bool(adapter.terms or adapter.template))
+    retokenized = checkpoint.is_gguf or bool(adapter and adapter.terms)
     vocabulary = read_vocabulary(checkpoint, adapter) if retokenized else None
     if checkpoint.is_gguf:
         tensors, tokens = [], _special_ids(checkpoint, vocabulary)
@@ -83,6 +85,9 @@ def describe_folder(checkpoint: Checkpoint, adapter: Adapter | None, float_type:
         paths = [checkpoint.path / name for name in names_in(checkpoint.path)]
         paths = [path for path in paths if path.name in wanted or path.name.startswith(_OTHER_STARTS)]
         files = {path.name: read_small(path) for path in paths if path.is_file() and path.stat().st_size}
+        if adapter and adapter.template:
+            files.pop("chat_template.json", None)
+            files["chat_template.jinja"] = adapter.template.encode()
     for section in filter(None, (config, config.get("text_config"))):
         section |= {"dtype": _DTYPES[float_type], "tie_word_embeddings": checkpoint.spec.tied_head}
         if "torch_dtype" in section:  # its name in earlier releases of transformers
@@ -110,6 +115,8 @@ def _other_tensors(checkpoint: Checkpoint) -> Iterator[Entry]:
             if name != "__metadata__" and name not in HEADS:
                 begin, end = (8 + length + offset for offset in entry["data_offsets"])
                 if (file, begin) not in starts:
+                    if math.prod(entry["shape"]) * _VALUE_BYTES.get(entry["dtype"], -1) != end - begin:
+                        raise CheckpointError(f"{file.path} stores {quoted(name)} in a way that gemlet cannot copy.")
                     yield name, entry["dtype"], entry["shape"], partial(_copy, file, begin, end)
 
 
@@ -132,4 +139,4 @@ def _check_same(checkpoint: Checkpoint, found: ModelSpec, where: str) -> None:
 
 
 def _json(value: dict[str, Any]) -> bytes:
-    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+    return (json.dumps(value, indent=2) + "\n").encode()

@@ -3,15 +3,13 @@
 import json
 import re
 from array import array
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemlet.checkpoint.gguf import StringArray
+from gemlet.checkpoint.stored import held
 from gemlet.checkpoint.token_names import TokenNames
-
-if TYPE_CHECKING:
-    from gemlet.checkpoint.stored import OpenFile
 
 _MERGES = re.compile(rb'"merges"\s*:\s*\[')
 _STRING = rb'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
@@ -28,13 +26,6 @@ class GemmaJson(NamedTuple):
     pairs: StringArray
     special: list[int]
     whole: list[int]  # added tokens that are text
-
-
-class _Held(NamedTuple):
-    data: bytes
-
-    def read(self, start: int, size: int) -> bytes:
-        return self.data[start : start + size]
 
 
 def read_gemma_json(data: bytes) -> GemmaJson | None:
@@ -70,7 +61,7 @@ def read_gemma_json(data: bytes) -> GemmaJson | None:
         return None
     return GemmaJson(
         TokenNames.of(spelled.get(name, name).encode() for name in sorted(ids, key=ids.get)),
-        StringArray(cast("OpenFile", _Held(bytes(packed))), np.array(bounds, np.int64)),
+        StringArray(held(bytes(packed)), np.array(bounds, np.int64)),
         [entry["id"] for entry in added if entry["special"]],
         # Added tokens are matched before spaces are replaced, so spaces reach one with U+2581 only through merges.
         [entry["id"] for entry in added if not entry["special"] and "▁" not in entry["content"]],

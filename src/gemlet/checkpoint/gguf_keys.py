@@ -20,8 +20,8 @@ _STILL = 1e30  # the divisor of a pair that does not rotate
 _NOT_CARRIED = ("general.alignment", "general.uuid", "general.quantized_by", "general.sampling.")
 
 
-def general_keys(checkpoint: Checkpoint, name: str, file_type: str) -> Keys:
-    """A GGUF source keeps its name, licence and so on."""
+def general_keys(checkpoint: Checkpoint, name: str, file_type: str | None) -> Keys:
+    """A GGUF source keeps its name, licence and so on, and without `file_type` that too."""
     own = checkpoint.metadata if checkpoint.is_gguf else {}
     carried = {key: own[key] for key in own if key.startswith("general.") and not key.startswith(_NOT_CARRIED)}
     sampling = {
@@ -31,10 +31,10 @@ def general_keys(checkpoint: Checkpoint, name: str, file_type: str) -> Keys:
     return {
         "general.architecture": _architecture(checkpoint.spec),
         "general.type": "model",
-        "general.name": name,
+        "general.name": name.encode(errors="replace").decode(),
         **carried,
         **sampling,
-        "general.file_type": _FILE_TYPES[file_type],
+        **({"general.file_type": _FILE_TYPES[file_type]} if file_type else {}),
         "general.quantization_version": 2,
     }
 

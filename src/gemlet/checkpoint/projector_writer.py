@@ -17,9 +17,10 @@ from gemlet.checkpoint.hub import projector_for
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.picking import projector_beside
 from gemlet.checkpoint.safetensors_writer import Entry
-from gemlet.checkpoint.vision import PROJECTORS, VisionCheckpoint, open_vision
+from gemlet.checkpoint.shelf import Shelf
+from gemlet.checkpoint.vision import PROJECTORS, VisionCheckpoint, open_projector, open_vision
 from gemlet.checkpoint.vision_weights import has_vision_weights, stored_name, stored_shape
-from gemlet.errors import GemletError
+from gemlet.errors import CheckpointError, GemletError
 from gemlet.model.vision_spec import BOUNDS, VisionSpec
 
 _FLOAT32 = ("patch", "positions", "projection")  # llama.cpp does more with these than multiply by them
@@ -52,11 +53,13 @@ def plan_projector(checkpoint: Checkpoint, out: Path, *, gguf: bool) -> Projecto
 
 
 def _copied(checkpoint: Checkpoint, out: Path, gguf: bool) -> Projector | None:
-    if (path := projector_for(checkpoint.path)) is None:
+    refusal = GemletError("gemlet cannot turn a projector (mmproj) into safetensors.")
+    if not gguf and (located := Shelf.locate(checkpoint.path)) and located[1].projector:
+        raise refusal  # without downloading it first
+    if (path := projector_for(checkpoint.path)) is None or not _belongs(path, checkpoint):
         return None
-    open_vision(checkpoint, progress=False)  # it may be that of another model in the same folder
     if not gguf:
-        raise GemletError(f"gemlet cannot turn {path.name} into safetensors.")
+        raise refusal
     if out.parent.resolve() == path.parent.resolve():
         names = sorted({*names_in(path.parent), out.name})
         if projector_beside(out.name, names, str(path.parent)) == path.name:
@@ -67,6 +70,14 @@ def _copied(checkpoint: Checkpoint, out: Path, gguf: bool) -> Projector | None:
             shutil.copyfileobj(source, target)
 
     return Projector(path.stat().st_size, copy)
+
+
+def _belongs(projector: Path, checkpoint: Checkpoint) -> bool:
+    """A folder may hold that of another model. gemlet does not read Gemma 3n's, but llama.cpp does."""
+    try:
+        return checkpoint.spec.family == "gemma3n" or bool(open_projector(projector, checkpoint.spec))
+    except CheckpointError:
+        return False
 
 
 def _converted(vision: VisionCheckpoint, path: Path) -> Projector:

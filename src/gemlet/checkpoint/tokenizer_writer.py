@@ -34,7 +34,7 @@ def tokenizer_files(vocabulary: Vocabulary) -> dict[str, bytes]:
         pipeline = rules.to_str()
     files = {
         "tokenizer.json": pipeline,
-        "tokenizer_config.json": json.dumps(_settings(vocabulary, names), ensure_ascii=False, indent=2) + "\n",
+        "tokenizer_config.json": json.dumps(_settings(vocabulary, names), indent=2) + "\n",
     }
     if vocabulary.template:
         files["chat_template.jinja"] = vocabulary.template

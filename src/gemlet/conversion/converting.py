@@ -66,7 +66,7 @@ def _check_place(out: Path, replace: bool) -> None:
     if out.is_dir():
         if not (names := names_in(out)):
             return
-        if "config.json" not in names or not safetensors_files(names):
+        if "config.json" not in names or not safetensors_files(names) or any(map(Path.is_dir, out.iterdir())):
             raise GemletError(f"{out} holds files other than a model, which would be lost; choose another folder.")
     for path in (out, projector_path(out)) if is_gguf(out) else (out,):
         if path.exists() and not replace:

@@ -108,12 +108,13 @@ def _on_grid(
     return found
 
 
-def _file_type(tensors: Sequence[Placed], kinds: Mapping[str, str], asked: str) -> str:
-    """What other programs will call the file, which is not the type asked for if the layers kept a smaller one."""
+def _file_type(tensors: Sequence[Placed], kinds: Mapping[str, str], asked: str) -> str | None:
+    """What other programs will call the file. None if most layers keep a smaller type that the source had."""
     used = Counter(kinds[tensor.name] for tensor in tensors if tensor.role in ("q", "o", "gate", "up", "down"))
-    if asked not in QUANTISED or (commonest := used.most_common(1)[0][0]) in FLOAT_TYPES:
+    commonest = used.most_common(1)[0][0]
+    if commonest in FLOAT_TYPES or (asked == "q4_k_m" and commonest in ("Q4_K", "Q5_0")):
         return asked
-    return {"Q8_0": "q8_0", "Q4_0": "q4_0"}.get(commonest, "q4_k_m")
+    return commonest.lower() if commonest in ("Q8_0", "Q4_0") else None
 
 
 def _write(

@@ -1,0 +1,167 @@
+"""Runs llama.cpp's programs on what `gemlet convert` writes. Needs the test extra, and ends with 1 if a check fails.
+
+layouts    tiny random models of every layout, in every type: llama.cpp's log-probabilities against transformers'
+tuned      a tiny Gemma 2 with only tokenizer.json, tuned by PEFT, merged and exported: ids and log-probabilities
+ids        real vocabularies, each taken through a folder with only tokenizer.json: ids, BOS and stop tokens
+quantise   a real model in each type, by gemlet and by llama-quantize: tensor types, size and KL
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from harness import Llama, empty_home, parser, print_table, run
+
+from gemlet.checkpoint import open_checkpoint
+from gemlet.checkpoint.gguf import read_gguf
+from gemlet.checkpoint.tokenizer_writer import tokenizer_files
+from gemlet.checkpoint.vocabulary import gguf_vocabulary, read_vocabulary
+from gemlet.conversion import comparing, write_model
+from gemlet.conversion.recipes import FLOATS, QUANTISED
+from gemlet.conversion.source import Source
+from gemlet.model.adapter import Adapter
+from gemlet.text import load_tokenizer
+from gemlet.text.terms import place_terms
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.conversion.helpers import IDS, TEXT, load_reference, tokenizer, train, with_tokenizer
+from tests.conversion.test_vocabularies import texts
+from tests.models.steps import log_softmax
+from tests.tiny import LAYOUTS, VOCAB, Tiny, build, build_smooth, logits_of
+
+Row = list[object]  # its last cell says whether it passed
+
+# Of llama.cpp from transformers, both on the weights that were written. Only with f32 are activations not rounded.
+MOST_KL = {"f32": 1e-5} | dict.fromkeys(("bf16", *QUANTISED), 0.02)
+# llama.cpp fixes these sizes of Gemma 3n, whatever a file says.
+GEMMA3N = {
+    "num_hidden_layers": 25,
+    "num_kv_shared_layers": 5,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 5,
+    "activation_sparsity_pattern": [0.0] * 25,
+    "hidden_size_per_layer_input": 256,
+    "laurel_rank": 64,
+}
+
+
+def logprobs(llama: Llama, ids: list[int]) -> tuple[np.ndarray, list[int]]:
+    """After each fourth token of `ids`, and the ids of `TEXT`."""
+    found = np.full((len(ids[3::4]), VOCAB), -np.inf)
+    letter = tokenizer().convert_tokens_to_ids("x")  # a reply that ends inside a character has no probabilities
+    with llama.server(256, "off", "-ctk", "f32", "-ctv", "f32") as server:
+        for row, end in zip(found, range(4, len(ids) + 1, 4), strict=True):
+            options = {"n_predict": 1, "n_probs": VOCAB, "cache_prompt": False, "logit_bias": [[letter, 1000]]}
+            reply = server.post("/completion", prompt=ids[:end], **options)
+            for entry in reply["completion_probabilities"][0]["top_logprobs"]:
+                row[entry["id"]] = entry["logprob"]
+        return found, server.post("/tokenize", content=TEXT, add_special=True)["tokens"]
+
+
+def judged(llama: Llama, reference, ids: list[int], kind: str) -> Row:
+    found, tokens = logprobs(llama, ids)
+    expected = log_softmax(logits_of(reference, ids)[3::4])
+    kl, same = (np.exp(expected) * (expected - found)).sum(axis=1).mean(), tokens == tokenizer().encode(TEXT)
+    return [kind, same, f"{kl:.1e}", f"{np.abs(expected - found).max():.1e}", same and abs(kl) < MOST_KL[kind]]
+
+
+def layouts(llama: Llama, scratch: Path, models: list[Path]) -> Iterator[Row]:
+    yield ["Layout", "Type", "Same ids", "Mean KL", "Greatest difference", "Passed"]
+    for layout in LAYOUTS:
+        model = build(layout, **GEMMA3N) if layout == "gemma3n" else build_smooth(layout)
+        checkpoint = open_checkpoint(with_tokenizer(Tiny(scratch), model, layout))
+        for kind in ("f32", "bf16", *QUANTISED):
+            folder = scratch / f"{layout}-{kind}"
+            write_model(checkpoint, folder / "model.gguf", kind)
+            reference = model
+            if kind != "f32":
+                (folder / "mmproj-model.gguf").unlink(missing_ok=True)
+                write_model(open_checkpoint(folder / "model.gguf"), folder / "back", "f32")
+                reference = load_reference(folder / "back")
+            yield [layout, *judged(llama._replace(model=folder / "model.gguf"), reference, IDS, kind)]
+
+
+def tuned(llama: Llama, scratch: Path, models: list[Path]) -> Iterator[Row]:
+    yield ["Type", "Same ids", "Mean KL", "Greatest difference", "Passed"]
+    model = build("gemma2")
+    source = with_tokenizer(Tiny(scratch), model, "base")
+    merged = train(model, scratch / "adapter")
+    for kind in FLOATS:
+        out = scratch / f"{kind}.gguf"
+        run([sys.executable, "-m", "gemlet", "convert", source, out, "--adapter", scratch / "adapter", "--type", kind])
+        yield judged(llama._replace(model=out), merged, tokenizer().encode(TEXT), kind)
+
+
+def ids(llama: Llama, scratch: Path, models: list[Path]) -> Iterator[Row]:
+    yield ["Vocabulary", "Tokens", "Same ids and BOS", "gemlet stops at", "llama.cpp also at", "Passed"]
+    for index, path in enumerate(models):
+        family = "llama" if path.is_dir() else read_gguf(path).metadata["general.architecture"]
+        if path.is_dir():
+            vocabulary = read_vocabulary(open_checkpoint(path))
+        else:
+            vocabulary = gguf_vocabulary(path, read_gguf(path).metadata, gemma=family != "llama")
+        model = build("gemma4-dense" if family == "gemma4" else family, vocab_size=len(vocabulary.names))
+        model.config.eos_token_id = model.generation_config.eos_token_id = vocabulary.eos_id
+        folder = Tiny(scratch).save(model.half(), str(index))
+        (folder / "tokenizer.json").write_bytes(tokenizer_files(vocabulary)["tokenizer.json"])
+        checkpoint, out = open_checkpoint(folder), scratch / f"{index}.gguf"
+        adapter = Adapter({}, terms={} if family == "llama" else place_terms(checkpoint, ["credit card", "违约金"]))
+        write_model(checkpoint, out, adapter=adapter)
+
+        ours, text = load_tokenizer(checkpoint, adapter), "".join(texts()) + " A credit card, 支付违约金。"
+        (scratch / "text").write_text(text)
+        options = ["-m", out, "-f", scratch / "text", "--ids", "--no-escape", "--no-parse-special", "--verbose"]
+        done = subprocess.run([llama.folder / "llama-tokenize", *options], capture_output=True, check=True)
+        expected = ours.encode_prompt(text)
+        same = done.stdout.decode().strip().splitlines()[-1] == str(expected)
+        stops = {int(token) for token in re.findall(rb"EOG token += (\d+)", done.stderr)}
+        names = [" ".join(map(ours.name, sorted(tokens))) for tokens in (ours.stop_ids, stops - ours.stop_ids)]
+        yield [path.name, len(expected), same, *names, same and ours.stop_ids <= stops]
+
+
+def quantise(llama: Llama, scratch: Path, models: list[Path]) -> Iterator[Row]:
+    yield ["Model", "Type", "Mean KL", "llama-quantize's", "Same top", "llama-quantize's", "Same types"]
+    for path in models:
+        source, ours, theirs = (scratch / f"{name}.gguf" for name in ("source", "ours", "theirs"))
+        write_model(open_checkpoint(path), source, "bf16")
+        checkpoint = open_checkpoint(source)
+        passages = comparing.passages(checkpoint, load_tokenizer(checkpoint), None)
+
+        def subject(model: Path, passages: list[list[int]] = passages):
+            return Source(open_checkpoint(model)), comparing.hidden_states(model, None, passages, llama.threads, _pass)
+
+        before = subject(source)
+        for kind in QUANTISED:
+            write_model(checkpoint, ours, kind, threads=llama.threads)
+            run([llama.folder / "llama-quantize", source, theirs, kind.upper(), llama.threads])
+            found = [comparing.compare(before, subject(model), _pass) for model in (ours, theirs)]
+            types = [{name: t.type for name, t in read_gguf(model).tensors.items()} for model in (ours, theirs)]
+            figures = [f"{each.mean_kl:.4f}" for each in found] + [f"{each.same_top:.1%}" for each in found]
+            yield [path.name, kind, *figures, types[0] == types[1]]
+
+
+def _pass(share: float) -> None:
+    pass
+
+
+def main() -> int:
+    checks = {check.__name__: check for check in (layouts, tuned, ids, quantise)}
+    options = parser(__doc__, "check_export")
+    options.add_argument("llama", type=Path, help="the folder of llama.cpp's programs")
+    options.add_argument("check", choices=checks)
+    options.add_argument("models", type=Path, nargs="*", help="for ids (a vocabulary's GGUF will do) and quantise")
+    arguments = options.parse_args()
+    with empty_home(), tempfile.TemporaryDirectory() as scratch:
+        llama, rows = Llama(arguments.llama, Path(), arguments.threads), []
+        for row in checks[arguments.check](llama, Path(scratch), arguments.models):
+            print(*row, file=sys.stderr, flush=True)
+            rows.append(row)
+    print_table(rows[0], rows[1:])
+    return int(not all(row[-1] for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
