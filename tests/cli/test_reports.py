@@ -9,6 +9,7 @@ from itertools import chain, count
 import pytest
 
 from gemlet.cli.progress import Progress
+from gemlet.cli.terminal import explained_if_slow
 from tests.cli.scripted import GREETING
 
 DOCUMENT = "".join(f"Clause {number} applies. " for number in range(50))
@@ -74,6 +75,25 @@ def test_progress_is_silent_at_first_and_does_not_count_stored_tokens_as_speed()
         "Reading [#####---------------] 26%, 5,200 of 20,000 tokens, 2:28 left",
         "Reading [######--------------] 31%, 6,200 of 20,000 tokens, 2:18 left",
     ]
+
+
+def test_progress_is_silent_through_a_series_of_quick_tasks():
+    log = io.StringIO()
+    progress = Progress(log, count().__next__)
+    for total in range(300, 310):
+        progress("prompt", 192, total)
+        progress("prompt", total, total)
+    assert log.getvalue() == ""
+
+
+def test_a_wait_is_explained_on_a_terminal_only_if_it_is_long(monkeypatch):
+    master, slave = os.openpty()
+    with open(master, "rb", buffering=0) as screen, open(slave, "w") as stream:  # noqa: PTH123
+        monkeypatch.setattr("sys.stderr", stream)
+        with explained_if_slow("quick", 600):
+            pass
+        with explained_if_slow("slow", 0):
+            assert screen.readline() == b"slow\r\n"
 
 
 def test_progress_on_a_terminal_redraws_one_line_and_erases_it():

@@ -15,7 +15,7 @@ from gemlet.cli import options
 from gemlet.cli import reply_options as reply
 from gemlet.cli.groups import with_groups
 from gemlet.cli.progress import Progress
-from gemlet.cli.terminal import describe, json_text, notice, printable
+from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable
 from gemlet.errors import ContextError, GemletError
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ def command(
         raise GemletError(f"There is no file at {question!r:.80}; name the files or folders after the question.")
     if question is not None and not question.strip():
         raise GemletError("The question is empty.")
-    documents = _read_all(paths, password, loading.uses_disk)  # before a model is downloaded for them
+    with explained_if_slow("Taking the text out of the documents..."):
+        documents = _read_all(paths, password, loading.uses_disk)  # before a model is downloaded for them
 
     from gemlet.documents import Reader
 

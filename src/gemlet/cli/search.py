@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gemlet.cli.options import JsonOption, PasswordOption
-from gemlet.cli.terminal import json_text, notice, printable
+from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable
 from gemlet.documents.folding import fold, offsets, terms
 from gemlet.documents.searching import search
 
@@ -22,7 +22,8 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Find the passages that best match QUERY. No model is needed."""
-    hits = search(query, paths, limit, password)
+    with explained_if_slow("Indexing the documents, which makes later searches quick..."):
+        hits = search(query, paths, limit, password)
     if as_json:
         print(json_text([asdict(hit) for hit in hits]))
         return

@@ -5,6 +5,9 @@ import json
 import os
 import re
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 # The C0 and C1 controls and DEL, except tab and newline. Every escape sequence starts with one of them.
@@ -40,6 +43,18 @@ def json_text(value: object) -> str:
 def notice(message: str) -> None:
     """One line on stderr."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def explained_if_slow(message: str, seconds: float = 2.0) -> Iterator[None]:
+    """For work that cannot report its progress: tells a person who is left waiting what for."""
+    timer = threading.Timer(seconds, notice, [message])
+    try:
+        if sys.stderr.isatty():
+            timer.start()
+        yield
+    finally:
+        timer.cancel()
 
 
 def describe(error: BaseException) -> str:
