@@ -54,11 +54,11 @@ def _characters(data: bytes, declared: str | None) -> str | None:
     return None
 
 
-def table_rows(text: str) -> Iterator[tuple[range, list[str]]]:
+def table_rows(text: str, separator: str | None = None) -> Iterator[tuple[range, list[str]]]:
     """The lines and the cells of each row of CSV, whatever its separator. Raises `csv.Error` where it is irregular."""
     stated = re.match(r'"?sep=(.)"?\n', text)  # Excel's hint
     text = text[stated.end() :] if stated else text
-    separator = stated[1] if stated else max("\t;,|", key=partial(_regularity, text[: 1 << 16]))
+    separator = stated[1] if stated else separator or max("\t;,|", key=partial(_regularity, text[: 1 << 16]))
     # Strictly, since an unclosed quote would otherwise make one cell of all the rows after it.
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     first = start = 1 + bool(stated)

@@ -91,6 +91,7 @@ def test_calls_meet_their_results_in_every_spelling(read, middle):
 def test_plain_text(read):
     assert [row.text for row in read([{"text": " One\n"}, {"text": "Two", "url": "", "id": 2}])] == [" One\n", "Two"]
     assert [row.text for row in read("body,label\nOne,x\n", "d.csv", text="body")] == ["One"]
+    assert [row.text for row in read('text\na; b\n"c,\nd"\n', "d.csv")] == ["a; b", "c,\nd"]
     for name in ("d.txt", "d.MD"):
         (row,) = read("[1] 标题\r\n\r\nText\r\n".encode("utf-16"), name)
         assert (row.place, row.text, row.messages) == (name, "[1] 标题\n\nText\n", ())
@@ -192,7 +193,8 @@ def test_a_bad_row_is_named_by_its_line(read, fields, cause):
         ("d.csv", "prompt,prompt,response\na,b,c\n", "line 1: Two columns"),
         ("d.csv", "prompt,response\n", "has no rows"),
         ("d.json", "[]", "has no rows"),
-        ("d.txt", "", "no text"),
+        ("d.txt", "\n", "has no rows"),
+        ("d.csv", "Sales report\nprompt,response\na,b\n", "line 2: .* no title above it"),
         ("d.xlsx", b"PK\x03\x04", "save it as"),
         ("d.yaml", "prompt: a", "is not JSON"),
     ],

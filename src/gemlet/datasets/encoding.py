@@ -107,7 +107,7 @@ class _Encoder:
 
     def conversation(self, row: Row) -> Iterator[_Draft]:
         """A reply joins the example before it if its prompt begins with all of that example's tokens."""
-        turns, tools = read_turns(row.messages), read_tools(row.tools)
+        turns, tools = read_turns(row.messages), read_tools(row.tools or None)
         if any(not isinstance(part, str) for turn in turns for part in turn.parts):
             raise GemletError("The row has an image, and gemlet tunes on text only.")
         replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]

@@ -46,7 +46,7 @@ def _row(place: str, fields: dict[str | None, Any], layout: Layout, folder: Path
         messages.insert(0, opening)
     place_images(messages, fields.get(layout.images), folder)
     tools = openai_tools(as_list(fields.get(layout.tools), "tools"))
-    read_tools(tools)
+    read_tools(tools or None)
     _check_replies(messages)
     return Row(place, messages, tools)
 

@@ -17,6 +17,7 @@ MOST_BYTES = 1 << 30  # of a file, since all its rows are held in memory
 _FORMATS = "JSON, JSON Lines, CSV, TSV or plain text"
 _BLANK = re.compile(r"\s*")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_ONE_COLUMN = re.compile(r'\s*"?\w+"?\n')  # whose cells may hold any number of bare semicolons
 
 
 class Record(NamedTuple):
@@ -31,7 +32,7 @@ def read_records(path: Path) -> Iterator[Record]:
     if suffix in (".csv", ".tsv"):
         return _table_records(path, text)
     if suffix in (".txt", ".md", ".markdown"):
-        return iter([Record(str(path), {"text": text})])
+        return iter([Record(str(path), {"text": text})] if text.strip() else [])
     raise GemletError(f"{path} is not JSON, and its name does not end in .csv, .tsv, .txt or .md.")
 
 
@@ -129,8 +130,8 @@ def _table_records(path: Path, text: str) -> Iterator[Record]:
     for place, cells in rows[1:]:
         if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
             raise GemletError(
-                f"{place}: The row has {len(cells)} cells and the header {len(header)}; "
-                "a cell that holds a separator or a line break needs double quotes."
+                f"{place}: The row has {len(cells)} cells and the header {len(header)}; the header must come first, "
+                "with no title above it, and a cell that holds a separator or a line break needs double quotes."
             )
         yield Record(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
 
@@ -139,7 +140,7 @@ def _filled_rows(path: Path, text: str) -> list[tuple[str, list[str]]]:
     rows, line = [], 1
     usual_limit = csv.field_size_limit(MOST_BYTES)
     try:
-        for lines, cells in table_rows(text):
+        for lines, cells in table_rows(text, "\t" if _ONE_COLUMN.match(text) else None):
             line = lines.stop
             if any(map(str.strip, cells)):
                 rows.append((f"{path}, line {lines.start}", cells))

@@ -83,7 +83,10 @@ class ChatFormat:
         written = _THOUGHT_END if text.endswith(_THOUGHT) else ""
         if thinking and last.reasoning:
             written = f"{'' if written else _THOUGHT}{self._hide(last.reasoning)}\n{_THOUGHT_END}"
-        written += self._written(replace(last, reasoning=""))
+        if self._plain_reply and len(last.parts) == 1 and last.as_string and not last.calls:
+            written += self._plain_reply(self._hide(last.parts[0]))
+        else:
+            written += self._written(replace(last, reasoning=""))
         # Tokenised after the prompt's last text, the reply gains no leading space. But a prompt cannot be re-split.
         tail = text[text.rfind(">") + 1 :]
         lead, both = (self._ids(part, (), self._encode_repeated) for part in (tail, tail + written))
@@ -101,6 +104,15 @@ class ChatFormat:
         if not text.startswith(self._before_reply) or not (end := self._reply_end.search(text, start)):
             raise CheckpointError("The model's chat template does not close a reply with a token that stops the model.")
         return lead + text[start : end.end() if end[0] in self._tokenizer.controls else end.start()]
+
+    @cached_property
+    def _plain_reply(self) -> Callable[[str], str] | None:
+        """`_written` without a render, for a template that wraps a reply's text and at most trims it."""
+        before, _, after = self._written(Turn("assistant", ("①",))).partition("①")
+        padded = self._written(Turn("assistant", (sample := "\n ①\n\n② \n",)))
+        if padded == before + sample + after:
+            return lambda text: before + text + after
+        return (lambda text: before + text.strip() + after) if padded == before + sample.strip() + after else None
 
     @cached_property
     def _before_reply(self) -> str:

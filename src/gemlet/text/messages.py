@@ -83,6 +83,8 @@ def _place_results(turns: Sequence[Turn]) -> Iterator[Turn]:
 
 def join_turns(role: str, turns: Sequence[Turn]) -> Turn:
     """One turn, with a blank line between the texts. It goes inside a part, since templates trim each part."""
+    if len(turns) == 1 and turns[0].role == role and "" not in turns[0].parts:
+        return turns[0]
     runs: list[list[str] | Mapping[str, Any]] = []
     for turn in turns:
         for index, part in enumerate(part for part in turn.parts if part != ""):

@@ -15,9 +15,7 @@ from gemlet.errors import CheckpointError
 
 class Template:
     def __init__(self, source: str, **constants: str) -> None:
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         sandbox.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
@@ -34,6 +32,20 @@ class Template:
             )
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise CheckpointError(f"The model's chat template failed on these messages ({one_line(error)}).") from error
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's verdict on an attribute depends only on its name and its owner's type, and takes most of a render."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._safe: set[tuple[type, str]] = set()
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr
+        if key not in self._safe and super().is_safe_attribute(obj, attr, value):
+            self._safe.add(key)
+        return key in self._safe
 
 
 class _GenerationTag(Extension):
