@@ -11,6 +11,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import harness
 import openai
@@ -32,7 +33,7 @@ def prose(seed: int, words: int) -> str:
     return " ".join(random.Random(seed).choices(WORDS, k=words))
 
 
-def hit_rate(server: Served, arguments: argparse.Namespace) -> dict[str, object]:
+def hit_rate(server: Served, arguments: argparse.Namespace) -> dict[str, Any]:
     """Every document gets a question in each round, in a new order. All share a system prompt."""
 
     def ask(document: int, question: int) -> None:
@@ -51,16 +52,17 @@ def hit_rate(server: Served, arguments: argparse.Namespace) -> dict[str, object]
 
 
 def around_a_kill(server: Served, each: int) -> Counter[str]:
-    """Four clients that stream and four that do not, with no retries. A replica is killed a quarter of the way in."""
+    """Eight clients that never retry, and stream half the time. A replica is killed a quarter of the way in."""
     counts, lock = Counter[str](), threading.Lock()
     processes = psutil.Process(server.process.pid).children(recursive=True)
     (victim,) = (process for process in processes if "-0:Replica" in " ".join(process.cmdline()))
 
     def client(number: int) -> None:
-        kind = "streamed" if number % 2 else "whole"
+        draw = random.Random(number)  # clients in step with each other would be between requests all at once
         for turn in range(each):
+            kind, tokens = draw.choice(["streamed", "whole"]), draw.randint(8, 32)
             request = {"model": "any", "messages": [{"role": "user", "content": prose(100 * number + turn, 8)}]}
-            request |= {"max_tokens": 16, "stream": kind == "streamed", "extra_body": {"ignore_eos": True}}
+            request |= {"max_tokens": tokens, "stream": kind == "streamed", "extra_body": {"ignore_eos": True}}
             try:
                 reply = server.openai.chat.completions.create(**request)
                 outcome = "answered" if kind == "whole" or any(c.choices[0].finish_reason for c in reply) else "failed"
@@ -82,28 +84,28 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     for name, default in {"documents": 8, "words": 600, "questions": 4, "requests": 12}.items():
         parser.add_argument(f"--{name}", type=harness.positive, default=default, help="default: %(default)s")
+    parser.add_argument("--only", choices=["hits", "kill"])
     arguments = parser.parse_args()
     if not is_sealed():
         os.execvp("unshare", sealed(*sys.argv))
     raise_loopback()
 
-    rows = []
-    for mode, options in MODES.items():
-        harness.progress(mode)
-        common = "--replicas", 2, "--threads", arguments.threads, "--exact-head"
-        with harness.empty_home(), in_process(arguments.model, *common, *options) as server:
-            rows.append({"mode": mode} | hit_rate(server, arguments))
-            if len(rows) == 1:
-                rows[0]["kill"] = around_a_kill(server, arguments.requests)
-        harness.save(arguments, rows, ["mode"])
-    harness.print_table(
-        ["", "Prompt tokens", "Cached", "Replies by replica"],
-        [
-            [r["mode"], f"{r['prompt_tokens']:,}", f"{r['cached_tokens'] / r['prompt_tokens']:.0%}", r["replies"]]
-            for r in rows
-        ],
-    )
-    harness.print_table(["Around a kill", "Requests"], sorted(rows[0]["kill"].items()))
+    common = arguments.model, "--replicas", 2, "--threads", arguments.threads, "--exact-head"
+    if arguments.only != "kill":
+        table = []
+        for mode, options in MODES.items():
+            harness.progress(mode)
+            with harness.empty_home(), in_process(*common, *options) as server:
+                row = hit_rate(server, arguments)
+            harness.save(arguments, [{"mode": mode} | row], ["mode"])
+            rate = row["cached_tokens"] / row["prompt_tokens"]
+            table.append([mode, f"{row['prompt_tokens']:,}", f"{rate:.0%}", row["replies"]])
+        harness.print_table(["", "Prompt tokens", "Cached", "Replies by replica"], table)
+    if arguments.only != "hits":
+        with harness.empty_home(), in_process(*common) as server:
+            counts = around_a_kill(server, arguments.requests)
+        harness.save(arguments, [{"mode": "kill", **counts}], ["mode"])
+        harness.print_table(["Around a kill", "Requests"], sorted(counts.items()))
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from gemlet.server.messages import without_billing
 from gemlet.server.refusals import Json
 
 BLOCK = 256  # characters: about a KV page of English
-_MOST_BLOCKS = 4096  # of one prompt
+_COMPARED = 4096  # blocks of one prompt
 _REMEMBERED = 1 << 16  # blocks for each replica
 _BLOCKS_A_REQUEST = 4  # held blocks that outweigh one request in flight
-_MOST_LEAD = 8  # requests in flight that any prefix outweighs
+_FULL_LEAD = 8  # requests in flight that any prefix outweighs
 
 # In the order in which templates put them.
 _FIELDS = ("system", "instructions", "tools", "messages", "input", "prompt", "documents")
@@ -27,7 +27,7 @@ Blocks = Sequence[bytes]
 
 def blocks_of(body: Json, scope: str) -> list[bytes]:
     """A digest for each whole block, of all that comes before it too. Scopes share none."""
-    text = "".join(piece for name in _FIELDS for piece in _pieces(body.get(name), name))[: _MOST_BLOCKS * BLOCK]
+    text = "".join(piece for name in _FIELDS for piece in _pieces(body.get(name), name))[: _COMPARED * BLOCK]
     digest, blocks = hashlib.blake2b(scope.encode(errors="replace") + b"\0", digest_size=12), []
     for end in range(BLOCK, len(text) + 1, BLOCK):
         digest.update(text[end - BLOCK : end].encode(errors="replace"))
@@ -77,7 +77,7 @@ class Router:
         def cost(index: int) -> tuple[float, int]:
             saved = held[index] - least
             # A system prompt before a long text of the user's own is not worth gathering all users for.
-            lead = min(saved / _BLOCKS_A_REQUEST, _MOST_LEAD) if 4 * saved >= len(blocks or ()) - least else 0
+            lead = min(saved / _BLOCKS_A_REQUEST, _FULL_LEAD) if 4 * saved >= len(blocks or ()) - least else 0
             return targets[index].load - lead, targets[index].turn
 
         chosen = min(range(len(targets)), key=cost)
