@@ -4,6 +4,7 @@ Ray reads its settings when it is imported, so import it, and the modules that u
 """
 
 import importlib.util
+import logging
 import math
 import os
 import secrets
@@ -94,7 +95,8 @@ class Cluster:
             return wanted or max(1, usable_cores() // self.replicas)
         from ray._private.state import available_resources_per_node
 
-        free = [int(node.get("CPU", 0)) for node in available_resources_per_node().values()]
+        nodes = available_resources_per_node()  # type: ignore[no-untyped-call]
+        free = [int(node.get("CPU", 0)) for node in nodes.values()]
         return threads_each(free, self.replicas, wanted)
 
     def _gpus(self, device: str) -> float:
@@ -137,7 +139,7 @@ def _init(failure: str, **options: Any) -> None:
     worker._worker_logs_enabled = False  # or news of a dead worker goes to stdout, among the records
     try:
         with warnings.catch_warnings(action="ignore"):
-            ray.init(logging_level="CRITICAL", log_to_driver=False, **options)
+            ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
     except Exception as error:
         raise GemletError(f"{failure}: {last_line(error)}") from None
 
