@@ -13,6 +13,7 @@ import pytest
 import gemlet
 from gemlet.checkpoint import hub
 from gemlet.engine.disk_format import Folder
+from gemlet.tuning import folder
 from tests.checkpoint.conftest import server  # noqa: F401 (a fixture)
 from tests.cli import scripted
 from tests.documents.readers.pdfs import pdf
@@ -80,6 +81,23 @@ def test_storing_a_prompt_leaves_no_page_without_its_point(interrupted, talker):
     gemlet.load(talker, device="cpu")  # may store that the kernels passed their check
     interrupted(RENAME, 3, "run", "-m", talker, "--device", "cpu", "--raw", LONG[:1000], "--max-tokens", 1)
     assert Folder().size() == 0
+
+
+@pytest.mark.parametrize(
+    ("moment", "count", "line"),
+    [
+        ("gemlet.conversion.streaming:Streamer.chunks", 3, "convert MODEL out"),
+        ("pickle:load", 2, "eval needle -m MODEL -o out.json --plot out.svg"),  # while its worker runs
+    ],
+)
+def test_converting_and_evaluating(interrupted, talker, moment, count, line):
+    interrupted(moment, count, *(talker if word == "MODEL" else word for word in line.split()))
+
+
+def test_training_leaves_a_checkpoint_and_no_adapter(interrupted, talker, gemlet_home):
+    step, data = "gemlet.tuning.trainer:Trainer.find_gradients", Path(__file__).parents[2] / "examples/support.jsonl"
+    interrupted(step, 2, "train", data, "-m", talker, "-o", gemlet_home / "out", "--device", "cpu")
+    assert {file.name for file in (gemlet_home / "out").iterdir()} == {folder.STATE, folder.PLOT}
 
 
 def test_building_a_shortlist(interrupted, gemma_270m, gemlet_home):

@@ -20,15 +20,15 @@ class StandIns:
         self._tiny = tiny.Tiny(root)
 
     def smollm(self) -> None:
-        """For every alias. A name with `:Q8_0` needs a GGUF file, and gets the 270M."""
+        """For every alias."""
         for repository in set(hub.ALIASES.values()):
             _shelve(repository, _files(downloads.smollm()))
-            _shelve(repository, {"model-Q8_0.gguf": downloads.gemma_270m()}, "Q8_0")
 
     def gemma4(self) -> None:
-        """For every alias, random weights that take images, think and have an assistant."""
+        """For every alias, random weights that take images, think and have an assistant. `:Q8_0` gets the 270M."""
         for repository in set(hub.ALIASES.values()):
             _shelve(repository, _files(self._gemma4))
+            _shelve(repository, {"model-Q8_0.gguf": downloads.gemma_270m()}, "Q8_0")
         _shelve(ASSISTANT, _files(self._assistant))
 
     def nothing(self) -> None:

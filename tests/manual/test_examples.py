@@ -33,15 +33,9 @@ from tests.manual.stand_ins import StandIns
 
 RUN = ("sh", "console", "python")
 
-# Other pages get SmolLM2.
-STAND_INS = {
-    "adapters.md": StandIns.gemma4,
-    "evaluating.md": StandIns.gemma4,
-    "images.md": StandIns.gemma4,
-    "models.md": StandIns.gemma4,
-    "prompts.md": StandIns.gemma4,
-    "memory.md": StandIns.nothing,
-}
+# Other pages get the tiny Gemma 4, which is much quicker. These show or use replies that must make sense.
+_TRAINED = ("README.md", "asking.md", "clients.md", "extracting.md", "structured-output.md", "tools.md")
+STAND_INS = dict.fromkeys(_TRAINED, StandIns.smollm) | {"memory.md": StandIns.nothing}
 
 
 def runnable(page: Path) -> list[Block]:
@@ -77,7 +71,7 @@ def port(tmp_path, monkeypatch) -> Iterator[str]:
 
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run(page, stand_ins, port):
-    STAND_INS.get(page.name, StandIns.smollm)(stand_ins)
+    STAND_INS.get(page.name, StandIns.gemma4)(stand_ins)
     names = {"__name__": "__main__"}
     for block in runnable(page):
         if block.language == "python":

@@ -1,7 +1,9 @@
 """docs/limits.md has every limit, with the numbers that the code has."""
 
+import importlib.util
 import pkgutil
 import re
+from pathlib import Path
 
 from gemlet.api.options import _RANGES
 from gemlet.planning.footprint import store_budget
@@ -143,6 +145,14 @@ def _listed(sources) -> list:
     return [sources] if isinstance(sources, str) else list(sources)
 
 
+def _value(name: str) -> float:
+    """A plain number is read from the source, which spares importing Ray."""
+    module, _, constant = name.partition(":")
+    source = Path(importlib.util.find_spec(f"gemlet.{module}").origin).read_text(encoding="utf-8")
+    plain = re.search(rf"^{constant} = ([\d_]+)(?:  #|$)", source, re.MULTILINE)
+    return int(plain[1]) if plain else pkgutil.resolve_name(f"gemlet.{name}")
+
+
 def test_the_numbers_are_those_of_the_code():
     page = re.sub(r"\]\(.*?\)|[`\[]", "", (ROOT / "docs" / "limits.md").read_text(encoding="utf-8"))
     stated = {}
@@ -151,7 +161,7 @@ def test_the_numbers_are_those_of_the_code():
             assert label not in stated
             stated[label] = [float(number.replace(",", "")) * _UNITS[unit] for number, unit in numbers]
     assert stated == {
-        label: [pkgutil.resolve_name(f"gemlet.{one}") if isinstance(one, str) else one for one in _listed(sources)]
+        label: [_value(one) if isinstance(one, str) else one for one in _listed(sources)]
         for label, sources in LIMITS.items()
     }
 
