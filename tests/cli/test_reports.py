@@ -9,7 +9,7 @@ from itertools import chain, count
 import pytest
 
 from gemlet.cli.progress import Progress
-from gemlet.cli.terminal import explained_if_slow
+from gemlet.cli.terminal import explained_if_slow, unwrapped
 from tests.cli.scripted import GREETING
 
 DOCUMENT = "".join(f"Clause {number} applies. " for number in range(50))
@@ -94,6 +94,10 @@ def test_a_wait_is_explained_on_a_terminal_only_if_it_is_long(monkeypatch):
             pass
         with explained_if_slow("slow", 0):
             assert screen.readline() == b"slow\r\n"
+
+
+def test_a_wrapped_line_is_joined_with_a_space_only_where_the_script_has_them():
+    assert unwrapped("年满十\n八周岁，\n起算 two\nwords\n\n한국어\n문장") == "年满十八周岁，起算 two words 한국어 문장"
 
 
 def test_progress_on_a_terminal_redraws_one_line_and_erases_it():

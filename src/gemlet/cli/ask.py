@@ -15,7 +15,7 @@ from gemlet.cli import options
 from gemlet.cli import reply_options as reply
 from gemlet.cli.groups import with_groups
 from gemlet.cli.progress import Progress
-from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable
+from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.errors import ContextError, GemletError
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ def _evidence(answer: Answer) -> str:
     for citation in answer.citations:
         page = f"page {citation.page}" if citation.page else ""
         place = ", ".join(dict.fromkeys(filter(None, (citation.file, page, citation.location))))
-        lines += ["", f'  "{" ".join(citation.quote.split())}"', f"  {' '.join(place.split())}"]
+        lines += ["", f'  "{unwrapped(citation.quote)}"', f"  {' '.join(place.split())}"]
     if checks := [value if len(value) <= 60 else f"{value[:57]}..." for value in answer.check]:
         lines += ["", f"Check these, which appear in nothing that was read: {'; '.join(checks)}"]
     return printable("".join(f"{line}\n" for line in lines))

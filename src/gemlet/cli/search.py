@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gemlet.cli.options import JsonOption, PasswordOption
-from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable
+from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.documents.folding import fold, offsets, terms
 from gemlet.documents.searching import search
 
@@ -35,7 +35,7 @@ def command(
 
 def _excerpt(text: str, query: str) -> str:
     """The stretch of `text` that has the most of the query's terms."""
-    text, wanted = " ".join(text.split()), set(terms(query))
+    text, wanted = unwrapped(text), set(terms(query))
     folded, origins = fold(text), offsets(text)
     starts = [0, *sorted(max(0, origins[at] - _LEAD) for term in wanted if (at := folded.find(term)) >= 0)]
     start = max(starts, key=lambda start: len(wanted.intersection(terms(text[start : start + _SHOWN]))))

@@ -12,6 +12,8 @@ from pathlib import Path
 
 # The C0 and C1 controls and DEL, except tab and newline. Every escape sequence starts with one of them.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Chinese and Japanese have no spaces, so their lines break inside words.
+_WRAP = re.compile(r"(?<=[\u3001-\u9fff\uff01-\uff60])\n(?=[\u3001-\u9fff\uff01-\uff60])")
 
 
 def prepare_streams() -> None:
@@ -31,6 +33,11 @@ def printable(text: str) -> str:
     It works character by character, so a sequence split between two calls is as harmless as a whole one.
     """
     return _CONTROL.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+
+
+def unwrapped(text: str) -> str:
+    """A document's text on one line."""
+    return " ".join(_WRAP.sub("", text).split())
 
 
 def json_text(value: object) -> str:
