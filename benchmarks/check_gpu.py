@@ -16,16 +16,22 @@ from typing import NamedTuple
 
 import harness
 import numpy as np
+import torch
 
 import gemlet
+from gemlet.checkpoint import open_checkpoint
+from gemlet.conversion import write_model
 from gemlet.errors import GemletError
+from gemlet.tuning.settings import Recipe
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from tests.models.steps import TOLERANCE, error_of, log_softmax, mean_kl, token_ids
 from tests.tiny import LAYOUTS, Tiny, build_assistant, build_smooth, logits_of
+from tests.tuning import rig
 
 MOST_KL = 0.01
+MOST_GRADIENT_ERROR = 0.15  # a cosine of 0.99
 REPLY = {"max_tokens": 16, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 TEXT = (
     "The lighthouse keeper wrote down the weather every four hours: wind, cloud, the height of the waves and the "
@@ -81,6 +87,27 @@ def tiny_checks(tiny: Tiny, settings: dict) -> Iterator[Check]:
             yield Check(layout, "reply with an assistant", error(reply, ids), TOLERANCE)
 
 
+def training_checks(tiny: Tiny, device: str) -> Iterator[Check]:
+    """Against the same code on the CPU, which the tests hold to transformers and PEFT."""
+
+    def gradients(path: Path, recipe: Recipe, **options: object) -> torch.Tensor:
+        found = rig.gradients(rig.network(path, recipe, **options), rig.mixed_examples(), recipe)[1]
+        return torch.cat([tensor.flatten().cpu() for tensor in found.values()])
+
+    there = torch.device(device.removeprefix("torch-"))
+    for layout in LAYOUTS:
+        path = tiny.save(build_smooth(layout), layout)
+        write_model(open_checkpoint(path), small := path.with_suffix(".gguf"), "q4_0")
+        for name, model, recipe, options, bound in [
+            ("LoRA", path, rig.LORA, {}, TOLERANCE),
+            ("full tuning", path, Recipe(full=True), {}, TOLERANCE),
+            ("packed and checkpointed", small, rig.LORA, {"packed": True, "checkpointed": True}, TOLERANCE),
+            ("bfloat16", path, rig.LORA, {"dtype": torch.bfloat16}, MOST_GRADIENT_ERROR),
+        ]:
+            expected, found = gradients(model, recipe), gradients(model, recipe, device=there, **options)
+            yield Check(layout, f"gradients, {name}", float((found - expected).norm() / expected.norm()), bound)
+
+
 def model_checks(name: str, settings: dict) -> Iterator[Check]:
     """The native back end rounds a quantised model's activations, so here both sides carry an error."""
     native = gemlet.load(name, **settings | {"device": "cpu"})
@@ -108,7 +135,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tiny = Tiny(Path(folder))
         try:
-            checks = list(model_checks(arguments.model, settings) if arguments.model else tiny_checks(tiny, settings))
+            if arguments.model:
+                checks = list(model_checks(arguments.model, settings))
+            else:
+                checks = [*tiny_checks(tiny, settings), *training_checks(tiny, arguments.device)]
         except GemletError as error:
             sys.exit(str(error))
     harness.print_table(

@@ -5,7 +5,6 @@ Rows are JSON Lines with `prompt` and `reply`, both as token ids, so that both s
 
 import argparse
 import json
-import time
 from pathlib import Path
 
 import peft
@@ -35,7 +34,6 @@ def train(arguments: argparse.Namespace) -> None:
     optimiser = torch.optim.AdamW(trained, lr=5e-4, weight_decay=0.0, fused=True)
     steps = -(-len(rows) // 8)
     schedule = transformers.get_linear_schedule_with_warmup(optimiser, round(0.05 * steps), steps)
-    start = time.perf_counter()
     for first in range(0, len(rows), 8):
         batch = rows[first : first + 8]
         ids = _padded([row["prompt"] + row["reply"] for row in batch], PAD, "right")
@@ -45,9 +43,7 @@ def train(arguments: argparse.Namespace) -> None:
         optimiser.step()
         schedule.step()
         optimiser.zero_grad()
-    seconds = time.perf_counter() - start
     model.save_pretrained(arguments.out)
-    print(json.dumps({"seconds": seconds}))
 
 
 def score(arguments: argparse.Namespace) -> None:

@@ -36,19 +36,19 @@ def mixed_examples():
     return [*examples, head, examples[1]]
 
 
-def network(path, recipe=LORA, *, checkpointed=False, dtype=torch.float32, **options):
+def network(path, recipe=LORA, *, checkpointed=False, device=CPU, dtype=torch.float32, **options):
     """With both factors of the adapter random: while one is 0, the other has no gradient."""
     checkpoint = open_checkpoint(path)
-    weights = TrainingWeights(checkpoint, recipe, CPU, dtype, **options)
+    weights = TrainingWeights(checkpoint, recipe, device, dtype, **options)
     random = torch.Generator().manual_seed(1)
     for name, tensor in weights.trained.items():
         if name.endswith(".b"):
-            tensor.detach().normal_(0, 0.05, generator=random)
+            tensor.detach().copy_(0.05 * torch.randn(tensor.shape, generator=random))
     return Network(checkpoint.spec, weights, 0 if checkpointed else 1 << 30)
 
 
 def trainer(net, recipe=LORA, pass_tokens=1 << 30):
-    return Trainer(net, recipe, Team(Launch(), CPU), pass_tokens)
+    return Trainer(net, recipe, Team(Launch(), net.weights.home), pass_tokens)
 
 
 def gradients(net, examples, recipe=LORA, **options):

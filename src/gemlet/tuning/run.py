@@ -126,7 +126,7 @@ class _Run:
                 else:
                     adapter = replace(material.words, matrices=weights.low_ranks(), rows=weights.term_rows())
                     write_adapter(adapter, path, material.checkpoint, job.model)
-        except (KeyboardInterrupt, GemletError):
+        except (KeyboardInterrupt, GemletError, OSError):
             self._save()
             raise
         return report
