@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from harness import Llama, empty_home, parser, print_table, run
@@ -42,10 +43,26 @@ GEMMA3N = {
     "num_hidden_layers": 25,
     "num_kv_shared_layers": 5,
     "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 5,
-    "activation_sparsity_pattern": [0.0] * 25,
+    "activation_sparsity_pattern": [0.95] * 10 + [0.0] * 15,
     "hidden_size_per_layer_input": 256,
     "laurel_rank": 64,
 }
+# It also takes the last layer with keys of its own to be a global one, as it is in the real models.
+CHANGES = {
+    "gemma3n": GEMMA3N,
+    "gemma4-e": {
+        "layer_types": [f"{kind}_attention" for kind in ["sliding"] * 3 + ["full", "sliding", "sliding", "full"]]
+    },
+}
+
+
+def runnable(layout: str):
+    model = build(layout, **CHANGES[layout]) if layout in CHANGES else build_smooth(layout)
+    for name, weight in model.named_parameters():
+        # So many random layers at full strength would turn a rounding error into other logits.
+        if layout == "gemma3n" and (".post_" in name or name.endswith("_coefs.weight")):
+            weight.mul_(0.3)
+    return model
 
 
 def logprobs(llama: Llama, ids: list[int]) -> tuple[np.ndarray, list[int]]:
@@ -63,15 +80,17 @@ def logprobs(llama: Llama, ids: list[int]) -> tuple[np.ndarray, list[int]]:
 
 def judged(llama: Llama, reference, ids: list[int], kind: str) -> Row:
     found, tokens = logprobs(llama, ids)
-    expected = log_softmax(logits_of(reference, ids)[3::4])
+    # llama.cpp's sparse gates in Gemma 3n divide the variance by n - 1.
+    with patch("torch.std", lambda x, unbiased, **options: x.std(unbiased=True, **options)):
+        expected = log_softmax(logits_of(reference, ids)[3::4].astype(np.float64))
     kl, same = (np.exp(expected) * (expected - found)).sum(axis=1).mean(), tokens == tokenizer().encode(TEXT)
     return [kind, same, f"{kl:.1e}", f"{np.abs(expected - found).max():.1e}", same and abs(kl) < MOST_KL[kind]]
 
 
 def layouts(llama: Llama, scratch: Path, models: list[Path]) -> Iterator[Row]:
     yield ["Layout", "Type", "Same ids", "Mean KL", "Greatest difference", "Passed"]
-    for layout in LAYOUTS:
-        model = build(layout, **GEMMA3N) if layout == "gemma3n" else build_smooth(layout)
+    for layout in [str(name) for name in models] or LAYOUTS:
+        model = runnable(layout)
         checkpoint = open_checkpoint(with_tokenizer(Tiny(scratch), model, layout))
         for kind in ("f32", "bf16", *QUANTISED):
             folder = scratch / f"{layout}-{kind}"
@@ -152,7 +171,9 @@ def main() -> int:
     options = parser(__doc__, "check_export")
     options.add_argument("llama", type=Path, help="the folder of llama.cpp's programs")
     options.add_argument("check", choices=checks)
-    options.add_argument("models", type=Path, nargs="*", help="for ids (a vocabulary's GGUF will do) and quantise")
+    options.add_argument(
+        "models", type=Path, nargs="*", help="paths (for ids, a vocabulary's GGUF will do), or layouts"
+    )
     arguments = options.parse_args()
     with empty_home(), tempfile.TemporaryDirectory() as scratch:
         llama, rows = Llama(arguments.llama, Path(), arguments.threads), []

@@ -73,23 +73,20 @@ def hidden_states(
 
 def compare(source: tuple[Source, Floats], written: tuple[Source, Floats], advance: Advance) -> Agreement:
     """Each pair is a model's weights and its hidden states."""
-    count, vocabulary = len(source[1]), source[0].spec.vocab_size
+    count, spec = len(source[1]), source[0].spec
+    vocabulary, head, cap = spec.vocab_size, "embedding" if spec.tied_head else "head", np.float32(spec.logit_cap)
     parts = [slice(first, first + _SLICE) for first in range(0, count, _SLICE)]
     tallies = [_Tally(len(source[1][part])) for part in parts]
     for first in range(0, vocabulary, _SLICE):
         tokens = range(first, min(first + _SLICE, vocabulary))
-        heads = [_head(weights, tokens) for weights, _ in (source, written)]
+        heads = [weights.values(head, tokens) for weights, _ in (source, written)]
         for part, tally in zip(parts, tallies, strict=True):
-            tally.add(first, np.stack([heads[0](source[1][part]), heads[1](written[1][part])]))
+            logits = np.stack([source[1][part] @ heads[0].T, written[1][part] @ heads[1].T])
+            tally.add(first, np.tanh(logits / cap) * cap if cap else logits)
         advance(len(tokens) / vocabulary)
     mean_kl = sum(float(tally.kl().sum()) for tally in tallies) / count
     same = sum(int(np.sum(tally.top[0] == tally.top[1])) for tally in tallies)
     return Agreement(count, max(mean_kl, 0.0), same / count)
-
-
-def _head(weights: Source, tokens: range) -> Callable[[Floats], Floats]:
-    rows, cap = weights.values("embedding" if weights.spec.tied_head else "head", tokens), weights.spec.logit_cap
-    return lambda hidden: cap * np.tanh(hidden @ rows.T / cap) if cap else hidden @ rows.T
 
 
 class _Tally:

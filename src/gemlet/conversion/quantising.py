@@ -45,9 +45,8 @@ def _q4_0(values: Floats) -> Bytes:
         scale = _grid_scales(x)
     off = np.isnan(scale)
     scale[off] = _symmetric_scales(x if off.all() else x[:, off], 8)
-    scale = _half(scale)
-    q = (_levels(x, scale, -8, 7) + 8).astype(np.uint8)
-    return _blocks(scale, q[:16] | q[16:] << 4)
+    q = (_levels(x, _half(scale), -8, 7) + 8).astype(np.uint8)
+    return _blocks(_half(scale), q[:16] | q[16:] << 4)
 
 
 def _q5_0(values: Floats) -> Bytes:
@@ -61,7 +60,7 @@ def _q5_0(values: Floats) -> Bytes:
 def _q6_k(values: Floats) -> Bytes:
     x = _groups(values, 16)
     scales = _symmetric_scales(x, 32).reshape(-1, 16).T
-    outer = _half(_extremes(scales) / -128)
+    outer = _half(_extremes(scales) / np.float32(-128))
     inner = _levels(scales, outer, -128, 127)
     q = (_levels(x, (inner * outer).T.ravel(), -32, 31) + 32).astype(np.uint8)
     q = q.reshape(16, -1, 16).transpose(2, 0, 1).reshape(2, 4, 32, -1)  # half, quarter of it, value, block
@@ -101,7 +100,7 @@ def _grid_scales(x: Floats) -> Floats:
     scales, extremes = np.full(x.shape[1], np.nan, np.float32), _extremes(x)
     left = np.arange(x.shape[1])
     for steps in range(8, 0, -1):
-        levels = _levels(x, extremes[left] / -steps, -8, 7)
+        levels = _levels(x, extremes[left] / np.float32(-steps), -8, 7)
         fit = _ratio(_sums(x, levels), _sums(levels, levels))
         error = x - levels * fit
         found = _sums(error, error) <= _GRID_ERROR**2 * _sums(x, x)
@@ -115,9 +114,9 @@ def _symmetric_scales(x: Floats, most: int) -> Floats:
     """For levels in `[-most, most)`: of a few roundings, the one whose best scale leaves the least weighted error."""
     extremes, weights = _extremes(x), _importance(x)
     weighted = weights * x
-    best, gain = extremes / -most, np.zeros_like(extremes)
+    best, gain = extremes / np.float32(-most), np.zeros_like(extremes)
     for reach in _reaches(most):
-        levels = _levels(x, extremes / -reach, -most, most - 1)
+        levels = _levels(x, extremes / np.float32(-reach), -most, most - 1)
         overlap = _sums(weighted, levels)
         fit = _ratio(overlap, _sums(weights, np.square(levels, out=levels)))
         best = np.where(fit * overlap > gain, fit, best)
@@ -147,7 +146,7 @@ def _scales_and_offsets(x: Floats) -> tuple[Floats, Floats]:
 
 def _reaches(most: int) -> Iterable[float]:
     """The levels at which to try putting a group's largest value."""
-    return (most + np.linspace(-1, 1, 9)).tolist()
+    return [most + step / 4 for step in range(-4, 5)]
 
 
 def _importance(x: Floats) -> Floats:
@@ -168,7 +167,8 @@ def _extremes(x: Floats) -> Floats:
 
 def _levels(x: Floats, scale: Floats | NDArray[np.float16], low: int, high: int) -> Floats:
     levels = x * _ratio(np.float32(1), scale.astype(np.float32, copy=False))
-    return np.clip(np.rint(levels, out=levels), low, high, out=levels)
+    np.clip(np.rint(levels, out=levels), low, high, out=levels)
+    return levels
 
 
 def _sums(a: Floats, b: Floats) -> Floats:
@@ -178,7 +178,9 @@ def _sums(a: Floats, b: Floats) -> Floats:
 
 def _ratio(above: Floats | np.float32, below: Floats) -> Floats:
     """Zero where there is next to nothing to divide by."""
-    return np.divide(above, below, out=np.zeros_like(below), where=np.abs(below) > 1e-30)
+    ratio = np.zeros_like(below)
+    np.divide(above, below, out=ratio, where=np.abs(below) > 1e-30)
+    return ratio
 
 
 def _half(scale: Floats) -> NDArray[np.float16]:
