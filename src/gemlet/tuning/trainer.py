@@ -35,7 +35,7 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, but for its number. These are the live tensors."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, x in self._trained.items():
             own = self._optimiser.state[x]
             state |= {f"value/{name}": x, f"mean/{name}": own["exp_avg"], f"square/{name}": own["exp_avg_sq"]}
