@@ -37,7 +37,7 @@ from tests.tiny import LAYOUTS, VOCAB, Tiny, build, build_smooth, logits_of
 Row = list[object]  # its last cell says whether it passed
 
 # Of llama.cpp from transformers, both on the weights that were written. Only with f32 are activations not rounded.
-MOST_KL = {"f32": 1e-5} | dict.fromkeys(("bf16", *QUANTISED), 0.02)
+MOST_KL = {"f32": 1e-5} | dict.fromkeys(("bf16", *QUANTISED), 0.005)
 # llama.cpp fixes these sizes of Gemma 3n, whatever a file says.
 GEMMA3N = {
     "num_hidden_layers": 25,
@@ -153,7 +153,7 @@ def quantise(llama: Llama, scratch: Path, models: list[Path]) -> Iterator[Row]:
             return Source(open_checkpoint(model)), comparing.hidden_states(model, None, passages, llama.threads, _pass)
 
         before = subject(source)
-        for kind in QUANTISED:
+        for kind in reversed(QUANTISED):
             write_model(checkpoint, ours, kind, threads=llama.threads)
             run([llama.folder / "llama-quantize", source, theirs, kind.upper(), llama.threads])
             found = [comparing.compare(before, subject(model), _pass) for model in (ours, theirs)]
