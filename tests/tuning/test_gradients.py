@@ -13,6 +13,7 @@ from gemlet.errors import NumericalError
 from gemlet.tuning import attention
 from gemlet.tuning.packing import pack
 from gemlet.tuning.settings import Recipe
+from tests.models.gpus import PretendGpus
 from tests.tiny import LAYOUTS
 from tests.tuning import rig
 
@@ -164,6 +165,19 @@ def test_bfloat16_products_stay_near_float32(tiny):
     assert loss == pytest.approx(wanted_loss, rel=1e-2)
     found, wanted = (torch.cat([tensor.flatten() for tensor in side.values()]) for side in (found, wanted))
     assert torch.cosine_similarity(found, wanted, dim=0) > 0.99
+
+
+@pytest.mark.parametrize("layout", ["gemma3n", "gemma4-moe"])
+@pytest.mark.parametrize("kind", ["lora", "packed", "full"])
+def test_on_a_pretend_gpu_no_tensor_is_left_behind(tiny, monkeypatch, layout, kind):
+    """The forward pass, the loss and the head's gradient. The pretence does not reach into autograd's own pass."""
+    monkeypatch.setattr(torch.Tensor, "backward", lambda *arguments: None)
+    recipe, options = FULL if kind == "full" else rig.LORA, {"packed": kind == "packed", "spellings": {5: [7, 8]}}
+    examples, path = rig.mixed_examples()[:2], tiny.folder(layout)
+    wanted = rig.network(path, recipe, **options).loss(examples, 1.0).item()
+    with PretendGpus():
+        net = rig.network(path, recipe, device=torch.device("cuda:0"), **options)
+        assert net.loss(examples, 1.0).item() == pytest.approx(wanted, rel=1e-5)
 
 
 def test_a_loss_that_is_no_number_stops_the_run(tiny):
