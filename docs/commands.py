@@ -23,7 +23,9 @@ def reference() -> str:
     commands = dict(found for name in COMMANDS for found in _commands(name, command_group(name).commands[name]))
     rows = {name: _rows(command) for name, command in commands.items()}
     counts = Counter(row for own in rows.values() for row in own if row[0].startswith("-"))
-    shared = [row for row, count in counts.items() if count >= _SHARED_BY]
+    # Where one flag has several meanings, only the commonest is shared.
+    commonest = {_flag(row): row for row, count in reversed(counts.most_common()) if count >= _SHARED_BY}
+    shared = [row for row in counts if row in commonest.values()]
     summaries = "".join(f"\n| [`gemlet {name}`](#gemlet-{name}) | {summary} |" for name, summary in COMMANDS.items())
     parts = [_OPENING, f"| Command | What it does |\n|---|---|{summaries}"]
     for name, command in commands.items():
@@ -31,7 +33,7 @@ def reference() -> str:
         parts += [f"## gemlet {name}", f"```text\ngemlet {name} {usage}\n```", *_description(command.help or "")]
         if own := [row for row in rows[name] if row not in shared]:
             parts.append(_table(own))
-        if flags := [re.search(r"--[\w-]+", row[0])[0] for row in rows[name] if row in shared]:
+        if flags := [_flag(row) for row in rows[name] if row in shared]:
             parts.append(f"[Shared options](#shared-options): {', '.join(f'`{flag}`' for flag in flags)}.")
     return "\n\n".join([*parts, "## Shared options", _table(shared)]) + "\n"
 
@@ -44,6 +46,10 @@ def _commands(name: str, command) -> list:
 def _rows(command) -> list[Row]:
     context = command.context_class(command)
     return [record for parameter in command.params if (record := parameter.get_help_record(context))]
+
+
+def _flag(row: Row) -> str:
+    return re.search(r"--[\w-]+", row[0])[0]
 
 
 def _description(text: str) -> list[str]:

@@ -34,7 +34,7 @@ from tests.manual.stand_ins import StandIns
 RUN = ("sh", "console", "python")
 
 # Other pages get the tiny Gemma 4, which is much quicker. These show or use replies that must make sense.
-_TRAINED = ("README.md", "asking.md", "clients.md", "extracting.md", "structured-output.md", "tools.md")
+_TRAINED = ("README.md", "asking.md", "clients.md", "structured-output.md", "tools.md")
 STAND_INS = dict.fromkeys(_TRAINED, StandIns.smollm) | {"memory.md": StandIns.nothing}
 
 
