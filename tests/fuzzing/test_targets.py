@@ -5,10 +5,13 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import gemlet
 from fuzz.cases import Case
 from fuzz.running import TARGETS, write_seeds
+from tests.adapters.making import random_adapter
 
 CASES = {"gguf": 300, "safetensors": 150, "prefixes": 50, "shortlist": 50, "adapter": 100}  # the others are quicker
 DROP = object()
@@ -76,3 +79,11 @@ def test_damage_gives_a_result_or_one_sentence(name, tiny, tmp_path, pytestconfi
     counts = json.loads(done.stdout)
     # Damage that never got past the first check would prove little.
     assert counts["ran"] > count / 10 and counts.get("unwritable", 0) < count / 2
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_an_adapter_row_that_overflows_gives_one_error(tiny, tmp_path):
+    base = tiny.folder("gemma2")
+    adapter = random_adapter(base, tmp_path / "adapter", 0, rows={7: np.full(96, 3e38, np.float32)})
+    with pytest.raises(gemlet.NumericalError):
+        gemlet.load(base, device="cpu", adapter=adapter).generate([7], max_tokens=1)

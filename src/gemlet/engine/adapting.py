@@ -21,7 +21,8 @@ class Adaptation:
     def embeddings(self, keys: Keys) -> tuple[Ints, Floats]:
         """The places in `keys` of the tokens that have a row here, and what the first layer gets for them."""
         places = np.flatnonzero(np.isin(keys, self._ids)) if len(self._ids) else self._ids
-        return places.astype(np.int32), self._rows[self._ids.searchsorted(keys[places])] * self._spec.embed_scale
+        with np.errstate(over="ignore"):  # an infinity is reported once, when it reaches the logits
+            return places.astype(np.int32), self._rows[self._ids.searchsorted(keys[places])] * self._spec.embed_scale
 
     def correct(self, hidden: Floats, logits: Floats, ids: Ints | None = None) -> None:
         """Put right one row of the head's `logits`, which are those of `ids` or else of all tokens."""
