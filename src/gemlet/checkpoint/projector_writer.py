@@ -124,6 +124,8 @@ def _keys(spec: VisionSpec) -> dict[str, Any]:
         "image_std": np.full(3, 0.5 if siglip else 1, np.float32),
         "projector.scale_factor": pool,
     }
+    if spec.heads and spec.heads * spec.head_dim != spec.width:
+        vision["attention.head_dim"] = spec.head_dim
     if spec.kv_heads != spec.heads:
         vision["attention.head_count_kv"] = spec.kv_heads
     return {
