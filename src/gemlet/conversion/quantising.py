@@ -166,7 +166,7 @@ def _extremes(x: Floats) -> Floats:
 
 
 def _levels(x: Floats, scale: Floats | NDArray[np.float16], low: int, high: int) -> Floats:
-    levels = x * _ratio(np.float32(1), scale.astype(np.float32, copy=False))
+    levels: Floats = x * _ratio(np.float32(1), scale.astype(np.float32, copy=False))
     np.clip(np.rint(levels, out=levels), low, high, out=levels)
     return levels
 
