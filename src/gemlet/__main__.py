@@ -1,5 +1,6 @@
 """The process behind `gemlet` and `python -m gemlet`: Ctrl-C ends it quietly, whatever code the signal lands in."""
 
+import math
 import signal
 import sys
 import threading
@@ -7,21 +8,26 @@ import time
 from types import FrameType
 
 _AFTERMATH_SECONDS = 5  # an exception this soon after Ctrl-C is taken for its effect
-_interrupted_at: list[float] = []
+_interrupted_at = -math.inf
+_finished = False  # from then on nothing would catch KeyboardInterrupt
 
 
 def main() -> int:
+    global _finished
     # A shell starts background jobs with the signal ignored.
     if listening := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
         sys.unraisablehook = _unraisable
     try:
-        from gemlet import cli
+        try:
+            from gemlet import cli
 
-        return cli.main()
+            return cli.main()
+        finally:
+            _finished = True
     except BaseException:
         # Imports of extension modules and ctypes' calls turn KeyboardInterrupt into other exceptions.
-        if _interrupted_at and time.monotonic() - _interrupted_at[-1] < _AFTERMATH_SECONDS:
+        if time.monotonic() - _interrupted_at < _AFTERMATH_SECONDS:
             return 128 + signal.SIGINT
         raise
     finally:
@@ -30,8 +36,10 @@ def main() -> int:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    _interrupted_at.append(time.monotonic())
-    raise KeyboardInterrupt
+    global _interrupted_at
+    _interrupted_at = time.monotonic()
+    if not _finished:
+        raise KeyboardInterrupt
 
 
 def _unraisable(event: "sys.UnraisableHookArgs") -> None:

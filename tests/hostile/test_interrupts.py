@@ -72,6 +72,13 @@ def test_reading_and_indexing(interrupted, moment, line):
     interrupted(moment, 1, *line.split())
 
 
+def test_a_signal_that_comes_as_the_command_ends_changes_nothing():
+    """At the second change of handler, which gives the signal back to the system."""
+    command = [sys.executable, Path(__file__).with_name("interrupting.py"), "signal:signal", "2", "--help"]
+    done = subprocess.run(command, capture_output=True, timeout=600)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_a_long_prompt_goes_on_from_where_it_was_stopped(interrupted, talker):
     interrupted(STEP, 5, "run", "-m", talker, "--device", "cpu", "--raw", LONG)
     assert gemlet.load(talker, device="cpu").generate(LONG, max_tokens=1).usage.cached_tokens == 4 * 192
