@@ -236,7 +236,14 @@ class Engine:
 
 
 _ENGINES: WeakSet[Engine] = WeakSet()
-os.register_at_fork(after_in_child=lambda: [engine.after_fork() for engine in _ENGINES])
+
+
+def _after_fork() -> None:
+    for engine in _ENGINES:
+        engine.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextmanager
