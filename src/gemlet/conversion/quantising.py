@@ -162,7 +162,8 @@ def _groups(values: Floats, size: int) -> Floats:
 def _extremes(x: Floats) -> Floats:
     """Each group's value of the greatest magnitude, with its sign."""
     high, low = x.max(axis=0), x.min(axis=0)
-    return np.where(high > -low, high, low)
+    extremes: Floats = np.where(high > -low, high, low)
+    return extremes
 
 
 def _levels(x: Floats, scale: Floats | NDArray[np.float16], low: int, high: int) -> Floats:
