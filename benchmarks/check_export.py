@@ -19,8 +19,8 @@ from harness import Llama, empty_home, parser, print_table, run
 
 from gemlet.checkpoint import open_checkpoint
 from gemlet.checkpoint.gguf import read_gguf
-from gemlet.checkpoint.tokenizer_writer import tokenizer_files
 from gemlet.checkpoint.vocabulary import gguf_vocabulary, read_vocabulary
+from gemlet.checkpoint.writing.tokenizer import tokenizer_files
 from gemlet.conversion import comparing, write_model
 from gemlet.conversion.recipes import FLOATS, QUANTISED
 from gemlet.conversion.source import Source

@@ -12,10 +12,9 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from gemlet.checkpoint import adapter_reader
-from gemlet.checkpoint.adapter import adapter_fingerprint, read_adapter, write_adapter
+from gemlet.checkpoint.adapter import adapter_fingerprint, read_adapter, reader, write_adapter
 from gemlet.checkpoint.home import atomic_folder
-from gemlet.checkpoint.safetensors_writer import write_safetensors
+from gemlet.checkpoint.writing.safetensors import write_safetensors
 from gemlet.errors import CheckpointError, GemletError, NumericalError
 from gemlet.model.adapter import Adapter, LowRank
 from tests.checkpoint.helpers import assert_one_sentence, refused
@@ -114,7 +113,7 @@ def test_a_write_that_stops_anywhere_leaves_the_old_adapter_or_none(folder, base
 
 
 def test_a_write_during_a_read_is_noticed(folder, base, monkeypatch):
-    monkeypatch.setattr(adapter_reader, "folder_template", lambda _: write_adapter(PLAIN, folder, base, "some/base"))
+    monkeypatch.setattr(reader, "folder_template", lambda _: write_adapter(PLAIN, folder, base, "some/base"))
     with refused("replaced while it was read"):
         read_adapter(folder, base)
 

@@ -10,10 +10,10 @@ import transformers
 
 from gemlet.checkpoint import open_checkpoint
 from gemlet.checkpoint.gguf import StringArray, read_gguf
-from gemlet.checkpoint.gguf_tokenizer import tokenizer_keys
-from gemlet.checkpoint.gguf_writer import write_gguf
-from gemlet.checkpoint.tokenizer_writer import tokenizer_files
 from gemlet.checkpoint.vocabulary import CONTROL, Merges, folder_vocabulary, gguf_vocabulary, read_vocabulary
+from gemlet.checkpoint.writing.gguf import write_gguf
+from gemlet.checkpoint.writing.gguf_tokenizer import tokenizer_keys
+from gemlet.checkpoint.writing.tokenizer import tokenizer_files
 from gemlet.errors import CheckpointError
 from gemlet.text import Tokenizer
 from gemlet.text.merge_scores import merge_scores

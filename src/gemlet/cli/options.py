@@ -69,7 +69,7 @@ def one_model(argument: str | None, option: str | None) -> str:
 def model_for(adapters: Iterable[str]) -> str:
     """The model that the adapters were made for, since the default one would seldom fit them."""
     from gemlet.api.loading import adapter_path
-    from gemlet.checkpoint.adapter_reader import base_of
+    from gemlet.checkpoint.adapter import base_of
 
     name, *others = {base_of(adapter_path(folder)) for folder in adapters}
     if name is None or others:

@@ -9,7 +9,7 @@ from gemlet.checkpoint import Checkpoint, hub, open_checkpoint
 from gemlet.checkpoint.adapter import read_adapter
 from gemlet.checkpoint.files import names_in
 from gemlet.checkpoint.naming import safetensors_files
-from gemlet.checkpoint.projector_writer import projector_path
+from gemlet.checkpoint.writing.projector import projector_path
 from gemlet.conversion import comparing
 from gemlet.conversion.comparing import Agreement
 from gemlet.conversion.recipes import checked_type

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gemlet.checkpoint.arrangement import Placed
 from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES
+from gemlet.checkpoint.writing.arrangement import Placed
 from gemlet.conversion.quantising import ENCODERS
 from gemlet.conversion.source import Source
 from gemlet.errors import GemletError

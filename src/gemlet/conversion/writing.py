@@ -11,15 +11,15 @@ from pathlib import Path
 from gemlet.backends.base import Floats
 from gemlet.backends.cores import usable_cores
 from gemlet.checkpoint import Checkpoint
-from gemlet.checkpoint.arrangement import Placed, arrange
-from gemlet.checkpoint.describing import Description, describe_folder, describe_gguf
-from gemlet.checkpoint.gguf_keys import with_gguf_queries
-from gemlet.checkpoint.gguf_writer import byte_count, write_gguf
 from gemlet.checkpoint.home import atomic_folder
 from gemlet.checkpoint.naming import SINGLE_SAFETENSORS
-from gemlet.checkpoint.projector_writer import Projector, plan_projector, projector_path
-from gemlet.checkpoint.safetensors_writer import Entry, write_safetensors
 from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES
+from gemlet.checkpoint.writing.arrangement import Placed, arrange
+from gemlet.checkpoint.writing.describing import Description, describe_folder, describe_gguf
+from gemlet.checkpoint.writing.gguf import byte_count, write_gguf
+from gemlet.checkpoint.writing.gguf_keys import with_gguf_queries
+from gemlet.checkpoint.writing.projector import Projector, plan_projector, projector_path
+from gemlet.checkpoint.writing.safetensors import Entry, write_safetensors
 from gemlet.conversion.recipes import QUANTISED, checked_type, gguf_type, safetensors_type
 from gemlet.conversion.source import Source
 from gemlet.conversion.streaming import Streamer

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from gemlet.checkpoint import Checkpoint
 from gemlet.checkpoint.safetensors import read_safetensors_file
-from gemlet.checkpoint.safetensors_writer import write_safetensors
+from gemlet.checkpoint.writing.safetensors import write_safetensors
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.tuning.material import Material
 from gemlet.tuning.settings import Job, Recipe, flag

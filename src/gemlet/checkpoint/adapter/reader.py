@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.checkpoint.adapter_names import CONFIG, ROWS, TERMS, VERSION, WEIGHTS, WRAPPER, modules
+from gemlet.checkpoint.adapter.names import CONFIG, ROWS, TERMS, VERSION, WEIGHTS, WRAPPER, modules
 from gemlet.checkpoint.fields import Fields
 from gemlet.checkpoint.files import names_in, open_file, quoted, read_json
 from gemlet.checkpoint.opening import Checkpoint

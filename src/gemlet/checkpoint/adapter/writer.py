@@ -9,12 +9,12 @@ from statistics import mode
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.checkpoint.adapter_names import CONFIG, ROWS, TERMS, VERSION, WEIGHTS, WRAPPER, decoder_prefix, modules
+from gemlet.checkpoint.adapter.names import CONFIG, ROWS, TERMS, VERSION, WEIGHTS, WRAPPER, decoder_prefix, modules
 from gemlet.checkpoint.home import write_atomically
 from gemlet.checkpoint.opening import Checkpoint
-from gemlet.checkpoint.safetensors_writer import Entry, write_safetensors
-from gemlet.checkpoint.tokenizer_writer import tokenizer_files
 from gemlet.checkpoint.vocabulary import read_vocabulary
+from gemlet.checkpoint.writing.safetensors import Entry, write_safetensors
+from gemlet.checkpoint.writing.tokenizer import tokenizer_files
 from gemlet.errors import GemletError, NumericalError
 from gemlet.model.adapter import Adapter, LowRank
 from gemlet.model.spec import ModelSpec

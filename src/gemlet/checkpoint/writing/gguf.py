@@ -10,8 +10,8 @@ import numpy as np
 
 from gemlet.checkpoint.gguf import ARRAY, MAGIC, NUMBERS, STRING, TENSOR_TYPES, StringArray
 from gemlet.checkpoint.home import atomic_writer
-from gemlet.checkpoint.safetensors_writer import Entry
 from gemlet.checkpoint.stored import BLOCKS
+from gemlet.checkpoint.writing.safetensors import Entry
 
 _VERSION = 3
 _ALIGNMENT = 32

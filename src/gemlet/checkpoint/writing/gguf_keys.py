@@ -1,4 +1,4 @@
-"""GGUF metadata from a spec: the inverse of `gguf_spec.py`."""
+"""GGUF metadata from a spec: the inverse of `../gguf_spec.py`."""
 
 import math
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """Which tensors a file of each format holds, and which rows of the model's weights fill them.
 
-This is the inverse of `weights.py`. A weight counts as rows of its last axis, so a vector is one row.
+This is the inverse of `../weights.py`. A weight counts as rows of its last axis, so a vector is one row.
 """
 
 import math

@@ -9,20 +9,20 @@ from typing import Any, cast
 
 import numpy as np
 
-from gemlet.checkpoint.arrangement import Placed
 from gemlet.checkpoint.config_spec import spec_from_config
-from gemlet.checkpoint.config_writer import config_from_spec
 from gemlet.checkpoint.files import names_in, parse_json, quoted, read_small
 from gemlet.checkpoint.gguf import GgufFile
-from gemlet.checkpoint.gguf_keys import general_keys, model_keys
 from gemlet.checkpoint.gguf_spec import spec_from_gguf
-from gemlet.checkpoint.gguf_tokenizer import ScoresOf, tokenizer_keys
 from gemlet.checkpoint.opening import Checkpoint
-from gemlet.checkpoint.safetensors_writer import Entry
 from gemlet.checkpoint.stored import OpenFile, StoredTensor, held
 from gemlet.checkpoint.tensor_names import HEADS
-from gemlet.checkpoint.tokenizer_writer import tokenizer_files
 from gemlet.checkpoint.vocabulary import Vocabulary, read_vocabulary
+from gemlet.checkpoint.writing.arrangement import Placed
+from gemlet.checkpoint.writing.config import config_from_spec
+from gemlet.checkpoint.writing.gguf_keys import general_keys, model_keys
+from gemlet.checkpoint.writing.gguf_tokenizer import ScoresOf, tokenizer_keys
+from gemlet.checkpoint.writing.safetensors import Entry
+from gemlet.checkpoint.writing.tokenizer import tokenizer_files
 from gemlet.errors import CheckpointError
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec

@@ -1,4 +1,4 @@
-"""transformers' config.json from a spec: the inverse of `config_spec.py`, for a text decoder."""
+"""transformers' config.json from a spec: the inverse of `../config_spec.py`, for a text decoder."""
 
 import math
 from statistics import NormalDist

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from gemlet.checkpoint.gguf import StringArray
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.token_names import TokenNames
-from gemlet.checkpoint.tokenizer_writer import MARK_SPACES, PRE_TOKENIZERS, PREFIX_AND_MARK_SPACES, token_texts
 from gemlet.checkpoint.vocabulary import CONTROL, NORMAL, SPACE, UNUSED, USER_DEFINED, Merges, Scores, Vocabulary
+from gemlet.checkpoint.writing.tokenizer import MARK_SPACES, PRE_TOKENIZERS, PREFIX_AND_MARK_SPACES, token_texts
 from gemlet.errors import CheckpointError
 
 Keys = dict[str, Any]

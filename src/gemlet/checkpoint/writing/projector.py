@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemlet.checkpoint.files import names_in
-from gemlet.checkpoint.gguf_writer import byte_count, write_gguf
 from gemlet.checkpoint.home import atomic_writer
 from gemlet.checkpoint.hub import projector_for
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.picking import projector_beside
-from gemlet.checkpoint.safetensors_writer import Entry
 from gemlet.checkpoint.shelf import Shelf
 from gemlet.checkpoint.vision import PROJECTORS, VisionCheckpoint, open_projector, open_vision
 from gemlet.checkpoint.vision_weights import has_vision_weights, stored_name, stored_shape
+from gemlet.checkpoint.writing.gguf import byte_count, write_gguf
+from gemlet.checkpoint.writing.safetensors import Entry
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.model.vision_spec import BOUNDS, VisionSpec
 

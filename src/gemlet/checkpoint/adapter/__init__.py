@@ -5,12 +5,12 @@ import json
 
 import numpy as np
 
-from gemlet.checkpoint.adapter_names import adaptable
-from gemlet.checkpoint.adapter_reader import read_adapter
-from gemlet.checkpoint.adapter_writer import write_adapter
+from gemlet.checkpoint.adapter.names import adaptable
+from gemlet.checkpoint.adapter.reader import base_of, read_adapter
+from gemlet.checkpoint.adapter.writer import write_adapter
 from gemlet.model.adapter import Adapter
 
-__all__ = ["adaptable", "adapter_fingerprint", "read_adapter", "write_adapter"]
+__all__ = ["adaptable", "adapter_fingerprint", "base_of", "read_adapter", "write_adapter"]
 
 
 def adapter_fingerprint(adapter: Adapter) -> str:
