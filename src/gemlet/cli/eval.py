@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from gemlet.cli import options
 from gemlet.cli.eval_comparison import Comparison
 from gemlet.cli.groups import with_groups
 from gemlet.cli.output import writing
@@ -137,9 +138,9 @@ def qa(*, file: File, asking: Asking, comparison: Comparison) -> None:
 def task(
     *,
     file: File,
-    prompt: Annotated[str | None, typer.Option("--prompt-column", metavar="NAME", help="What the user says.")] = None,
-    response: Annotated[str | None, typer.Option("--response-column", metavar="NAME", help="The right reply.")] = None,
-    system: Annotated[str | None, typer.Option("--system-column", metavar="NAME", help="A system message.")] = None,
+    prompt: options.PromptColumnOption = None,
+    response: options.ResponseColumnOption = None,
+    system: options.SystemColumnOption = None,
     asking: Asking,
     comparison: Comparison,
 ) -> None:
