@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import gemlet
+from gemlet.cli.progress import Progress
 from gemlet.tuning.network import Network
 from tests.tiny import logits_of
 from tests.tuning.conftest import COLOURS, NAMES
@@ -110,6 +111,16 @@ def test_stages_keep_their_order_and_digits_their_weight(train, colours, seen, t
     last = seen[-1][0]
     assert spelled(last) == "<bos><start_of_turn>user\nsum<end_of_turn>\n<start_of_turn>model\na▁12"
     assert last.weights[last.weights > 0].tolist() == [1, 1, 3, 3, 1]
+
+
+def test_the_teacher_and_then_the_steps_move_the_one_bar_to_its_end(train, other_speller, seen, monkeypatch):
+    reports = []
+    monkeypatch.setattr(Progress, "__call__", lambda self, *report: reports.append(report))
+    train("out", *QUICK, "--teacher", other_speller)
+    tokens = sum(len(one.tokens) for examples in seen for one in examples)
+    counts = [report[:3] for report in reports]
+    assert counts == sorted(counts) and counts[0] == ("teacher", 0, tokens)
+    assert counts[-4:] == [("teacher", tokens, tokens), *(("train", step, 3) for step in (1, 2, 3))]
 
 
 def test_accumulation_gives_the_run_of_a_larger_batch(train):

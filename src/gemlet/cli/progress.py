@@ -13,6 +13,7 @@ _LABELS = {
     "image": "Reading the image",
     "prompt": "Reading",
     "shortlist": "Building the shortlisted head",
+    "teacher": "Running the teacher",
     "train": "Training",
     "write": "Writing",
 }

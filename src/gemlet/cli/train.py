@@ -128,15 +128,15 @@ def command(
             bar.clear()
             notice(message)
 
-    def on_step(done: int, total: int, loss: float) -> None:
+    def on_progress(stage: str, done: int, total: int, detail: str) -> None:
         if launch.leads:
-            bar("train", done, total, f"step {done:,} of {total:,}, loss {loss:.3f}")
+            bar(stage, done, total, detail)
 
     say(_summary(material))
     from gemlet.tuning.run import train
 
     try:
-        report = train(job, recipe, machine, material, launch, say, on_step)
+        report = train(job, recipe, machine, material, launch, say, on_progress)
     finally:
         bar.clear()
     loading = [str(output)] if recipe.full else [job.model, "--adapter", str(output)]

@@ -28,19 +28,19 @@ SAVE_SECONDS = 300
 _VALIDATIONS = 4  # after the one before training
 
 Say = Callable[[str], None]
-OnStep = Callable[[int, int, float], None]  # steps done, steps in all, and the last one's loss
+OnProgress = Callable[[str, int, int, str], None]  # the stage, how much is done, of how much, and that in words
 
 
 def train(
-    job: Job, recipe: Recipe, machine: Machine, material: Material, launch: Launch, say: Say, on_step: OnStep
+    job: Job, recipe: Recipe, machine: Machine, material: Material, launch: Launch, say: Say, on_progress: OnProgress
 ) -> dict[str, Any]:
     """Returns the report, which the leading process also writes beside the result."""
     machine = replace(machine, threads=machine.threads or max(1, usable_cores() // launch.local_size))
     torch.set_num_threads(machine.threads or 1)
     with join(launch, machine.device) as team:
         try:
-            run = _Run(job, recipe, machine, material, team, say)
-            run.loop(on_step)
+            run = _Run(job, recipe, machine, material, team, say, on_progress)
+            run.loop()
         except torch.OutOfMemoryError:
             raise GemletError(
                 "The GPU ran out of memory; use --checkpointing on, --base-weights packed or a lower --max-length."
@@ -49,9 +49,11 @@ def train(
 
 
 class _Run:
-    def __init__(self, job: Job, recipe: Recipe, machine: Machine, material: Material, team: Team, say: Say) -> None:
+    def __init__(
+        self, job: Job, recipe: Recipe, machine: Machine, material: Material, team: Team, say: Say, progress: OnProgress
+    ) -> None:
         self._job, self._recipe, self._material, self._team, self._say = job, recipe, material, team, say
-        self._started, self._path = time.monotonic(), job.out / folder.STATE
+        self._progress, self._started, self._path = progress, time.monotonic(), job.out / folder.STATE
         self._identity, self._history = identity(job, recipe, material), History()
         if not team.agrees_on(int(self._identity["data"][:12], 16)):
             raise GemletError("The processes were given different data or options.")
@@ -76,7 +78,7 @@ class _Run:
         if job.resume:
             self._resume()
 
-    def loop(self, on_step: OnStep) -> None:
+    def loop(self) -> None:
         material, history, steps = self._material, self._history, len(self._material.steps)
         validate_every = self._job.validate_every or -(-steps // _VALIDATIONS)
         saved_at, between_steps = time.monotonic(), True
@@ -89,7 +91,7 @@ class _Run:
                 self._trainer.update(self._recipe.rate_at(step, steps))
                 history.losses.append(loss)
                 between_steps = True
-                on_step(step + 1, steps, loss)
+                self._progress("train", step + 1, steps, f"step {step + 1:,} of {steps:,}, loss {loss:.3f}")
                 every = self._job.save_every
                 if (step + 1) % every == 0 if every else time.monotonic() - saved_at > SAVE_SECONDS:
                     self._save()
@@ -145,6 +147,7 @@ class _Run:
             seed=self._recipe.seed,
             threads=machine.threads,
             device=machine.device,
+            on_progress=lambda done, total: self._progress("teacher", done, total, f"{done:,} of {total:,} tokens"),
         )
         if leads:
             self._team.wait()

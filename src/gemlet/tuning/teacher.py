@@ -3,9 +3,7 @@
 import gc
 import hashlib
 import shutil
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -57,8 +55,9 @@ def teacher_targets(
     seed: int,
     threads: int | None,
     device: str,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Targets:
-    """`tokenizer` and `vocab_size` are the student's. Only what `folder` lacks is computed."""
+    """`tokenizer` and `vocab_size` are the student's. Only what `folder` lacks is computed, and counted in tokens."""
     checkpoint = open_checkpoint(hub.resolve(teacher, progress=True))
     shared = min(vocab_size, checkpoint.spec.vocab_size)
     lessons = [_lesson(example, tokenizer) for example in examples]
@@ -78,7 +77,7 @@ def teacher_targets(
             _check_vocabulary(teacher, checkpoint, tokenizer, vocab_size, lessons)
             _check_room(teacher, checkpoint, choose_device(device), folder, missing.values())
             spec, tensors = checkpoint.spec, checkpoint.tensors
-            _teach(open_backend(spec, tensors, device=device, threads=threads), missing, shared, seed)
+            _teach(open_backend(spec, tensors, device=device, threads=threads), missing, shared, seed, on_progress)
             gc.collect()  # the student needs the teacher's memory now
     except OSError as error:
         raise GemletError(f"The teacher's targets cannot be kept in {folder}: {error.strerror}.") from None
@@ -144,10 +143,18 @@ def _check_room(name: str, teacher: Checkpoint, device: str, folder: Path, shard
         )
 
 
-def _teach(backend: Backend, shards: dict[Path, list[_Lesson]], shared: int, seed: int) -> None:
-    with _progress(sum(len(lesson.tokens) for shard in shards.values() for lesson in shard)) as advance:
-        for path, shard in shards.items():
-            write_shard(path, _records(backend, _hidden_rows(backend, shard, seed, advance), shared))
+def _teach(
+    backend: Backend, shards: dict[Path, list[_Lesson]], shared: int, seed: int, on_progress: Callable[[int, int], None]
+) -> None:
+    done, total = 0, sum(len(lesson.tokens) for shard in shards.values() for lesson in shard)
+
+    def advance(count: int) -> None:
+        nonlocal done
+        on_progress(done := done + count, total)
+
+    advance(0)
+    for path, shard in shards.items():
+        write_shard(path, _records(backend, _hidden_rows(backend, shard, seed, advance), shared))
 
 
 class _Position(NamedTuple):
@@ -183,15 +190,3 @@ def _records(backend: Backend, positions: Iterator[_Position], shared: int) -> I
                 row[ends] = together - 1e4  # never drawn, yet finite
                 row[ends[0]] = together
             yield draw(row, random)
-
-
-@contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    from rich import progress
-    from rich.console import Console
-
-    print(f"The teacher is reading {total:,} tokens", file=sys.stderr, flush=True)
-    columns = (progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn())
-    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda count: bar.advance(task, count)
