@@ -106,6 +106,10 @@ def test_adapters_that_name_no_one_model_need_the_option(cli, tmp_path):
         (tmp_path / name / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
         (tmp_path / name / "adapter_model.safetensors").touch()
     assert "does not name its model" in cli.error("run", "--adapter", tmp_path / "c", "Hi")
+    (schema := tmp_path / "schema.json").write_text(json.dumps({"properties": {"fee": {"type": "string"}}}))
+    (notes := tmp_path / "notes.txt").write_text("The fee is 3.")
+    spread = ["--schema", schema, notes, "--replicas", 2]
+    assert "does not name its model" in cli.error("extract", *spread, "--adapter", tmp_path / "c")
     both = ["--adapter", tmp_path / "a", "--adapter", tmp_path / "b"]
     assert "name different models" in cli.error("serve", "--port", 0, *both)
 

@@ -82,3 +82,8 @@ def test_in_a_folder_of_many_models_each_gets_its_own_projector_or_none():
     assert {model: projector_beside(model, names, "here") for model in pairs} == pairs
     with refused("several image projectors"):
         projector_beside("mine.gguf", ["mine.gguf", "mmproj-a.gguf", "mmproj-b.gguf"], "here")
+
+
+def test_conversions_of_one_model_to_several_types_find_their_own_projectors():
+    pairs = {name: f"mmproj-{name}" for name in ("tuned-q4_0.gguf", "tuned-q4_k_m.gguf", "tuned.gguf")}
+    assert {model: projector_beside(model, [*pairs, *pairs.values()], "here") for model in pairs} == pairs

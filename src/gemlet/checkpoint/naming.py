@@ -33,6 +33,11 @@ def projectors(names: Iterable[str]) -> list[str]:
     return [name for name in _visible(names, ".gguf") if "mmproj" in PurePosixPath(name).name.lower()]
 
 
+def projector_name(model: str) -> str:
+    """Of the projector that `gemlet convert` writes beside a model."""
+    return f"mmproj-{model}"
+
+
 def safetensors_files(names: Iterable[str]) -> list[str]:
     """The weights at the top of a folder or repository, without adapters and copies in Mistral's layout."""
     found = [name for name in _visible(names, ".safetensors") if "/" not in name]

@@ -78,6 +78,8 @@ def labels(models: Sequence[str]) -> dict[str, str]:
 
 def projector_beside(model: str, names: Sequence[str], folder: str) -> str | None:
     found = _preferred(_projectors_of(model, names), _PROJECTOR_QUANTS)
+    if (own := naming.projector_name(model)) in found:  # each type that was converted to has a copy
+        return own
     if len(found) > 1:
         raise CheckpointError(
             f"{folder} has several image projectors that may belong to {model} ({naming.listed(found)}); "

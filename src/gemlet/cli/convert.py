@@ -50,7 +50,7 @@ def command(
             model,
             out,
             kind,
-            adapter=None if adapter is None else Path(adapter),
+            adapter_folder=adapter,
             text=text,
             check=not no_check,
             replace=force,

@@ -1,10 +1,10 @@
 """The whole of `gemlet convert`: guards, writing, and the check afterwards."""
 
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from gemlet.api.loading import adapter_path
 from gemlet.checkpoint import Checkpoint, hub, open_checkpoint
 from gemlet.checkpoint.adapter import read_adapter
 from gemlet.checkpoint.files import names_in
@@ -34,7 +34,7 @@ def convert(
     out: Path,
     type: str | None,
     *,
-    adapter: Path | None,
+    adapter_folder: str | None,
     text: Path | None,
     check: bool,
     replace: bool,
@@ -43,8 +43,7 @@ def convert(
 ) -> Conversion:
     """All that can be found wrong cheaply is, before the model is downloaded and again before it is written."""
     checked_type(type, gguf=is_gguf(out))
-    if adapter and not os.path.exists(adapter):  # noqa: PTH110 (Path's raises on a long name)
-        raise GemletError(f"There is no adapter at {adapter}.")
+    adapter = None if adapter_folder is None else adapter_path(adapter_folder)
     refuse_replacing(out, [path for path in (Path(model), adapter, text) if path])
     _check_place(out, replace)
     sample = comparing.read_text(text) if text else None
@@ -64,6 +63,9 @@ def _check_place(out: Path, replace: bool) -> None:
         wanted = "regular file" if is_gguf(out) else "folder (a GGUF file's name ends in .gguf)"
         raise GemletError(f"{out} exists and is not a {wanted}.")
     if out.is_dir():
+        # The finished folder is moved into place. A mount point refuses that, and a shell would stay in the old one.
+        if out.samefile(".") or out.resolve().is_mount():
+            raise GemletError(f"{out} is the current folder or a mount point; name a new folder inside it.")
         if not (names := names_in(out)):
             return
         if "config.json" not in names or not safetensors_files(names) or any(map(Path.is_dir, out.iterdir())):
