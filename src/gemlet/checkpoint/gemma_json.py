@@ -14,7 +14,7 @@ from gemlet.checkpoint.token_names import TokenNames
 _MERGES = re.compile(rb'"merges"\s*:\s*\[')
 _STRING = rb'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
 _MERGE = re.compile(rb"\s*(?:\[\s*%b\s*,\s*%b\s*\]|%b)\s*([,\]])" % (_STRING, _STRING, _STRING))
-_NORMALIZER = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}  # the normalizer
 _UNUSED_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
 _UNUSED_FLAGS = ("single_word", "lstrip", "rstrip")
 _TAG = re.compile(r"<[^<>▁]+>")  # is found alike before and after normalising
@@ -71,7 +71,7 @@ def read_gemma_json(data: bytes) -> GemmaJson | None:
 def _is_plain(settings: dict[str, Any]) -> bool:
     model, split = settings["model"], settings.get("pre_tokenizer")
     return (
-        settings.get("normalizer") == _NORMALIZER
+        settings.get("normalizer") == MARK_SPACES
         # No space is left to split at.
         and (not split or (split.get("type"), split.get("pattern")) == ("Split", {"String": " "}))
         and not (split and split.get("invert"))

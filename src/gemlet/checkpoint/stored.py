@@ -3,6 +3,7 @@
 import math
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -31,6 +32,13 @@ BLOCKS = {
     "IQ4_XS": (256, 136),
 }
 FLOAT_TYPES = ("F32", "F16", "BF16")
+# What llama.cpp's quantiser uses when a row is not a whole number of 256-value blocks.
+NARROW_TYPES = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+
+
+def byte_count(kind: str, shape: Sequence[int]) -> int:
+    values, size = BLOCKS[kind]
+    return math.prod(shape) // values * size
 
 
 class OpenFile:
@@ -73,8 +81,7 @@ class StoredTensor:
 
     @property
     def row_bytes(self) -> int:
-        values, size = BLOCKS[self.type]
-        return self.shape[-1] // values * size
+        return byte_count(self.type, self.shape[-1:])
 
     @property
     def nbytes(self) -> int:

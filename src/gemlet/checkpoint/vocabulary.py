@@ -35,7 +35,7 @@ _MARKER = re.compile(
     rb"<(pad|eos|bos|unk|mask|escape|unused\d+|(start|end)_(of|function)_\w+|\w+_soft_token|\|\w+\|?|\w+\||\|\"\|)>"
 )
 _BYTE = re.compile(rb"<0x[0-9A-F]{2}>")
-_RESERVED = re.compile(r"<unused\d+>")
+RESERVED = re.compile(r"<unused\d+>")
 _NOT_IN_TERMS = re.compile(f"[\x00-\x1f\x7f-\x9f\ud800-\udfff{SPACE}]")
 _TERM_BYTES = 255
 # Found by name because the ids differ between generations and files often list only some of them.
@@ -134,8 +134,8 @@ def reserved_tokens(vocabulary: Vocabulary, checkpoint: Checkpoint) -> set[int]:
         return set()
     ids = [value for key, value in checkpoint.metadata.items() if key.endswith(("_token_id", "_token_index"))]
     used = {vocabulary.eos_id, *checkpoint.eos_ids, *(token for token in ids if isinstance(token, int))}
-    used.update(map(vocabulary.controls.get, _RESERVED.findall(vocabulary.template or "")))
-    reserved = {token for name, token in vocabulary.controls.items() if _RESERVED.fullmatch(name)}
+    used.update(map(vocabulary.controls.get, RESERVED.findall(vocabulary.template or "")))
+    reserved = {token for name, token in vocabulary.controls.items() if RESERVED.fullmatch(name)}
     return {token for token in reserved - used if token < checkpoint.spec.vocab_size}
 
 

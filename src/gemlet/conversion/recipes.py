@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES
+from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES, NARROW_TYPES
 from gemlet.checkpoint.writing.arrangement import Placed
 from gemlet.conversion.quantising import ENCODERS
 from gemlet.conversion.source import Source
@@ -14,7 +14,6 @@ QUANTISED = ("q8_0", "q4_0", "q4_k_m")
 # Small, and an error in them changes which expert or stream is used. llama.cpp's kernels need some in float32.
 _FLOAT32_ROLES = ("router", "altup_predict", "altup_correct")
 _FLOAT_ROLES = ("per_layer_in", "altup_in", "altup_out", "altup_router", "laurel_in", "laurel_out")
-_FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that 256 does not divide
 
 
 def checked_type(name: str | None, *, gguf: bool) -> str | None:
@@ -39,7 +38,7 @@ def gguf_type(tensor: Placed, every: Sequence[Placed], source: Source, asked: st
         return asked.upper()
     own, wanted, width = _own_type(tensor, source), _mixed(tensor, every, source, asked), tensor.shape[-1]
     if width % BLOCKS[wanted][0]:
-        wanted = _FALLBACKS.get(wanted, wanted)
+        wanted = NARROW_TYPES.get(wanted, wanted)
     if width % BLOCKS[wanted][0] or tensor.role in _FLOAT_ROLES:
         wanted = own if own in FLOAT_TYPES else "BF16"
     # More bits cannot bring back what the source has lost, and as many of another kind would lose more.

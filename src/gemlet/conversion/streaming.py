@@ -8,8 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from gemlet.backends.base import Bytes, Floats
+from gemlet.checkpoint.stored import byte_count
 from gemlet.checkpoint.writing.arrangement import Placed, head_rows
-from gemlet.checkpoint.writing.gguf import byte_count
 from gemlet.conversion.quantising import encode, on_grid
 from gemlet.conversion.source import Source
 from gemlet.errors import NumericalError

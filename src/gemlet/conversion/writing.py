@@ -13,10 +13,10 @@ from gemlet.backends.cores import usable_cores
 from gemlet.checkpoint import Checkpoint
 from gemlet.checkpoint.home import atomic_folder
 from gemlet.checkpoint.naming import SINGLE_SAFETENSORS
-from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES
+from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES, byte_count
 from gemlet.checkpoint.writing.arrangement import Placed, arrange
 from gemlet.checkpoint.writing.describing import Description, describe_folder, describe_gguf
-from gemlet.checkpoint.writing.gguf import byte_count, write_gguf
+from gemlet.checkpoint.writing.gguf import write_gguf
 from gemlet.checkpoint.writing.gguf_keys import with_gguf_queries
 from gemlet.checkpoint.writing.projector import Projector, plan_projector, projector_path
 from gemlet.checkpoint.writing.safetensors import Entry, write_safetensors

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gemlet.backends.base import PAGE_TOKENS, Floats
 from gemlet.engine.drafts import MOST_DRAFTED, Drafter
@@ -17,9 +17,17 @@ from gemlet.engine.tape import PlacedView, Tape
 from gemlet.errors import NumericalError
 
 FinishReason = Literal["stop", "length", "cancelled"]
-Arrival = tuple[Keys, list[PlacedView], Sequence[int], bool]  # a `Prompt`, laid out
 
 _MOST_FORCED = 128  # in one step, which other replies are waiting for
+
+
+class Arrival(NamedTuple):
+    """A `Prompt`, laid out."""
+
+    keys: Keys
+    views: list[PlacedView]
+    boundaries: Sequence[int]
+    complete: bool
 
 
 class Job:
@@ -55,10 +63,14 @@ class Job:
     def runnable(self) -> bool:
         return self.arrival is not self._taken or self._sampler is not None or self._tape.done < self._tape.length - 1
 
+    @property
+    def prompt_length(self) -> int:
+        """Of the prompt's latest form. Unlike `prompt_tokens`, it is known before a step has come to the job."""
+        return len(arrival.keys) if (arrival := self.arrival) else self.prompt_tokens
+
     def page_bytes(self, step_rows: int) -> int:
         """The most that it holds for its whole prompt and the reply so far."""
-        arrival = self.arrival
-        return self._tape.most_bytes(max(self._tape.length, len(arrival[0]) if arrival else 0), step_rows)
+        return self._tape.most_bytes(max(self._tape.length, self.prompt_length), step_rows)
 
     def plan_reading(self, stepper: Stepper, rows: int) -> Slice | None:
         self._take_arrival()

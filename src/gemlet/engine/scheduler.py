@@ -16,7 +16,7 @@ from gemlet.backends.base import Backend, Floats
 from gemlet.engine.adapting import Adaptation
 from gemlet.engine.drafts import MOST_DRAFTED, Drafter, Proposer
 from gemlet.engine.head import Shortlist, logits_for, whole_head
-from gemlet.engine.job import Job
+from gemlet.engine.job import Arrival, Job
 from gemlet.engine.pages import Pages
 from gemlet.engine.points import Keys
 from gemlet.engine.request import Item, Prompt, Request
@@ -71,7 +71,7 @@ class Engine:
         """Replace the job's prompt, until it is complete. Whatever the two have in common is kept."""
         keys, views = self._lay_out(prompt.items, prompt.complete)
         with self._changed:
-            job.arrival = keys, views, prompt.boundaries, prompt.complete
+            job.arrival = Arrival(keys, views, prompt.boundaries, prompt.complete)
             self._changed.notify_all()
 
     def cancel(self, job: Job, error: BaseException | None = None) -> None:
@@ -207,7 +207,7 @@ class Engine:
         Those of like length keep their order, since a later one may then find the earlier one's prefix in the store.
         """
         self._short_first = not self._short_first
-        lengths = {job: len(arrival[0]) if (arrival := job.arrival) else 0 for job in jobs}
+        lengths = {job: job.prompt_length for job in jobs}
         return sorted(jobs, key=lambda job: self._short_first and 2 * lengths[job] >= lengths[jobs[0]])
 
     def _carry_out(self, plan: dict[Job, Slice]) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from gemlet.checkpoint.stored import BLOCKS, StoredTensor
+from gemlet.checkpoint.stored import BLOCKS, NARROW_TYPES, StoredTensor, byte_count
 from gemlet.errors import GemletError
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
@@ -13,8 +13,6 @@ PER_LAYER_TABLE = "per_layer_embedding"
 
 _TABLES = ("embedding", "head", PER_LAYER_TABLE)
 
-# What llama.cpp's quantiser uses when a row is not a whole number of 256-value blocks.
-_NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 
 Sizes = Mapping[str, int]  # bytes, by the names of `ModelSpec.shapes`
 
@@ -45,8 +43,8 @@ def estimated_sizes(spec: ModelSpec, weight_type: str) -> Sizes:
 
 
 def _matrix_bytes(shape: tuple[int, ...], kind: str) -> int:
-    values, size = next(BLOCKS[k] for k in (kind, _NARROW.get(kind, kind), "F16") if shape[-1] % BLOCKS[k][0] == 0)
-    return math.prod(shape) // values * size
+    fitting = next(k for k in (kind, NARROW_TYPES.get(kind, kind), "F16") if shape[-1] % BLOCKS[k][0] == 0)
+    return byte_count(fitting, shape)
 
 
 def resident_bytes(sizes: Sizes) -> int:

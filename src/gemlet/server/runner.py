@@ -26,8 +26,7 @@ class Run:
     @property
     def prompt_tokens(self) -> int:
         """Of the first reply, even before the engine has come to it."""
-        job = self.streams[0]._job
-        return len(arrival[0]) if (arrival := job.arrival) else job.prompt_tokens
+        return self.streams[0]._job.prompt_length
 
     def cancel(self) -> None:
         self.cancelled = True

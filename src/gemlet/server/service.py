@@ -115,9 +115,4 @@ async def _service(request: Request) -> Service:
     return service
 
 
-async def _tenant(request: Request) -> str:
-    return str(request.state.tenant)
-
-
 Served = Annotated[Service, Depends(_service)]
-Tenant = Annotated[str, Depends(_tenant)]

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from gemlet.checkpoint.stored import BLOCKS
 
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def unpack(data: Tensor, kind: str) -> Tensor:
     """From contiguous [rows, bytes] to [rows, values]: a view for floats, and float32 for the other types."""
-    if kind in _FLOATS:
-        return data.view(_FLOATS[kind])
+    if kind in FLOAT_DTYPES:
+        return data.view(FLOAT_DTYPES[kind])
     return _QUANTISED[kind](data.view(-1, BLOCKS[kind][1])).view(len(data), -1)
 
 
@@ -57,4 +57,4 @@ _QUANTISED: dict[str, Callable[[Tensor], Tensor]] = {
     "Q5_K": lambda b: _q4_or_5_k(b, _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4),
     "Q6_K": _q6_k,
 }
-UNPACKED_TYPES = (*_FLOATS, *_QUANTISED)
+UNPACKED_TYPES = (*FLOAT_DTYPES, *_QUANTISED)

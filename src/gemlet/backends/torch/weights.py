@@ -9,9 +9,8 @@ from torch import Tensor
 
 from gemlet.backends.base import Ints
 from gemlet.backends.native.weights import dequantise, dequantise_rows
+from gemlet.backends.torch.unpacking import FLOAT_DTYPES
 from gemlet.checkpoint.stored import FLOAT_TYPES, StoredTensor
-
-_FLOATS = dict(zip(FLOAT_TYPES, (torch.float32, torch.float16, torch.bfloat16), strict=True))
 
 # A matrix passes through the host's memory this many values at a time.
 CHUNK_VALUES = 1 << 24
@@ -83,7 +82,7 @@ class Weights:
 
 
 def _values(stored: StoredTensor) -> Tensor:
-    if stored.type not in _FLOATS:
+    if stored.type not in FLOAT_TYPES:
         return torch.from_numpy(dequantise(stored))
     raw = bytearray(stored.file.read(stored.offset, stored.nbytes))
-    return torch.frombuffer(raw, dtype=_FLOATS[stored.type]).view(stored.shape)
+    return torch.frombuffer(raw, dtype=FLOAT_DTYPES[stored.type]).view(stored.shape)

@@ -21,7 +21,7 @@ from gemlet.checkpoint.writing.arrangement import Placed
 from gemlet.checkpoint.writing.config import config_from_spec
 from gemlet.checkpoint.writing.gguf_keys import general_keys, model_keys
 from gemlet.checkpoint.writing.gguf_tokenizer import ScoresOf, tokenizer_keys
-from gemlet.checkpoint.writing.safetensors import Entry
+from gemlet.checkpoint.writing.safetensors import VALUE_BYTES, Entry
 from gemlet.checkpoint.writing.tokenizer import tokenizer_files
 from gemlet.errors import CheckpointError
 from gemlet.model.adapter import Adapter
@@ -34,7 +34,6 @@ _TOKENIZER_FILES = (
 )
 _OTHER_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _OTHER_STARTS = ("LICENSE", "NOTICE", "video_preprocessor_config.json")
-_VALUE_BYTES = {"BOOL": 1, "BF16": 2} | {f"{kind}{8 * size}": size for kind in "FIU" for size in (1, 2, 4, 8)}
 _COPIED_BYTES = 1 << 22
 
 
@@ -115,7 +114,7 @@ def _other_tensors(checkpoint: Checkpoint) -> Iterator[Entry]:
             if name != "__metadata__" and name not in HEADS:
                 begin, end = (8 + length + offset for offset in entry["data_offsets"])
                 if (file, begin) not in starts:
-                    if math.prod(entry["shape"]) * _VALUE_BYTES.get(entry["dtype"], -1) != end - begin:
+                    if math.prod(entry["shape"]) * VALUE_BYTES.get(entry["dtype"], -1) != end - begin:
                         raise CheckpointError(f"{file.path} stores {quoted(name)} in a way that gemlet cannot copy.")
                     yield name, entry["dtype"], entry["shape"], partial(_copy, file, begin, end)
 

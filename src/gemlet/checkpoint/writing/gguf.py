@@ -10,7 +10,7 @@ import numpy as np
 
 from gemlet.checkpoint.gguf import ARRAY, MAGIC, NUMBERS, STRING, TENSOR_TYPES, StringArray
 from gemlet.checkpoint.home import atomic_writer
-from gemlet.checkpoint.stored import BLOCKS
+from gemlet.checkpoint.stored import byte_count
 from gemlet.checkpoint.writing.safetensors import Entry
 
 _VERSION = 3
@@ -37,11 +37,6 @@ def write_gguf(path: Path, entries: Sequence[Entry], metadata: Mapping[str, Any]
             if file.tell() != end:
                 raise ValueError(f"the bytes of {name} do not fill its shape exactly")
             file.write(bytes(-end % _ALIGNMENT))
-
-
-def byte_count(kind: str, shape: Sequence[int]) -> int:
-    values, size = BLOCKS[kind]
-    return math.prod(shape) // values * size
 
 
 def _string(text: str) -> bytes:

@@ -8,11 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gemlet.checkpoint.gemma_json import MARK_SPACES
 from gemlet.checkpoint.gguf import StringArray
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.token_names import TokenNames
-from gemlet.checkpoint.vocabulary import CONTROL, NORMAL, SPACE, UNUSED, USER_DEFINED, Merges, Scores, Vocabulary
-from gemlet.checkpoint.writing.tokenizer import MARK_SPACES, PRE_TOKENIZERS, PREFIX_AND_MARK_SPACES, token_texts
+from gemlet.checkpoint.vocabulary import (
+    CONTROL,
+    NORMAL,
+    RESERVED,
+    SPACE,
+    UNUSED,
+    USER_DEFINED,
+    Merges,
+    Scores,
+    Vocabulary,
+)
+from gemlet.checkpoint.writing.tokenizer import PRE_TOKENIZERS, PREFIX_AND_MARK_SPACES, token_texts
 from gemlet.errors import CheckpointError
 
 Keys = dict[str, Any]
@@ -22,7 +33,6 @@ ScoresOf = Callable[[TokenNames, StringArray], NDArray[np.float32] | None]
 # llama.cpp leaves control tokens out of a reply, but its parsers of thoughts and calls must see these.
 _SHOWN = re.compile(r'<(\|(channel|tool_call|tool_response)|(channel|tool_call|tool_response)\||\|"\||escape'
                     r"|(start|end)_function_\w+)>")  # fmt: skip
-_RESERVED = re.compile(r"<unused\d+>")
 _NEVER = -1e9  # the score of a token that no joining yields
 _REWRITTEN = ("scores", "merges", "pre", "add_space_prefix", "eot_token_id", "eom_token_id", "eos_token_ids")
 
@@ -39,7 +49,7 @@ def tokenizer_keys(checkpoint: Checkpoint, vocabulary: Vocabulary | None, scores
         if token < count and _SHOWN.fullmatch(name):
             kinds[token] = USER_DEFINED
         # llama.cpp searches a prompt for each control token in turn, and Gemma 4 makes no use of these thousands.
-        elif token < count and checkpoint.spec.family == "gemma4" and _RESERVED.fullmatch(name):
+        elif token < count and checkpoint.spec.family == "gemma4" and RESERVED.fullmatch(name):
             kinds[token] = CONTROL if name in (vocabulary.template or "") else NORMAL
     if not vocabulary.byte_level:
         for token in np.flatnonzero(kinds == USER_DEFINED).tolist():

@@ -13,12 +13,14 @@ import numpy as np
 from gemlet.checkpoint.files import names_in
 from gemlet.checkpoint.home import atomic_writer
 from gemlet.checkpoint.hub import projector_for
+from gemlet.checkpoint.naming import projector_name
 from gemlet.checkpoint.opening import Checkpoint
 from gemlet.checkpoint.picking import projector_beside
 from gemlet.checkpoint.shelf import Shelf
+from gemlet.checkpoint.stored import byte_count
 from gemlet.checkpoint.vision import PROJECTORS, VisionCheckpoint, open_projector, open_vision
 from gemlet.checkpoint.vision_weights import has_vision_weights, stored_name, stored_shape
-from gemlet.checkpoint.writing.gguf import byte_count, write_gguf
+from gemlet.checkpoint.writing.gguf import write_gguf
 from gemlet.checkpoint.writing.safetensors import Entry
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.model.vision_spec import BOUNDS, VisionSpec
@@ -33,7 +35,7 @@ class Projector(NamedTuple):
 
 
 def projector_path(out: Path) -> Path:
-    return out.with_name(f"mmproj-{out.name}")
+    return out.with_name(projector_name(out.name))
 
 
 def plan_projector(checkpoint: Checkpoint, out: Path, *, gguf: bool) -> Projector | None:

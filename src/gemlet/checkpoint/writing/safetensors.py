@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from gemlet.checkpoint.home import atomic_writer
-from gemlet.checkpoint.stored import BLOCKS
 
 # Name, type, shape, and what gives the tensor's bytes in row-major order when its turn comes.
 Entry = tuple[str, str, Sequence[int], Callable[[], Iterable[bytes]]]
+VALUE_BYTES = {"BOOL": 1, "BF16": 2} | {f"{kind}{8 * size}": size for kind in "FIU" for size in (1, 2, 4, 8)}
 
 
 def write_safetensors(path: Path, entries: Sequence[Entry], metadata: Mapping[str, str]) -> None:
@@ -17,13 +17,13 @@ def write_safetensors(path: Path, entries: Sequence[Entry], metadata: Mapping[st
 
     Tensors of wider types go first, and otherwise in the order given, so that each is aligned when the file is mapped.
     """
-    ordered = sorted(entries, key=lambda entry: -_value_bytes(entry[1]))
+    ordered = sorted(entries, key=lambda entry: -VALUE_BYTES[entry[1]])
     header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     ends = [0]
     for name, kind, shape, _ in ordered:
         if name in header:
             raise ValueError(f"{name} is given twice")
-        ends.append(ends[-1] + math.prod(shape) * _value_bytes(kind))
+        ends.append(ends[-1] + math.prod(shape) * VALUE_BYTES[kind])
         header[name] = {"dtype": kind, "shape": list(shape), "data_offsets": ends[-2:]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -33,8 +33,3 @@ def write_safetensors(path: Path, entries: Sequence[Entry], metadata: Mapping[st
             file.writelines(chunks())
             if file.tell() != start + end:
                 raise ValueError(f"the bytes of {name} do not fill its shape exactly")
-
-
-def _value_bytes(kind: str) -> int:
-    """Types other than the floats, such as I64 and U8, are named by their bits."""
-    return BLOCKS[kind][1] if kind in BLOCKS else 1 if kind == "BOOL" else int(kind[1:]) // 8

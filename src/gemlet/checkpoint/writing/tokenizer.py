@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gemlet.checkpoint.files import read_json
+from gemlet.checkpoint.gemma_json import MARK_SPACES
 from gemlet.checkpoint.vocabulary import CONTROL, LLAMA3_WORDS, NORMAL, SPACE, USER_DEFINED, Merges, Scores, Vocabulary
 
 Json = dict[str, Any]
@@ -21,7 +22,6 @@ PRE_TOKENIZERS: dict[str, list[Json]] = {
         _TO_BYTES | {"use_regex": False},
     ],
 }
-MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 PREFIX_AND_MARK_SPACES = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": SPACE}, MARK_SPACES]}
 
 
