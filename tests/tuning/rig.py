@@ -1,6 +1,7 @@
 """Tiny networks in training, and the same in transformers with PEFT."""
 
 from copy import deepcopy
+from dataclasses import astuple
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ def mixed_examples():
     """Past the window, with shared beginnings, a repeat, uneven weights, and targets in the middle."""
     examples = [example(1, 70, 4, (5, 6, 7)), example(2, 3, 30, (5, 6, 9)), example(3, 0, 1), example(4, 40, 9, (5,))]
     examples[3].weights[10:14] = 2.5
-    head = Example(*(array[:12].copy() for array in vars(examples[0]).values()))
+    head = Example(*(array[:12].copy() for array in astuple(examples[0])[:3]))
     head.weights[8:] = 1
     return [*examples, head, examples[1]]
 

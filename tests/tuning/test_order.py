@@ -3,8 +3,12 @@ import pytest
 import torch
 import transformers
 
+from gemlet.datasets import Row, encode_rows
 from gemlet.tuning.order import hold_out, plan_steps, share_of
 from gemlet.tuning.settings import Recipe
+from tests.datasets.samples import say
+from tests.text.vocabularies import from_gguf
+from tests.tuning.rig import example
 
 LENGTHS = dict(enumerate(np.random.default_rng(0).integers(1, 120, 50).tolist()))
 FILES = [range(20), range(20, 50)]
@@ -37,7 +41,20 @@ def test_processes_share_a_step_evenly(processes):
 
 
 def test_few_examples_are_all_trained_on_and_many_give_200():
-    assert [len(hold_out(count, Recipe())) for count in (19, 400, 100_000)] == [0, 20, 200]
+    assert [len(hold_out([example(0, 1, 1)] * count, Recipe())) for count in (19, 400, 100_000)] == [0, 20, 200]
+
+
+def test_a_conversation_is_held_out_whole_and_a_text_in_pieces(gemma4_vocab):
+    def held(rows):
+        examples = encode_rows(rows, from_gguf(gemma4_vocab), "gemma4", max_length=100)
+        return len(examples), sorted(hold_out(examples, Recipe(holdout=0.5)))
+
+    # Each thought leaves the history, so each reply is an example of its own.
+    count, found = held([Row("here", [say("user", "Why?"), say("assistant", "So.", reasoning="Hm.")] * 3)] * 8)
+    assert count == 24 and found == [first + turn for first in found[::3] for turn in range(3)]
+    assert [first % 3 for first in found[::3]] == [0] * 4
+    count, found = held([Row("here", text="word " * 1000)])
+    assert len(found) == count // 2 > 0
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine", "constant"])

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
@@ -56,7 +56,7 @@ def encode_rows(
             outcome = "were cut to" if kept else "were skipped for having more than"
             reason = ", all before the first reply" * (long_rows == "cut" and not kept)
             encoder.notes[f"Rows that {outcome} {max_length:,} tokens{reason}"].append(row.place)
-        examples += kept
+        examples += kept[:1] + [replace(example, continues=bool(row.messages)) for example in kept[1:]]
     if too_long and (long_rows == "error" or not examples):
         raise _too_long(too_long, max_length, can_skip=bool(examples))
     for note, places in encoder.notes.items():

@@ -40,3 +40,4 @@ class Example:
     tokens: NDArray[np.int32]  # [length], from position 0; ends at the last position that has a weight
     targets: NDArray[np.int32]  # [length]
     weights: NDArray[np.float32]  # [length]: each position's share of the loss; 0 outside replies, never all 0
+    continues: bool = False  # the conversation of the example before it

@@ -73,7 +73,7 @@ def gather(job: Job, recipe: Recipe, *, progress: bool) -> Material:
     validation, by_file = encode(given) if given else [], []
     for rows in files:
         encoded = encode(rows)
-        held = set() if given else hold_out(len(encoded), recipe)
+        held = set() if given else hold_out(encoded, recipe)
         validation += [encoded[index] for index in sorted(held)]
         by_file.append(range(len(examples), len(examples) + len(encoded) - len(held)))
         examples += [example for index, example in enumerate(encoded) if index not in held]

@@ -1,17 +1,22 @@
 """Which examples each step trains on. It follows from the recipe alone, so a resumed run needs only a step number."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 
+from gemlet.datasets.rows import Example
 from gemlet.tuning.settings import Recipe
 
 MOST_HELD_OUT = 200
 
 
-def hold_out(count: int, recipe: Recipe) -> set[int]:
-    """The examples of a file that are kept for validation."""
-    return set(_shuffled(range(count), recipe.seed)[: min(int(count * recipe.holdout), MOST_HELD_OUT)])
+def hold_out(examples: Sequence[Example], recipe: Recipe) -> set[int]:
+    """The examples of a file that are kept for validation. A conversation is never on both sides."""
+    owners = list(accumulate(int(not example.continues) for example in examples))
+    count = min(int(owners[-1] * recipe.holdout), MOST_HELD_OUT)
+    held = set(_shuffled(range(1, owners[-1] + 1), recipe.seed)[:count])
+    return {index for index, owner in enumerate(owners) if owner in held}
 
 
 def plan_steps(files: Sequence[Sequence[int]], lengths: Mapping[int, int], recipe: Recipe) -> list[list[int]]:
