@@ -10,7 +10,7 @@ import torch
 from gemlet.checkpoint import open_checkpoint
 from gemlet.conversion import write_model
 from gemlet.errors import NumericalError
-from gemlet.tuning import attention
+from gemlet.tuning import attention, budget
 from gemlet.tuning.packing import pack
 from gemlet.tuning.settings import Recipe
 from tests.models.gpus import PretendGpus
@@ -108,6 +108,16 @@ def test_checkpointing_keeps_little_but_each_layers_input(tiny):
         return sum(sizes)
 
     assert 0 < 10 * kept_bytes(True) < kept_bytes(False)
+
+
+@pytest.mark.parametrize("layout", ["gemma3", "gemma4-e"])
+def test_the_budget_counts_the_inputs_keys_and_values_that_checkpointing_keeps(tiny, monkeypatch, layout):
+    net, kept, write = rig.network(tiny.folder(layout), checkpointed=True), [], attention.PackedAttention.write
+    monkeypatch.setattr(attention.PackedAttention, "write", lambda *given: kept.extend(given[1:3]) or write(*given))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        net.hidden_states(pack([rig.example(0, 0, 50)], net.spec))
+    wanted = sum({x.data_ptr(): x.nbytes for x in kept}.values()) / 50
+    assert 0.8 * wanted < budget._checkpointed_row_bytes(net.spec, torch.float32) <= wanted  # the last norm keeps some
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

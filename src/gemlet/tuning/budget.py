@@ -48,10 +48,9 @@ def plan_budget(
     frozen = [tensor for name, tensor in checkpoint.tensors.items() if name not in trained and name not in ON_DISK]
     rows = max(longest, pass_tokens)
     layers = [_row_bytes(spec, layer, rows) for layer in spec.layers]
-    streams = spec.altup.streams if spec.altup else 1
-    # A value, its gradient and Adam's two moments; the loss; each layer's input, and one layer in both directions.
+    # A value, its gradient and Adam's two moments; the loss; what checkpointing keeps; one layer both ways.
     least = 16 * sum(map(math.prod, trained.values())) + 2 * LOGIT_BYTES
-    least += rows * (4 * streams * spec.width * len(layers) + 2 * max(layers))
+    least += rows * (_checkpointed_row_bytes(spec, dtype) + 2 * max(layers))
     sizes = {
         False: sum(math.prod(tensor.shape) for tensor in frozen) * dtype.itemsize,
         True: sum(tensor.nbytes for tensor in frozen),
@@ -70,6 +69,13 @@ def plan_budget(
         )
     kept = {"on": 0, "off": rows}.get(machine.checkpointing, int(max(0, _USABLE * free - needed) // sum(layers)))
     return Budget(packed, pass_tokens, kept)
+
+
+def _checkpointed_row_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
+    """Each layer's input, and the keys and values that it writes."""
+    inputs = len(spec.layers) * spec.width * (spec.altup.streams if spec.altup else 1)
+    keys = sum(layer.kv_heads * layer.head_dim for index, layer in enumerate(spec.layers) if layer.kv_source == index)
+    return 4 * inputs + 2 * dtype.itemsize * keys
 
 
 def _row_bytes(spec: ModelSpec, layer: LayerSpec, rows: int) -> int:
