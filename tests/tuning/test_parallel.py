@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 
 from gemlet.errors import GemletError
 from gemlet.tuning.launch import Launch, this_launch
+from gemlet.tuning.team import Team
 from tests.cluster.sealing import sealed
 from tests.tuning.test_command import report
 
@@ -46,6 +47,14 @@ def test_two_processes_equal_one(train, speller, other_speller, colours, tmp_pat
     two, one = (load_file(folder / "adapter_model.safetensors") for folder in folders)
     for name, values in one.items():
         assert np.linalg.norm(two[name] - values) < 1e-3 * np.linalg.norm(values)
+
+
+def test_processes_must_agree_on_the_model_and_every_option(train, other_speller, monkeypatch):
+    told = []
+    monkeypatch.setattr(Team, "agrees_on", lambda self, value: told.append(value))
+    for options in ([], ["--checkpointing", "on"], ["--learning-rate", 0.1], ["-m", other_speller], ["--seed", 1]):
+        assert "different models, data or options" in train("out", *options, refused=True)
+    assert told[0] == told[1] and len(set(told)) == 4
 
 
 def test_mpis_variables_count_and_incomplete_ones_are_refused(monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from gemlet.checkpoint import home
 from gemlet.tuning import run
 from gemlet.tuning.trainer import Trainer
 from tests.tuning.test_command import report
@@ -18,20 +19,20 @@ SMALL = (*OPTIONS, "--rank", "0,k=1,o=1")
 
 @pytest.fixture
 def stopped(train, monkeypatch):
-    """A run of 9 steps that gets Ctrl-C in the `count`-th call of a method of the trainer."""
+    """A run of 9 steps that gets Ctrl-C, or `error`, in the `count`-th call of a method of the trainer."""
 
-    def stop(name, options, method="find_gradients", count=5):
+    def stop(name, options, method="find_gradients", count=5, error=None):
         original, calls = getattr(Trainer, method), []
 
         def interrupted(*arguments):
             calls.append(result := original(*arguments))
             if len(calls) == count:
-                raise KeyboardInterrupt
+                raise error or KeyboardInterrupt
             return result
 
         with monkeypatch.context() as patch:
             patch.setattr(Trainer, method, interrupted)
-            return train(name, *options, status=130)
+            return train(name, *options, refused=True) if error else train(name, *options, status=130)
 
     return stop
 
@@ -56,6 +57,22 @@ def test_an_update_that_was_cut_short_is_not_saved(train, stopped):
     assert outcome(train("stopped", *OPTIONS, "--resume")) == outcome(train("whole", *OPTIONS))
 
 
+@pytest.mark.parametrize("words", ["MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory"])
+def test_running_out_of_memory_gives_advice_and_loses_no_step(train, stopped, monkeypatch, words):
+    assert "--checkpointing on" in stopped("stopped", SMALL, count=9, error=RuntimeError(words))
+    wanted, update, rates = outcome(train("whole", *SMALL)), Trainer.update, []
+    monkeypatch.setattr(Trainer, "update", lambda self, rate: rates.append(rate) or update(self, rate))
+    assert outcome(train("stopped", *SMALL, "--resume", "--checkpointing", "on")) == wanted and len(rates) == 1
+
+
+def test_what_a_killed_save_left_is_removed(train, stopped):
+    folder = stopped("out", SMALL)
+    leftover = home._beside(folder / "checkpoint.safetensors")
+    leftover.write_bytes(b"half")
+    train("out", *SMALL, "--resume")
+    assert not leftover.exists()
+
+
 def test_a_result_that_cannot_be_written_is_not_lost(train, monkeypatch):
     def full_disk(*arguments):
         raise OSError(28, "No space left on device")
@@ -69,7 +86,9 @@ def test_a_result_that_cannot_be_written_is_not_lost(train, monkeypatch):
 
 
 def test_another_run_cannot_take_up_a_checkpoint(train, stopped, colours, other_speller):
-    stopped("out", OPTIONS)
+    folder = stopped("out", OPTIONS)
+    assert "The teacher is not" in train("out", *OPTIONS, "--resume", "--teacher", other_speller, refused=True)
+    assert not (folder / "teacher").exists()
     assert "--epochs must be 3" in train("out", *OPTIONS, "--resume", "--epochs", 4, refused=True)
     assert "The model is not the same" in train("out", *OPTIONS, "--resume", "-m", other_speller, refused=True)
     colours.write_text(colours.read_text().replace("blue", "grey"))

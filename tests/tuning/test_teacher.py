@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gemlet.backends import choose
 from gemlet.checkpoint import open_checkpoint
 from gemlet.checkpoint.vocabulary import read_vocabulary
 from gemlet.datasets import Example
@@ -180,6 +181,18 @@ def test_unfit_teachers_are_refused_before_they_load(tiny, tmp_path, gemma_270m,
     with pytest.raises(GemletError, match="targets need"):
         consult(tiny.folder("gemma3"), tmp_path)
     assert not loads
+
+
+def test_a_teacher_that_fits_neither_the_gpu_nor_the_host_is_refused(tiny, tmp_path, monkeypatch):
+    def too_large(*arguments, **options):
+        raise choose.TooLargeError("It is too large.")
+
+    for module in (teacher, choose):
+        monkeypatch.setattr(module, "choose_device", lambda device: "cuda")
+    monkeypatch.setattr("gemlet.backends.torch.TorchBackend", too_large)
+    monkeypatch.setenv("GEMLET_MEMORY", "1M")
+    with pytest.raises(GemletError, match="needs at least"):
+        consult(tiny.folder("gemma3"), tmp_path, device="auto")
 
 
 def test_a_real_teacher_for_a_student_with_padding(gemma_270m, tmp_path):

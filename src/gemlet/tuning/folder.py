@@ -40,6 +40,12 @@ def check_folder(job: Job) -> None:
         raise GemletError(f"{nearest} is not a folder that can be written to.")
 
 
+def clear_leftovers(folder: Path) -> None:
+    """A run that was killed while it saved leaves a hidden file as large as a checkpoint."""
+    for path in folder.glob(f".{STATE}.*.tmp"):
+        path.unlink(missing_ok=True)
+
+
 def write_plot(folder: Path, losses: Sequence[float], validation: Sequence[tuple[int, float]]) -> None:
     """In a long run each point is the mean of several steps."""
     every = len(losses) // _PLOTTED + 1

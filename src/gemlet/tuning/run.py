@@ -1,6 +1,8 @@
 """A run from its material to its result: set-up, the loop with its checkpoints, and writing what was learned."""
 
+import json
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -18,7 +20,7 @@ from gemlet.tuning.launch import Launch
 from gemlet.tuning.material import Material
 from gemlet.tuning.network import Network
 from gemlet.tuning.settings import Job, Machine, Recipe
-from gemlet.tuning.state import History, identity, restore_state, save_state
+from gemlet.tuning.state import History, identity, read_history, restore_state, save_state
 from gemlet.tuning.teacher import teacher_targets
 from gemlet.tuning.team import Team, join
 from gemlet.tuning.trainer import Lessons, Trainer
@@ -41,11 +43,20 @@ def train(
         try:
             run = _Run(job, recipe, machine, material, team, say, on_progress)
             run.loop()
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not _lacks_memory(error):
+                raise
+            options = "--checkpointing on" + ", --base-weights packed" * (not recipe.full)
             raise GemletError(
-                "The GPU ran out of memory; use --checkpointing on, --base-weights packed or a lower --max-length."
+                f"Training ran out of memory on {team.device}; use {options} or a lower --max-length."
             ) from None
     return run.finish()
+
+
+def _lacks_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an exception of its own for this."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
 
 
 class _Run:
@@ -55,8 +66,16 @@ class _Run:
         self._job, self._recipe, self._material, self._team, self._say = job, recipe, material, team, say
         self._progress, self._started, self._path = progress, time.monotonic(), job.out / folder.STATE
         self._identity, self._history = identity(job, recipe, material), History()
-        if not team.agrees_on(int(self._identity["data"][:12], 16)):
-            raise GemletError("The processes were given different data or options.")
+        # The teacher is known only by its name, which may be a different path on each machine.
+        if not team.agrees_on(zlib.crc32(json.dumps(self._identity | {"teacher": bool(job.teacher)}).encode())):
+            raise GemletError("The processes were given different models, data or options.")
+        # With no checkpoint yet it starts afresh, so that a scheduler can give the same command every time.
+        if job.resume and self._path.exists():
+            self._history = read_history(self._path, self._identity)
+        if not team.agrees_on(len(self._history.losses)):
+            raise GemletError(f"Not every process sees the same {self._path}; copy it to each machine.")
+        if team.launch.leads:
+            folder.clear_leftovers(job.out)
 
         checkpoint, device = material.checkpoint, team.device
         type_name = machine.dtype or default_dtype(str(device))
@@ -102,6 +121,11 @@ class _Run:
                 self._say(f"Saving step {len(history.losses)} for --resume; Ctrl-C again skips this.")
                 self._save()
             raise
+        except RuntimeError as error:
+            if _lacks_memory(error) and between_steps and history.losses:
+                self._say(f"Saving step {len(history.losses)} for --resume.")
+                self._save()
+            raise
 
     def finish(self) -> dict[str, Any]:
         job, material, history = self._job, self._material, self._history
@@ -128,7 +152,7 @@ class _Run:
                 else:
                     adapter = replace(material.words, matrices=weights.low_ranks(), rows=weights.term_rows())
                     write_adapter(adapter, path, material.checkpoint, job.model)
-        except (KeyboardInterrupt, GemletError, OSError):
+        except (KeyboardInterrupt, GemletError, OSError, MemoryError):
             self._save()
             raise
         return report
@@ -149,17 +173,15 @@ class _Run:
             device=machine.device,
             on_progress=lambda done, total: self._progress("teacher", done, total, f"{done:,} of {total:,} tokens"),
         )
+        # PyTorch keeps what the teacher freed, and that may be on the other processes' GPUs.
+        torch.cuda.empty_cache()
         if leads:
             self._team.wait()
         return lessons
 
     def _resume(self) -> None:
-        """With no checkpoint yet it starts afresh, so that a scheduler can give the same command every time."""
-        if self._path.exists():
-            self._history = restore_state(self._path, self._identity, self._trainer.state())
-        done = len(self._history.losses)
-        if not self._team.agrees_on(done):
-            raise GemletError(f"Not every process sees the same {self._path}; copy it to each machine.")
+        if done := len(self._history.losses):
+            restore_state(self._path, self._trainer.state())
         self._trainer.go_on_from(done)
         self._say(f"Resuming after step {done}." if done else "There is no checkpoint yet, so this run starts afresh.")
 

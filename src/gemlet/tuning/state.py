@@ -49,31 +49,37 @@ def save_state(path: Path, run: Mapping[str, Any], history: History, tensors: Ma
     write_safetensors(path, entries, {"gemlet_training": VERSION, "run": text, "crc32": _checksum(text, tensors)})
 
 
-@torch.no_grad()
-def restore_state(path: Path, run: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> History:
-    """Fills `tensors` in place."""
+def read_history(path: Path, run: Mapping[str, Any]) -> History:
+    """Needs no weights, so another run's checkpoint is refused before any work."""
     file = read_safetensors_file(path)
     if (version := file.metadata.get("gemlet_training")) != VERSION:
         cause = "is not a training checkpoint" if version is None else "was written by a later gemlet"
         raise CheckpointError(f"{path} {cause}.")
-    damaged = CheckpointError(f"{path} is damaged; start again with --overwrite.")
     try:
-        saved = json.loads(text := file.metadata["run"])
+        saved = json.loads(file.metadata["run"])
         _check_same(saved["identity"], run, path)
         losses, validation = saved["history"]["losses"], saved["history"]["validation"]
-        history = History([*map(float, losses)], [(int(step), float(loss)) for step, loss in validation])
+        return History([*map(float, losses)], [(int(step), float(loss)) for step, loss in validation])
     except (KeyError, TypeError, ValueError, RecursionError, OverflowError):
-        raise damaged from None
+        raise _damaged(path) from None
 
+
+@torch.no_grad()
+def restore_state(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Fills `tensors` in place. Its checksum covers the history too."""
+    file = read_safetensors_file(path)
     for name, tensor in tensors.items():
         if not (stored := file.tensors.get(name)) or (stored.type, stored.shape) != ("F32", tuple(tensor.shape)):
-            raise damaged
+            raise _damaged(path)
         for number, part in enumerate(torch.split(tensor.view(-1), _CHUNK_VALUES)):
             data = stored.file.read(stored.offset + 4 * _CHUNK_VALUES * number, 4 * len(part))
             part.copy_(torch.tensor(np.frombuffer(data, "<f4")))
-    if file.metadata.get("crc32") != _checksum(text, tensors):
-        raise damaged
-    return history
+    if file.metadata.get("crc32") != _checksum(file.metadata.get("run", ""), tensors):
+        raise _damaged(path)
+
+
+def _damaged(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged; start again with --overwrite.")
 
 
 def _check_same(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> None:

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -75,9 +76,10 @@ def teacher_targets(
                 missing[path] = shard
         if missing:
             _check_vocabulary(teacher, checkpoint, tokenizer, vocab_size, lessons)
-            _check_room(teacher, checkpoint, choose_device(device), folder, missing.values())
-            spec, tensors = checkpoint.spec, checkpoint.tensors
-            _teach(open_backend(spec, tensors, device=device, threads=threads), missing, shared, seed, on_progress)
+            check_room = partial(_check_room, teacher, checkpoint, folder, missing.values())
+            check_room(choose_device(device))
+            load = partial(open_backend, device=device, threads=threads, on_fallback=partial(check_room, "cpu"))
+            _teach(load(checkpoint.spec, checkpoint.tensors), missing, shared, seed, on_progress)
             gc.collect()  # the student needs the teacher's memory now
     except OSError as error:
         raise GemletError(f"The teacher's targets cannot be kept in {folder}: {error.strerror}.") from None
@@ -127,7 +129,7 @@ def _check_vocabulary(
             raise GemletError(f"{refusal}: the id {token} is {names}.")
 
 
-def _check_room(name: str, teacher: Checkpoint, device: str, folder: Path, shards: Iterable[list[_Lesson]]) -> None:
+def _check_room(name: str, teacher: Checkpoint, folder: Path, shards: Iterable[list[_Lesson]], device: str) -> None:
     lessons = [lesson for shard in shards for lesson in shard]
     context = min(teacher.spec.context, check_fits(teacher, kv_type="f16", device=device).longest_context)
     if (longest := max(len(lesson.tokens) for lesson in lessons)) > context:
