@@ -59,6 +59,14 @@ def test_an_adapter_learns_and_answers_alike_unmerged_exported_and_in_peft(train
     np.testing.assert_allclose(tuned.logits(ids), logits_of(model, ids), atol=1e-3)
 
 
+def test_eval_compares_an_adapter_with_the_model_that_it_names(train, cli, speller, colours, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    adapters = ("--adapter", "none", "--adapter", train("adapter", *QUICK))
+    results = cli.json("eval", "perplexity", colours, "--length", 32, *adapters, "--threads", 1)["results"]
+    assert [result["model"]["name"] for result in results] == [str(speller)] * 2
+    assert results[1]["scores"]["perplexity"] != results[0]["scores"]["perplexity"]
+
+
 def test_full_tuning_from_a_gguf_file_gives_a_model(train, cli, speller, tmp_path):
     import transformers
 
@@ -138,6 +146,13 @@ def test_options_come_from_toml_and_flags_win(cli, train, speller, colours, tmp_
     tensors = load_file(tmp_path / "out" / "adapter_model.safetensors")
     ranks = {name.split(".")[-3]: len(values) for name, values in tensors.items() if "lora_A" in name}
     assert ranks == {"q_proj": 2, "k_proj": 2, "v_proj": 2, "o_proj": 2, "up_proj": 3}
+
+
+def test_paths_in_toml_may_start_from_the_home_folder(cli, train, speller, colours, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.toml").write_text(f"data = '~/{colours.name}'\noutput = '~/out'\nthreads = 1\n")
+    assert cli("train", "--config", "run.toml", "-m", speller, *QUICK).out == f"{tmp_path / 'out'}\n"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`--config`: a command's options from a TOML file. Flags on the command line win over it."""
 
 import difflib
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated
@@ -32,7 +33,9 @@ def _apply(context: typer.Context, path: Path | None) -> None:
         values = value if isinstance(value, list) and parameter.nargs != 1 else [value]
         if not all(isinstance(one, str | int | float) for one in values):
             raise GemletError(f"{path} must give {key} one plain value.")
-        context.default_map[str(parameter.name)] = str(value) if parameter.nargs == 1 else list(map(str, values))
+        # No shell has seen these paths. Unlike Path's, this function does not raise for an unknown user.
+        texts = [os.path.expanduser(str(x)) if parameter.type.name == "path" else str(x) for x in values]  # noqa: PTH111
+        context.default_map[str(parameter.name)] = texts[0] if parameter.nargs == 1 else texts
 
 
 ConfigOption = Annotated[

@@ -57,12 +57,14 @@ class Comparison:
 
     def run(self, trial: "Trial", shortlist: bool = False) -> "Finished":
         """A model that fails does not cost the results of the others."""
-        from gemlet.evaluation.subjects import Running, choose_subjects
+        from gemlet.evaluation.subjects import NO_ADAPTER, Running, choose_subjects
         from gemlet.evaluation.worker import measure_apart
 
         if shortlist and self.windows:
             raise GemletError("A shortlist is fitted to the model's own window, so --window cannot use --shortlist.")
-        subjects = choose_subjects(self.models or (), self.adapters or (), self.windows or ())
+        adapters = [adapter for adapter in self.adapters or () if adapter != NO_ADAPTER]
+        models = self.models or ([options.model_for(adapters)] if adapters else [])
+        subjects = choose_subjects(models, self.adapters or (), self.windows or ())
         running = Running(self.threads, self.device, self.dtype, self.context, self.kv_type, shortlist)
         progress, results = Progress(sys.stderr), []
         for number, subject in enumerate(subjects, 1):
