@@ -2,18 +2,21 @@ import json
 import random
 import string
 
+import numpy as np
 import pytest
 
 import gemlet
 from gemlet.checkpoint import open_checkpoint
 from gemlet.datasets import Columns, encode_rows, read_rows
 from gemlet.engine.stepping import Stepper
-from gemlet.evaluation import answering
+from gemlet.evaluation import answering, worker
 from gemlet.evaluation.answering import BATCH, Answering
 from gemlet.evaluation.questions import read_questions, read_tasks
+from gemlet.evaluation.subjects import Subject
 from gemlet.text import load_tokenizer
 from tests.api.scripted import Scripted
 from tests.cli.scripted import GREETING
+from tests.datasets.samples import TOOL_TALK, WEATHER
 from tests.images.models import GEMMA3, part, picture
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*had not ended", "ignore:.*no context or image")
@@ -78,6 +81,31 @@ def test_continued_text_ends_with_its_first_line_unless_references_have_several(
     questions = read_questions(lines(tmp_path, [{"question": "Where?", "answer": reference}]))
     (row,) = Answering(questions, tuned=False).run(model, lambda done, total: None).predictions
     assert (row["prediction"], row["finish_reason"]) == (reference, "stop")
+
+
+@pytest.mark.parametrize(("family", "layout"), [("gemma3", "gemma3"), ("gemma4", "gemma4-dense")])
+def test_the_calls_that_training_teaches_score_as_right(family, layout, request, cli, tiny, tmp_path, monkeypatch):
+    """Gemma 3 is told about tools in words, and Gemma 4 has tokens for them."""
+    words = request.getfixturevalue(family)
+    row = {"messages": TOOL_TALK[3:5], "tools": [WEATHER]}
+    (example,) = encode_rows(read_rows(lines(tmp_path, [row])), words, family, max_length=512)
+    model = Scripted(tiny, layout, words).model
+    backend, forward = model._engine.backend, model._engine.backend.forward
+
+    # A model that has learnt the example: it answers by position, since the grammar writes some tokens for it.
+    def positions(batch):
+        hidden = forward(batch)
+        return np.ones_like(hidden) * batch.positions[: len(hidden), None].astype(np.float32)
+
+    def logits(hidden):
+        return np.float32(100) * (np.arange(len(words)) == example.targets.take(np.int32(hidden[:, :1]), mode="clip"))
+
+    backend.forward, backend.logits = positions, logits
+    monkeypatch.setattr(Subject, "load", lambda self, running: model)
+    monkeypatch.setattr(worker, "measure_apart", worker.measure)
+    for wanted, right in ((row, 1), (json.loads(json.dumps(row).replace('"Oslo"}', '"Bergen"}')), 0)):
+        found = cli.json("eval", "task", lines(tmp_path, [wanted]), "-m", tiny.folder(layout))["results"][0]["scores"]
+        assert (found["exact_match"], found["cut"]) == (right, 0) and found["f1"] > 0.8
 
 
 def test_long_rows_and_endless_replies_are_reported_and_count(talker, tmp_path):
