@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from gemlet.tuning import loss
 from gemlet.tuning.loss import Targets, cross_entropy
@@ -34,13 +34,29 @@ def test_loss_and_gradients_equal_the_dense_ones(monkeypatch, cap, choices):
     torch.testing.assert_close(head.grad, matrix.grad.float())
 
 
-def test_4096_targets_over_gemmas_vocabulary_need_under_256_mb():
-    """Dense logits would be 4 GiB. The head is narrow to keep this quick, and is cut as one of width 640 is."""
+def test_4096_targets_over_gemmas_vocabulary_need_under_256_mb(monkeypatch):
+    """Dense logits would be 4 GiB. The head is narrow to keep this quick, and is cut as one of width 640 is.
+
+    It stops after four blocks of rows, since a block that ends with the memory it began with can repeat for ever.
+    """
     hidden, head, targets = problem(4096, 262_144, 4, 256)
     head.requires_grad_().grad = torch.zeros_like(head)
-    with pytest.MonkeyPatch.context() as patch, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        patch.setattr(loss, "_HEAD_VALUES", loss._HEAD_VALUES // 160)
-        cross_entropy(hidden, Table(head, torch.float32), 30.0, targets, learn=True)
-    changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0)
+    table, blocks = Table(head, torch.float32), []
+
+    def learn(logits, inputs):
+        Table.learn_as_head(table, logits, inputs)
+        with record_function("block"):
+            blocks.append(len(inputs))
+        if len(blocks) == 4:
+            raise InterruptedError
+
+    monkeypatch.setattr(table, "learn_as_head", learn)
+    monkeypatch.setattr(loss, "_HEAD_VALUES", loss._HEAD_VALUES // 160)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run, pytest.raises(InterruptedError):
+        cross_entropy(hidden, table, 30.0, targets, learn=True)
+    events = [event for event in run.profiler.kineto_results.events() if event.name() in ("[memory]", "block")]
+    events.sort(key=lambda event: event.start_ns())
+    held = torch.tensor([event.nbytes() if event.name() == "[memory]" else 0 for event in events]).cumsum(0)
     assert 64e6 < held.max() < 256e6
+    after_blocks = held[[event.name() == "block" for event in events]].tolist()
+    assert blocks == [128] * 4 and after_blocks[1:] == [after_blocks[1]] * 3
