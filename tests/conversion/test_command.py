@@ -51,6 +51,15 @@ def test_a_long_text_is_cut_with_a_warning(cli, worded, tmp_path, monkeypatch):
     assert "first 600 tokens" in err and "over 602 tokens" in out  # two passages, each with its BOS
 
 
+@pytest.mark.parametrize("limit", [4000, 4001])
+def test_a_text_in_gbk_may_be_cut_inside_a_character(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(comparing, "_MOST_BYTES", limit)
+    text = "本合同自双方签字之日起生效，有效期三年。任何一方不得擅自解除合同，否则应承担违约责任。\n" * 100
+    (tmp_path / "text").write_bytes(text.encode("gbk"))
+    start = comparing.read_text(tmp_path / "text")
+    assert text.startswith(start) and len(start) > 1900
+
+
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
 def test_a_model_is_replaced_only_when_asked(cli, worded, tmp_path, name):
     out = tmp_path / "models" / name

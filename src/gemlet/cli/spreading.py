@@ -49,7 +49,7 @@ class Spreading:
         assert self.replicas
         cluster = Cluster(self.replicas, self.ray_address)
         model, draft = absolute(one_model(None, model)), loading.draft and absolute(loading.draft)
-        models = [model, draft] if draft else [model]
+        models: list[str] = [model, draft] if draft else [model]
         if self.ray_address is None:
             for name in models:  # downloaded once, where its progress shows
                 hub.resolve(name)

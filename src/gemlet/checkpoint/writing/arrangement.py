@@ -19,7 +19,7 @@ _BARE = ("scale", "router_gain", "expert_gain", "experts_gate_up", "experts_down
 class Run(NamedTuple):
     weight: str | None  # a name of `ModelSpec.shapes`, or None for zeros
     first: int
-    count: int
+    rows: int
 
 
 @dataclass(frozen=True)

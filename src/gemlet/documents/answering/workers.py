@@ -38,7 +38,7 @@ class Workers:
 
     def __init__(self, count: int, share: Share, build: Build) -> None:
         actor: Any = ray.remote(_Worker)
-        self._create = lambda: actor.options(**share.reserved).remote(share, build)
+        self._create: Callable[[], Any] = lambda: actor.options(**share.reserved).remote(share, build)
         self._actors = [self._create() for _ in range(count)]
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in range(count):

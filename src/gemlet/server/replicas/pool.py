@@ -66,7 +66,7 @@ def _remove(names: list[str], ours: bool) -> None:
     """Serve goes too if it was started for these alone: without its proxies it would puzzle the next user."""
     try:
         if ours and serve.status().applications.keys() <= set(names):
-            serve.shutdown()
+            serve.shutdown()  # type: ignore[no-untyped-call]
         else:
             for name in names:
                 serve.delete(name)

@@ -45,11 +45,12 @@ class Replica:
         log.handlers, log.propagate = [_Forwarding(reports)], False
         warnings.showwarning = lambda message, *where, **more: log.warning("Warning: %s", message)
         try:
-            self._app = self._app or await asyncio.to_thread(self._share.load, self._build)
+            app = self._app or await asyncio.to_thread(self._share.load, self._build)
         except (GemletError, OSError, MemoryError) as error:
             yield "failed", str(error) or "Out of memory."
             return
-        yield "ready", self._app.state.service.find(None)[1].description
+        self._app = app
+        yield "ready", app.state.service.find(None)[1].description
         while True:
             yield await reports.get()
 
