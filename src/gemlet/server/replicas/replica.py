@@ -45,7 +45,8 @@ class Replica:
         log.handlers, log.propagate = [_Forwarding(reports)], False
         warnings.showwarning = lambda message, *where, **more: log.warning("Warning: %s", message)
         try:
-            app = self._app or await asyncio.to_thread(self._share.load, self._build)
+            if (app := self._app) is None:
+                app = await asyncio.to_thread(lambda: self._share.load(self._build))
         except (GemletError, OSError, MemoryError) as error:
             yield "failed", str(error) or "Out of memory."
             return
