@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 
 import gemlet
 from gemlet.cli.progress import Progress
+from gemlet.tuning import run
+from gemlet.tuning.budget import Budget
 from gemlet.tuning.network import Network
 from tests.tiny import logits_of
 from tests.tuning.conftest import COLOURS, NAMES
@@ -224,6 +226,13 @@ def test_little_memory_packs_the_base_then_checkpoints_and_then_refuses(
     monkeypatch.setenv("GEMLET_MEMORY", "700M")
     assert "--base-weights packed" in cli(*arguments, "--base-weights", "unpacked", status=1).err
     assert "packed base weights, activation checkpointing" in cli(*arguments).err
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_checkpointing_is_announced_if_a_pass_needs_it(cli, train, speller, colours, tmp_path, monkeypatch, batch):
+    monkeypatch.setattr(run, "plan_budget", lambda *arguments, **options: Budget(False, 512, 60))
+    options = ("-o", tmp_path / "out", "--epochs", 1, "--batch-size", batch, "--threads", 1)
+    assert ("activation checkpointing" in cli("train", colours, "-m", speller, *options).err) == (batch > 1)
 
 
 def test_only_a_runs_own_files_are_replaced_and_only_if_asked(train, speller, tmp_path):

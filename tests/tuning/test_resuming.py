@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from gemlet.checkpoint import home
+from gemlet.errors import GemletError
 from gemlet.tuning import run
 from gemlet.tuning.trainer import Trainer
 from tests.tuning.test_command import report
@@ -57,9 +58,16 @@ def test_an_update_that_was_cut_short_is_not_saved(train, stopped):
     assert outcome(train("stopped", *OPTIONS, "--resume")) == outcome(train("whole", *OPTIONS))
 
 
-@pytest.mark.parametrize("words", ["MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory"])
-def test_running_out_of_memory_gives_advice_and_loses_no_step(train, stopped, monkeypatch, words):
-    assert "--checkpointing on" in stopped("stopped", SMALL, count=9, error=RuntimeError(words))
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (RuntimeError("MPS backend out of memory"), "--checkpointing on"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "--checkpointing on"),
+        (GemletError("Another training process stopped."), "Another"),
+    ],
+)
+def test_running_out_of_memory_or_losing_a_process_loses_no_step(train, stopped, monkeypatch, error, words):
+    assert words in stopped("stopped", SMALL, count=9, error=error)
     wanted, update, rates = outcome(train("whole", *SMALL)), Trainer.update, []
     monkeypatch.setattr(Trainer, "update", lambda self, rate: rates.append(rate) or update(self, rate))
     assert outcome(train("stopped", *SMALL, "--resume", "--checkpointing", "on")) == wanted and len(rates) == 1

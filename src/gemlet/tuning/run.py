@@ -13,7 +13,7 @@ from gemlet.backends.cores import usable_cores
 from gemlet.backends.torch.backend import default_dtype
 from gemlet.checkpoint.adapter import write_adapter
 from gemlet.conversion import write_model
-from gemlet.errors import GemletError
+from gemlet.errors import GemletError, NumericalError
 from gemlet.tuning import folder
 from gemlet.tuning.budget import plan_budget
 from gemlet.tuning.launch import Launch
@@ -92,7 +92,9 @@ class _Run:
         network = Network(checkpoint.spec, self._weights, budget.kept_rows)
         self._trainer = Trainer(network, recipe, team, budget.pass_tokens)
         how = [f"{device} in {type_name}"] + [f"{team.launch.size} processes"] * (team.launch.size > 1)
-        how += ["packed base weights"] * budget.packed + ["activation checkpointing"] * (budget.kept_rows < longest)
+        fullest = max(sum(len(material.examples[index].tokens) for index in step) for step in material.steps)
+        twice = budget.kept_rows < max(longest, min(fullest // team.launch.size, budget.pass_tokens))
+        how += ["packed base weights"] * budget.packed + ["activation checkpointing"] * twice
         say(f"Training {len(self._weights.gradients):,} weights on {', '.join(how)}.")
         if job.resume:
             self._resume()
@@ -116,14 +118,11 @@ class _Run:
                     self._save()
                     saved_at = time.monotonic()
             self._validate()
-        except KeyboardInterrupt:
-            if between_steps and history.losses:
-                self._say(f"Saving step {len(history.losses)} for --resume; Ctrl-C again skips this.")
-                self._save()
-            raise
-        except RuntimeError as error:
-            if _lacks_memory(error) and between_steps and history.losses:
-                self._say(f"Saving step {len(history.losses)} for --resume.")
+        except (KeyboardInterrupt, GemletError, RuntimeError) as error:
+            # After any other failure the device, or the weights, cannot be trusted.
+            sound = _lacks_memory(error) if isinstance(error, RuntimeError) else not isinstance(error, NumericalError)
+            if sound and between_steps and history.losses:
+                self._say(f"Saving step {len(history.losses)} for --resume; Ctrl-C now skips this.")
                 self._save()
             raise
 
@@ -148,7 +147,15 @@ class _Run:
             with folder.publishing(job.out, report) as path:
                 weights = self._weights
                 if self._recipe.full:
-                    write_model(material.checkpoint, path, "f32", adapter=material.words, weights=weights.whole())
+                    write_model(
+                        material.checkpoint,
+                        path,
+                        "f32",
+                        adapter=material.words,
+                        weights=weights.whole(),
+                        threads=torch.get_num_threads(),
+                        on_progress=lambda stage, done, total: self._progress(stage, done, total, ""),
+                    )
                 else:
                     adapter = replace(material.words, matrices=weights.low_ranks(), rows=weights.term_rows())
                     write_adapter(adapter, path, material.checkpoint, job.model)
