@@ -86,7 +86,7 @@ LIMITS = {
     "A file of examples or questions": "datasets.records:MOST_BYTES",
     "Tokens in an example, --max-length": "tuning.material:DEFAULT_LENGTH",
     "A message's weight": "datasets.conversations:_MOST_WEIGHT",
-    "Examples held out from a file": "tuning.order:MOST_HELD_OUT",
+    "Conversations or pieces of text held out from a file": "tuning.order:MOST_HELD_OUT",
     "--rank": "tuning.settings:MOST_RANK",
     "--epochs": RECIPE["epochs"],
     "--batch-size": RECIPE["batch_size"],
