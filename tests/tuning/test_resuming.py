@@ -1,6 +1,8 @@
 """A run that was stopped goes on to the same bits."""
 
+import itertools
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +53,16 @@ def test_resumed_equals_uninterrupted(train, stopped, other_speller, kind):
     assert "--resume" in train("stopped", *options, refused=True)
     stopped("stopped", (*options, "--resume", "--checkpointing", "on"), count=3)
     assert outcome(train("stopped", *options, "--resume")) == outcome(train("whole", *options))
+
+
+def test_sigterm_saves_a_checkpoint(train, monkeypatch):
+    calls = itertools.count()
+    monkeypatch.setattr(Trainer, "validate", lambda *_: signal.raise_signal(signal.SIGTERM) if next(calls) else 1.0)
+    earlier = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        assert (train("out", *OPTIONS, status=130) / "checkpoint.safetensors").exists()
+    finally:
+        assert signal.signal(signal.SIGTERM, earlier) == signal.SIG_IGN
 
 
 def test_an_update_that_was_cut_short_is_not_saved(train, stopped):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shlex
+import signal
 import sys
 import warnings
 from dataclasses import asdict, dataclass
@@ -135,9 +136,12 @@ def command(
     say(_summary(material))
     from gemlet.tuning.run import train
 
+    # Schedulers and launchers stop a run with SIGTERM, and it should then save a checkpoint as it does at Ctrl-C.
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         report = train(job, recipe, machine, material, launch, say, on_progress)
     finally:
+        signal.signal(signal.SIGTERM, earlier)
         bar.clear()
     loading = [str(output)] if recipe.full else [job.model, "--adapter", str(output)]
     say(f"The loss is plotted in {output / PLOT}. Try the result: {shlex.join(['gemlet', 'chat', '-m', *loading])}")
