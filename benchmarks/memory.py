@@ -1,12 +1,14 @@
-"""Check memory use. Neither check depends on the machine being quiet.
+"""Check memory use. No check depends on the machine being quiet.
 
 python benchmarks/memory.py plan MODEL --context N...   `gemlet plan`'s total against the measured peak
 python benchmarks/memory.py flat [--context 131072]     local pages stay flat, on a narrow model with the 4B's layers
+python benchmarks/memory.py loss                        what training's loss adds to the peak, with the 270M's head
 """
 
 import argparse
 import json
 import random
+import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -114,6 +116,25 @@ def flat(arguments) -> None:
     )
 
 
+def loss(arguments) -> None:
+    """Its hardest case: a teacher's 256 tokens for each target, capped logits, and a head that is trained."""
+    import torch
+
+    from gemlet.tuning.loss import Targets, cross_entropy
+    from gemlet.tuning.matrices import Table
+
+    torch.set_num_threads(arguments.threads)
+    rows, vocabulary, width = 4096, 262_144, 640
+    head, hidden = torch.empty(vocabulary, width).uniform_(-0.1, 0.1), torch.randn(rows, width)
+    head.requires_grad_().grad = torch.zeros_like(head)
+    targets = Targets(torch.randint(vocabulary, (rows, 256)), torch.full((rows, 256), 1 / 256), torch.ones(rows))
+    before = harness.peak_bytes(resource.getrusage(resource.RUSAGE_SELF))
+    cross_entropy(hidden, Table(head, torch.float32), 30.0, targets, learn=True)
+    added = harness.peak_bytes(resource.getrusage(resource.RUSAGE_SELF)) - before
+    harness.save(arguments, [{"targets": rows, "bytes": added}], ["targets"])
+    print(f"{rows:,} targets added {added / 1e6:,.0f} MB to the peak.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     checks = parser.add_subparsers(required=True)
@@ -127,6 +148,7 @@ def main() -> None:
     narrow.add_argument("--context", type=harness.positive, default=131072)
     narrow.add_argument("--store", action="store_true", help="with resume points, which pin a few more windows")
     narrow.set_defaults(check=flat)
+    checks.add_parser("loss", parents=[harness.parser("", "memory_loss")], add_help=False).set_defaults(check=loss)
     arguments = parser.parse_args()
     arguments.check(arguments)
 
