@@ -1,9 +1,12 @@
 """Thoughts and tool calls in each protocol, from a model whose replies are dictated."""
 
+import asyncio
 import json
 
 import pytest
+from openai.types.responses import ResponseFailedEvent
 
+from gemlet.server.replicas.client import Client
 from tests.server.serving import in_thread
 from tests.structured.wishful import Wishful
 from tests.text.vocabularies import from_gguf
@@ -97,3 +100,30 @@ def test_only_a_full_context_is_reported_as_one(server, four, monkeypatch):
     assert loop["stop_reason"] == "max_tokens" and loop["usage"]["output_tokens"] < 64
     monkeypatch.setattr(four.model._engine, "context", 30)
     assert server.http.post("/v1/messages", json=body).json()["stop_reason"] == "model_context_window_exceeded"
+
+
+def test_the_front_ends_a_cut_responses_stream_with_a_failed_response(server, four):
+    four.says("one", " two\ndata: three")
+    whole = server.http.post("/v1/responses", json={"model": "m", "input": "Count.", "stream": True}).text
+    events = [f"{event}\n\n".encode() for event in whole.split("\n\n")[:-1]]
+    created = json.loads(events[0].partition(b"data: ")[2])["response"]
+
+    async def cut_after(pieces):
+        sent = asyncio.Queue()
+        client = Client({"path": "/v1/responses"}, asyncio.Event().wait, sent.put)
+        headers = [(b"content-type", b"text/event-stream")]
+        await client.send({"type": "http.response.start", "route": "/v1/responses", "headers": headers})
+        for piece in pieces:
+            await client.send({"type": "http.response.body", "body": piece, "more_body": True})
+        await client.fail("Gone.")
+        *_, last = (sent.get_nowait() for _ in range(sent.qsize()))
+        name, _, data = last["body"].partition(b"\ndata: ")
+        assert name == b"event: response.failed" and not last.get("more_body")
+        return json.loads(data)
+
+    error = {"code": "server_error", "message": "Gone."}
+    for count in range(2, len(events)):
+        failed = asyncio.run(cut_after([b"".join(events[:2]), b"".join(events[2:count])]))
+        assert ResponseFailedEvent.model_validate(failed).sequence_number == count
+        assert failed["response"] == created | {"status": "failed", "error": error}
+    assert asyncio.run(cut_after([]))["response"]["error"] == error

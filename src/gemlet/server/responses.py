@@ -91,11 +91,10 @@ class _ResponseWriter(BlockWriter):
         yield self._event(final["status"], response=final)
 
     def failure(self, refusal: Refusal) -> Iterable[str]:
-        error = {"code": "server_error" if refusal.status >= 500 else "invalid_prompt", "message": refusal.message}
-        yield self._event("failed", response=self._head | {"status": "failed", "error": error})
+        yield _failed(self._head, next(self._numbers), refusal)
 
     def _event(self, kind: str, **fields: Any) -> str:
-        return event({"type": f"response.{kind}", "sequence_number": next(self._numbers)} | fields, named=True)
+        return _numbered(kind, next(self._numbers), **fields)
 
     def _about(self, index: int, block: Block, kind: str, **fields: Any) -> str:
         if block.kind != "call":
@@ -141,6 +140,23 @@ class _ResponseWriter(BlockWriter):
             return 0
         closing, ids = self._markers[1], reply.token_ids
         return ids.index(closing) + 1 if closing in ids else len(ids)
+
+
+def failure_after(first: bytes, last: bytes, refusal: Refusal) -> str:
+    """Ends a stream whose writer is gone, from the first and the last run of events that it sent, if any."""
+    if not first:
+        return _failed({"object": "response", "output": []}, 0, refusal)
+    opening, latest = (from_json(events.rpartition(b"\ndata: ")[2]) for events in (first, last))
+    return _failed(opening["response"], latest["sequence_number"] + 1, refusal)
+
+
+def _failed(head: Json, number: int, refusal: Refusal) -> str:
+    error = {"code": "server_error" if refusal.status >= 500 else "invalid_prompt", "message": refusal.message}
+    return _numbered("failed", number, response=head | {"status": "failed", "error": error})
+
+
+def _numbered(kind: str, number: int, **fields: Any) -> str:
+    return event({"type": f"response.{kind}", "sequence_number": number} | fields, named=True)
 
 
 def _id(block: Block) -> str:

@@ -14,11 +14,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gemlet.server import asking
-from gemlet.server.answering import event
 from gemlet.server.app import guarded_app
 from gemlet.server.hosting import Server
 from gemlet.server.metrics import request_counter
-from gemlet.server.refusals import Json, Refusal
+from gemlet.server.refusals import Json
+from gemlet.server.replicas.client import Client
 from gemlet.server.replicas.pool import Member, Pool
 from gemlet.server.replicas.replica import Lent
 from gemlet.server.replicas.routing import Router, blocks_of
@@ -76,7 +76,7 @@ class Front(Admission):
                 lent = {one: self.app.state.uploads.use(tenant, one) for one in named if isinstance(one, str)}
                 passed["state"] = {"uploads": Lent(lent)}
 
-        client, tried = _Client(scope, receive, send), list[Member]()
+        client, tried = Client(scope, receive, send), list[Member]()
         try:
             while not client.started and len(tried) < _ATTEMPTS and not self._pool.stopped.done():
                 if not (members := [member for member in self._pool.up if member not in tried]):
@@ -93,7 +93,7 @@ class Front(Admission):
         else:
             await client.fail("The replica that was answering has ended." if tried else "No replica is running.")
 
-    async def _relay(self, member: Member, scope: Scope, body: bytes, client: "_Client") -> None:
+    async def _relay(self, member: Member, scope: Scope, body: bytes, client: Client) -> None:
         """Until the answer is whole, or the client, the replica or the server is gone."""
         answer: Any = member.handle.options(method_name="answer", stream=True).remote(scope, body)
 
@@ -127,40 +127,6 @@ class Front(Admission):
                 for sample in family.samples:
                     merged.add_sample(sample.name, sample.labels | {"replica": str(member.number)}, sample.value)
         return Response(generate_latest(SimpleNamespace(collect=families.values)), media_type=CONTENT_TYPE_LATEST)
-
-
-class _Client:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._send = scope, send
-        self._head: Json | None = None
-        self.started = self.answered = False
-        self.left = asyncio.ensure_future(receive())  # the body has been read, so only a disconnection can follow
-
-    @property
-    def finished(self) -> bool:
-        return self.answered or self.left.done()
-
-    async def send(self, message: Json) -> None:
-        """The head waits for the body that must follow it at once, so that only a stream can be cut."""
-        if message["type"] == "http.response.start":
-            self._scope["route"], self._head = SimpleNamespace(path=message.pop("route")), message
-            if (b"content-type", b"text/event-stream") not in message["headers"]:
-                return
-        else:
-            self.answered = not message.get("more_body")
-        if not self.started and self._head:
-            self.started = True
-            await self._send(self._head)
-        if message is not self._head:
-            await self._send(message)
-
-    async def fail(self, reason: str) -> None:
-        refusal = Refusal(503, reason)
-        if not self.started:
-            raise refusal
-        anthropic = self._scope["path"] == "/v1/messages"
-        text = event(refusal.for_anthropic() if anthropic else refusal.for_openai(), named=anthropic)
-        await self._send({"type": "http.response.body", "body": text.encode()})
 
 
 def _fields(body: bytes) -> Json:

@@ -1,0 +1,52 @@
+"""The front's end of one request: it passes on a replica's answer, and ends one that is cut in its protocol's way."""
+
+import asyncio
+from types import SimpleNamespace
+
+from starlette.types import Receive, Scope, Send
+
+from gemlet.server.answering import event
+from gemlet.server.refusals import Json, Refusal
+from gemlet.server.responses import failure_after
+
+
+class Client:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._send = scope, send
+        self._head: Json | None = None
+        self._first = self._last = b""  # of the pieces of the body, which in a stream are whole events
+        self.started = self.answered = False
+        self.left = asyncio.ensure_future(receive())  # the body has been read, so only a disconnection can follow
+
+    @property
+    def finished(self) -> bool:
+        return self.answered or self.left.done()
+
+    async def send(self, message: Json) -> None:
+        """The head waits for the body that must follow it at once, so that only a stream can be cut."""
+        if message["type"] == "http.response.start":
+            self._scope["route"], self._head = SimpleNamespace(path=message.pop("route")), message
+            if (b"content-type", b"text/event-stream") not in message["headers"]:
+                return
+        else:
+            self.answered = not message.get("more_body")
+            self._last = message.get("body") or self._last
+            self._first = self._first or self._last
+        if not self.started and self._head:
+            self.started = True
+            await self._send(self._head)
+        if message is not self._head:
+            await self._send(message)
+
+    async def fail(self, reason: str) -> None:
+        refusal = Refusal(503, reason)
+        if not self.started:
+            raise refusal
+        match self._scope["path"]:
+            case "/v1/messages":
+                text = event(refusal.for_anthropic(), named=True)
+            case "/v1/responses":
+                text = failure_after(self._first, self._last, refusal)
+            case _:
+                text = event(refusal.for_openai())
+        await self._send({"type": "http.response.body", "body": text.encode()})
