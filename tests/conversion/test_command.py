@@ -71,6 +71,14 @@ def test_a_model_is_replaced_only_when_asked(cli, worded, tmp_path, name):
     assert list(out.parent.iterdir()) == [out]
 
 
+def test_an_old_projector_is_kept_and_named_when_no_new_one_replaces_it(tiny, tmp_path):
+    out, old = tmp_path / "out.gguf", tmp_path / "mmproj-out.gguf"
+    old.write_bytes(b"the only copy")
+    with pytest.warns(UserWarning, match="mmproj-out.gguf is from before and was kept"):
+        assert write_model(open_checkpoint(tiny.gguf("gemma3")), out).projector is None
+    assert old.read_bytes() == b"the only copy"
+
+
 def test_sources_and_other_files_are_never_replaced(cli, worded, tiny, tmp_path):
     source = shutil.copytree(worded, tmp_path / "model")
     single = shutil.copy(tiny.gguf("gemma3"), source / "inner.gguf")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -82,6 +83,9 @@ def write_model(
     entries = [(t.name, kinds[t.name], t.shape, partial(streamer.chunks, t, kinds[t.name])) for t in tensors]
     projector = plan_projector(checkpoint, out, gguf=gguf)
     size = _write(out, [*description.tensors, *entries], description, projector, on_progress)
+    if gguf and not projector and (old := projector_path(out)).exists():
+        # It may be the only copy of an image encoder, so it is not deleted.
+        warnings.warn(f"{old} is from before and was kept; delete it unless it belongs to {out}.", stacklevel=2)
     return Written(size, projector and projector_path(out), dict(Counter(kinds.values()).most_common()), len(on_grid))
 
 
