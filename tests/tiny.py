@@ -114,17 +114,23 @@ LAYOUTS = tuple(_LAYOUTS)
 
 def build(layout: str, **changes):
     """A new float32 model with eager attention and seeded weights. `changes` go into the text decoder's config."""
-    import torch
     import transformers
 
     class_name, text = _LAYOUTS[layout]
-    model_class = getattr(transformers, class_name)
     # A copy, because configs change the lists and dicts that they are given.
     settings = _wrapped(layout, json.loads(json.dumps(text | changes)))
+    return seeded(getattr(transformers, class_name), settings, zlib.crc32(layout.encode()))
+
+
+def seeded(model_class, settings: dict, seed: int, adjust=lambda model: None):
+    """`adjust` may change the random weights, and draws from the same seed."""
+    import torch
+
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(zlib.crc32(layout.encode()))
+        torch.manual_seed(seed)
         model = model_class._from_config(model_class.config_class(**settings), attn_implementation="eager")
         _randomise(model)
+        adjust(model)
     return model.float().eval().requires_grad_(False)
 
 
@@ -146,15 +152,13 @@ def build_assistant(target: str, **changes):
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "final_logit_softcapping": None}
     text |= {"moe_intermediate_size": None, "enable_moe_block": False, "use_bidirectional_attention": None}
     name = "Gemma4UnifiedAssistantForCausalLM" if target == "gemma4-unified" else "Gemma4AssistantForCausalLM"
-    model_class = getattr(transformers, name)
-    config = model_class.config_class(**{"text_config": text, "backbone_hidden_size": theirs["hidden_size"]} | changes)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(zlib.crc32(target.encode()) + 1)
-        model = model_class._from_config(config, attn_implementation="eager")
-        _randomise(model)
+    settings = {"text_config": text, "backbone_hidden_size": theirs["hidden_size"]} | changes
+
+    def shuffle_clusters(model) -> None:
         if model.masked_embedding is not None:
             model.masked_embedding.token_ordering.copy_(torch.randperm(VOCAB))
-    return model.float().eval().requires_grad_(False)
+
+    return seeded(getattr(transformers, name), settings, zlib.crc32(target.encode()) + 1, shuffle_clusters)
 
 
 def _wrapped(layout: str, text: dict) -> dict:
@@ -205,12 +209,12 @@ def _randomise(model) -> None:
 class Tiny:
     """Makes each model and file once, when it is first asked for. Tests must not change them."""
 
-    def __init__(self, root: Path) -> None:
-        self._root, self._models = root, {}
+    def __init__(self, root: Path, build=build) -> None:
+        self._root, self._build, self._models = root, build, {}
 
     def reference(self, layout: str):
         if layout not in self._models:
-            self._models[layout] = build(layout)
+            self._models[layout] = self._build(layout)
         return self._models[layout]
 
     def folder(self, layout: str) -> Path:

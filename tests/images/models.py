@@ -58,12 +58,10 @@ STORED = {
 
 
 def build(layout: str, vision: dict | None = None, tokens: int = GEMMA3_TOKENS):
-    import torch
     import transformers
 
-    # Among hundreds of tokens some have a near tie between experts, which any rounding decides. Choosing all has none.
-    changes = {"top_k_experts": 6} if layout == "gemma4-moe" else {}
-    text = text_models.build(layout, **changes).config.get_text_config()
+    # Among hundreds of tokens some have a near tie between experts, which any rounding decides.
+    text = text_models.build_smooth(layout).config.get_text_config()
     settings = {"text_config": text, "vision_config": dict(vision or _VISION[layout])}
     markers = {"boi": IMAGE_START, "eoi": IMAGE_END, "image": IMAGE_TOKEN}
     if layout == GEMMA3:
@@ -75,31 +73,26 @@ def build(layout: str, vision: dict | None = None, tokens: int = GEMMA3_TOKENS):
     if layout == "gemma4-unified":
         model_class = transformers.Gemma4UnifiedForConditionalGeneration
         settings["audio_config"] = {"audio_embed_dim": 32}  # the converter insists on it
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(zlib.crc32(layout.encode()))
-        model = model_class._from_config(model_class.config_class(**settings), attn_implementation="eager")
-        text_models._randomise(model)
-        for name, tensor in model.state_dict().items():
-            # Bounds that bite, each different.
-            if name.endswith(("put_min", "put_max")):
-                tensor.uniform_(1.0, 2.0).mul_(-1 if name.endswith("min") else 1)
-                if "o_proj.input" in name:
-                    tensor.mul_(torch.inf)  # as in a bound that was never set
-            elif name.endswith("mm_input_projection_weight"):
-                tensor.copy_(tensor.half())  # as the converter stores it, whatever type it is asked for
-    return model.float().eval().requires_grad_(False)
+    return text_models.seeded(model_class, settings, zlib.crc32(layout.encode()), _adjust)
+
+
+def _adjust(model) -> None:
+    for name, tensor in model.state_dict().items():
+        # Bounds that bite, each different.
+        if name.endswith(("put_min", "put_max")):
+            tensor.uniform_(1.0, 2.0).mul_(-1 if name.endswith("min") else 1)
+            if "o_proj.input" in name:
+                tensor.mul_(np.inf)  # as in a bound that was never set
+        elif name.endswith("mm_input_projection_weight"):
+            tensor.copy_(tensor.half())  # as the converter stores it, whatever type it is asked for
 
 
 class Seeing:
     """Makes each model and file once. Folders have a tokenizer and a chat template; GGUF files have neither."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._tiny, self._models = root, text_models.Tiny(root), {}
-
-    def reference(self, layout: str):
-        if layout not in self._models:
-            self._models[layout] = build(layout)
-        return self._models[layout]
+        self._root, self._tiny = root, text_models.Tiny(root, build)
+        self.reference = self._tiny.reference
 
     def folder(self, layout: str) -> Path:
         folder = self._root / layout
