@@ -16,7 +16,7 @@ from harness import number
 
 import gemlet
 from gemlet.backends.base import PAGE_TOKENS
-from gemlet.backends.native.shortlist import LEAD, head_name
+from gemlet.backends.native.shortlist import LEAD
 from gemlet.checkpoint import Checkpoint, open_checkpoint
 from gemlet.cli.bench import WARM_UP_TOKENS, measure
 from gemlet.engine.stepping import reaches
@@ -98,7 +98,7 @@ def prompt_operations(checkpoint: Checkpoint, tokens: int) -> int:
 
 def shortlist_reads(checkpoint: Checkpoint, streams: int) -> int:
     """Bytes in a step: the projection and a bit a weight for all streams, then two bits and whole rows for each."""
-    head = checkpoint.tensors[head_name(checkpoint.spec)]
+    head = checkpoint.tensors[checkpoint.spec.head]
     (rows, width), (refined, rescored) = head.shape, list_sizes(64)
     shared = 2 * width * width + rows * ((width - LEAD) // 8 + LEAD + 8)
     return shared + streams * (refined * (width - LEAD) // 4 + rescored * head.row_bytes)
@@ -114,7 +114,7 @@ def achieved(checkpoint: Checkpoint, job: Job, part: int, head: str, speed: floa
         pooled = sum(size for name, size in sizes.items() if len(checkpoint.tensors[name].shape) == 3)
         read -= pooled * (1 - spec.experts.chosen / spec.experts.count) ** job.streams
     if head == "shortlisted":
-        read += shortlist_reads(checkpoint, job.streams) - sizes[head_name(spec)]
+        read += shortlist_reads(checkpoint, job.streams) - sizes[spec.head]
     depth = job.depth + job.tokens // 2
     read += sum(Footprint(spec, 0, 0, streams=job.streams).kv(depth))
     attention = sum(2 * min(depth, layer.window or depth) * layer.heads * layer.head_dim for layer in spec.layers)

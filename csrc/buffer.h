@@ -69,7 +69,7 @@ class Buffer {
 #endif
     }
 
-    // As scratch space: at least `size` bytes, of any contents.
+    // As scratch space: room for at least `count` values, of any contents.
     template <class T = uint8_t> T* reserve(size_t count) {
         if (count * sizeof(T) > size_) {
             *this = Buffer(count * sizeof(T) * 5 / 4);

@@ -1,11 +1,13 @@
-"""Users' text files: bytes to text, and text to the rows of a table."""
+"""Users' text files: bytes to text, and between text and the rows of a table."""
 
 import codecs
 import csv
 import io
+import json
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -70,3 +72,17 @@ def _regularity(sample: str, separator: str) -> int:
     """How many rows agree on a number of cells above one. Titles and empty rows do not disturb it."""
     rows = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
     return max(Counter(len(row) for row in islice(rows, 200) if len(row) > 1).values(), default=0)
+
+
+def csv_line(cells: Sequence[object]) -> str:
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(map(_cell, cells))
+    return line.getvalue()
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    # Spreadsheets skip white space and controls before a formula, and some take full-width signs.
+    first = next((character for character in value if unicodedata.category(character)[0] not in "CZ"), " ")
+    return "'" * (unicodedata.normalize("NFKC", first)[0] in "=+-@") + value

@@ -87,6 +87,10 @@ class StoredTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
 
+    def from_row(self, first: int, shape: tuple[int, ...]) -> "StoredTensor":
+        """The values that start at the stored row `first`, as a tensor of `shape`."""
+        return replace(self, offset=self.offset + first * self.row_bytes, shape=shape)
+
     def expert(self, index: int) -> "StoredTensor":
         """One matrix of a stack."""
         offset = self.offset + index * (self.expert_stride or self.nbytes // self.shape[0])

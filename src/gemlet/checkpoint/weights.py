@@ -72,21 +72,21 @@ class _Binder:
             if not self.is_gguf:
                 return self.take(f"{stored}.{int(stream) - 1}", shape)
             stacked = self.take(stored, (self.spec.altup.streams - 1, *shape))
-            return _rows(stacked, (int(stream) - 1) * shape[0], shape)
+            return stacked.from_row((int(stream) - 1) * shape[0], shape)
         if name == "head" and not self.is_gguf:
             return self.take(next((head for head in HEADS if self.find(head)), "lm_head"), shape)
         if name == "per_layer_embedding" and self.is_gguf:
-            return _rows(self.take(stored, (self.tensors[stored + ".weight"].shape[0], shape[1])), 0, shape)
+            return self.take(stored, (self.tensors[stored + ".weight"].shape[0], shape[1])).from_row(0, shape)
         return self.take(stored, shape)
 
     def layer_weight(self, index: int, name: str, shape: Shape) -> StoredTensor:
         if name == "per_layer_in":
             whole = self.take(self.model_name(name), (len(self.spec.layers) * shape[0], shape[1]))
-            return _rows(whole, index * shape[0], shape)
+            return whole.from_row(index * shape[0], shape)
         if name in ("experts_gate", "experts_up") and self.find(fused := self.layer_name(index, "experts_gate_up")):
             count, ffn, width = shape
             both = self.take(fused, (count, 2 * ffn, width))
-            half = _rows(both, ffn if name == "experts_up" else 0, shape)
+            half = both.from_row(ffn if name == "experts_up" else 0, shape)
             return replace(half, expert_stride=2 * ffn * both.row_bytes)
         if name in ("q", "k", "v"):
             return self.projection(index, name, shape)
@@ -99,7 +99,7 @@ class _Binder:
         if self.find(fused := self.layer_name(index, "qkv")):
             queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
             whole = self.take(fused, (queries + 2 * keys, shape[1]))
-            tensor = _rows(whole, {"q": 0, "k": queries, "v": queries + keys}[name], shape)
+            tensor = whole.from_row({"q": 0, "k": queries, "v": queries + keys}[name], shape)
         else:
             tensor = self.take(self.layer_name(index, name), shape)
         if self.is_gguf and self.spec.family == "llama" and name != "v":
@@ -146,7 +146,3 @@ class _Binder:
                     f"{self.source} has the tensor {quoted(name)}, which is no part of the model that its settings "
                     "describe (gemlet runs no biases or added layers)."
                 )
-
-
-def _rows(tensor: StoredTensor, first: int, shape: Shape) -> StoredTensor:
-    return replace(tensor, offset=tensor.offset + first * tensor.row_bytes, shape=shape)

@@ -117,7 +117,7 @@ class Finished:
         as_csv = path.suffix.lower() == ".csv"
         with writing(path, as_csv) as write:
             if as_csv:
-                from gemlet.documents.answering.batch import csv_line
+                from gemlet.plaintext import csv_line
 
                 write(csv_line(list(rows[0])))
                 for row in rows:

@@ -78,7 +78,7 @@ def hidden_states(
 def compare(source: tuple[Source, Floats], written: tuple[Source, Floats], advance: Advance) -> Agreement:
     """Each pair is a model's weights and its hidden states."""
     count, spec = len(source[1]), source[0].spec
-    vocabulary, head, cap = spec.vocab_size, "embedding" if spec.tied_head else "head", np.float32(spec.logit_cap)
+    vocabulary, head, cap = spec.vocab_size, spec.head, np.float32(spec.logit_cap)
     parts = [slice(first, first + _SLICE) for first in range(0, count, _SLICE)]
     tallies = [_Tally(len(source[1][part])) for part in parts]
     for first in range(0, vocabulary, _SLICE):

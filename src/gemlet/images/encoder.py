@@ -1,7 +1,6 @@
 """A tower bound to its weights and to a back end."""
 
 import hashlib
-from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -44,7 +43,7 @@ class Encoder:
     def _read(self, weight: str, first: int = 0, count: int | None = None) -> Floats:
         tensor = self._tensors[weight]
         if count is not None:
-            tensor = replace(tensor, offset=tensor.offset + first * tensor.row_bytes, shape=(count, tensor.shape[1]))
+            tensor = tensor.from_row(first, (count, tensor.shape[1]))
         if tensor.type in FLOAT_TYPES:
             return tensor.floats()
 

@@ -11,7 +11,7 @@ from gemlet.model.spec import ExpertSpec, ModelSpec
 
 def head(ops: Ops[T], spec: ModelSpec, hidden: T) -> T:
     """Logits from final hidden states. Apart from the decoder because one row of logits is 1 MiB."""
-    logits = ops.linear(hidden, "embedding" if spec.tied_head else "head")
+    logits = ops.linear(hidden, spec.head)
     if spec.logit_cap:
         logits = ops.scale(ops.tanh(ops.scale(logits, 1 / spec.logit_cap)), spec.logit_cap)
     return logits

@@ -63,6 +63,11 @@ class ModelSpec:
         return next((layer.window for layer in self.layers if layer.window), None)
 
     @property
+    def head(self) -> str:
+        """The name of the matrix that gives the logits."""
+        return "embedding" if self.tied_head else "head"
+
+    @property
     def ropes(self) -> list[tuple[float, ...]]:
         return list(dict.fromkeys(layer.rope for layer in self.layers))
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gemlet.backends.cores import control_groups
+from gemlet.backends.cores import control_groups, system_text
 from gemlet.planning.sizes import KIB, parse_size
 
 # For cgroup versions 2 and 1: the limit, the use, and the prefix of the counters that include child groups.
@@ -17,17 +17,17 @@ def available_memory(root: Path = Path("/")) -> int:
     """Cached file pages count as available and swap does not. GEMLET_MEMORY overrides the answer."""
     if given := os.environ.get("GEMLET_MEMORY"):
         return parse_size(given, "GEMLET_MEMORY")
-    system = _counter(_text(root / "proc/meminfo"), "MemAvailable:")
+    system = _counter(system_text(root / "proc/meminfo"), "MemAvailable:")
     return min([_without_proc() if system is None else system * KIB, *_left_in_groups(root)])
 
 
 def _left_in_groups(root: Path) -> Iterator[int]:
     for group in control_groups("memory", root):
         for limit_file, use_file, prefix in _GROUP_FILES:
-            limit = _text(group / limit_file)
+            limit = system_text(group / limit_file)
             # "No limit" is "max" in version 2, and nearly 2**63 in version 1.
             if limit.isdigit() and int(limit) < 1 << 60:
-                use, counters = _text(group / use_file), _text(group / "memory.stat")
+                use, counters = system_text(group / use_file), system_text(group / "memory.stat")
                 cached = sum(_counter(counters, f"{prefix}{kind}_file") or 0 for kind in ("active", "inactive"))
                 yield max(0, int(limit) - max(0, int(use) - cached if use.isdigit() else 0))
 
@@ -52,10 +52,3 @@ def _free_percentage() -> int:
 def _counter(text: str, name: str) -> int | None:
     match = re.search(rf"^{name}\s+([0-9]+)", text, re.MULTILINE)
     return int(match[1]) if match else None
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

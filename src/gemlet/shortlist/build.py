@@ -11,7 +11,7 @@ import numpy as np
 
 from gemlet.backends.base import Floats
 from gemlet.backends.native import NativeBackend
-from gemlet.backends.native.shortlist import SketchLayout, head_name
+from gemlet.backends.native.shortlist import SketchLayout
 from gemlet.checkpoint import Checkpoint, open_checkpoint
 from gemlet.checkpoint.home import atomic_writer
 from gemlet.engine import Engine
@@ -69,7 +69,7 @@ def ensure_shortlist(
 
 
 def _reason_to_decline(checkpoint: Checkpoint, force: bool) -> str | None:
-    spec, head = checkpoint.spec, head_name(checkpoint.spec)
+    spec, head = checkpoint.spec, checkpoint.spec.head
     if not SketchLayout.suits(spec.width):
         return f"its width of {spec.width} is not supported"
     if force:
@@ -119,7 +119,7 @@ def _build(checkpoint: Checkpoint, file: BinaryIO, threads: int | None, progress
     other = _hidden_states(backend, prompts(checkpoint, tokenizer, "check"), progress.stage(0.1))
 
     checksum = 0
-    for offset, part in sketch_parts(checkpoint.tensors[head_name(checkpoint.spec)], fit, progress.stage(0.35)):
+    for offset, part in sketch_parts(checkpoint.tensors[checkpoint.spec.head], fit, progress.stage(0.35)):
         file.seek(store.HEADER_BYTES + offset)
         file.write(part.data)
         checksum = (checksum + store.checksum(part, offset)) % 2**64

@@ -5,7 +5,6 @@ so that x and w B have the same diagonal covariance, which minimises the error f
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -45,8 +44,7 @@ def sketch_parts(head: StoredTensor, hidden: Floats, advance: Callable[[float], 
 
 def _read_rows(head: StoredTensor, first: int, most: int) -> Floats:
     rows, width = head.shape
-    part = replace(head, offset=head.offset + first * head.row_bytes, shape=(min(most, rows - first), width))
-    weights = dequantise(part)
+    weights = dequantise(head.from_row(first, (min(most, rows - first), width)))
     if not np.isfinite(weights).all():
         raise NumericalError("The model's head holds NaN or infinity, so its weights are probably damaged.")
     return weights

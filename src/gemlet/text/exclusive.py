@@ -7,12 +7,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from gemlet.text.references import resolve, standalone
+from gemlet.text.references import map_inner, resolve, standalone
 
 _MOST_PROOFS = 256  # each compiles a schema; a `oneOf` that is left as it was is refused
-
-_BY_NAME = ("properties", "patternProperties", "definitions", "$defs")
-_NESTED = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
 def separate_branches(schema: Mapping[str, Any]) -> Any:
@@ -28,10 +25,7 @@ class _Separator:
             return [self.rewrite(item) for item in node]
         if not isinstance(node, dict):
             return node
-        new = node | {key: self.rewrite(node[key]) for key in _NESTED if key in node}
-        for key in _BY_NAME:
-            if isinstance(node.get(key), dict):
-                new[key] = {name: self.rewrite(value) for name, value in node[key].items()}
+        new = map_inner(node, self.rewrite)
         if isinstance(branches := node.get("oneOf"), list) and "anyOf" not in node:
             around = {key: node[key] for key in ("type", "required", "properties") if key in node}
             limits = [self._limits(around, x, branches[:n] + branches[n + 1 :]) for n, x in enumerate(branches)]
@@ -67,9 +61,8 @@ class _Separator:
         if not isinstance(schema, dict):
             return [], []
         listed, required = schema.get("properties"), schema.get("required")
-        return [*listed] if isinstance(listed, dict) else [], [*map(str, required)] if isinstance(
-            required, list
-        ) else []
+        names = [*listed] if isinstance(listed, dict) else []
+        return names, [*map(str, required)] if isinstance(required, list) else []
 
     def _impossible(self, *parts: Any) -> bool:
         from llguidance import LLMatcher

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from gemlet.text.references import resolve
+from gemlet.text.references import map_inner, resolve
 from gemlet.text.schemas import json_rule
 
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 # The keywords of a group are kept or dropped together.
 _GROUPS = (
     {"type"},
@@ -22,10 +20,7 @@ def loosened(root: dict[str, Any]) -> dict[str, Any]:
             return [visit(item) for item in node]
         if not isinstance(node, dict):
             return node
-        kept = {key: visit(value) if key in _NESTED else value for key, value in node.items()}
-        for key in _BY_NAME:
-            if isinstance(named := kept.get(key), dict):
-                kept[key] = {name: visit(value) for name, value in named.items()}
+        kept = map_inner(node, visit)
         if "$ref" in kept and resolve(root, kept["$ref"]) is None:
             del kept["$ref"]
         for group in _GROUPS:

@@ -1,7 +1,19 @@
-"""`$ref` within one schema."""
+"""The parts of one schema: those that `$ref` points to, and those that keywords hold."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+_BY_NAME = ("properties", "patternProperties", "definitions", "$defs")
+_NESTED = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+
+
+def map_inner(schema: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """A copy in which `change` has replaced each schema, or list of schemas, that lies directly inside."""
+    new = schema | {key: change(schema[key]) for key in _NESTED if key in schema}
+    for key in _BY_NAME:
+        if isinstance(schema.get(key), dict):
+            new[key] = {name: change(value) for name, value in schema[key].items()}
+    return new
 
 
 def resolve(root: Mapping[str, Any], reference: object) -> Any:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from gemlet.backends.base import Bytes, Floats, Ints
 from gemlet.backends.native import _core
 from gemlet.backends.native.backend import NativeBackend
-from gemlet.model.spec import ModelSpec
 
 LEAD = 32  # columns kept at 8 bits
 TILE_ROWS = 64
@@ -17,10 +16,6 @@ _STRIP = 16
 
 # Bytes, and their offset in the sketch.
 Part = tuple[int, Bytes]
-
-
-def head_name(spec: ModelSpec) -> str:
-    return "embedding" if spec.tied_head else "head"
 
 
 class SketchRows(NamedTuple):
@@ -80,7 +75,7 @@ class SketchedHead:
 
     def __init__(self, backend: NativeBackend, benefit: float) -> None:
         self._weights = backend.weights  # which holds the model's file open
-        cap, head = backend.spec.logit_cap or 0.0, self._weights.matrix(head_name(backend.spec))
+        cap, head = backend.spec.logit_cap, self._weights.matrix(backend.spec.head)
         self._core = _core.Shortlist(head, cap, 1 / cap if cap else 0.0, benefit)
 
     def read(self, descriptor: int, offset: int) -> int:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 
@@ -52,7 +51,7 @@ def dequantise_rows(tensor: StoredTensor, rows: Sequence[int]) -> Floats:
     with reading_weights():
         for row, out in zip(rows, values, strict=True):
             # As a matrix of its blocks, since the executor would pad a single row to a whole strip.
-            blocks = replace(tensor, offset=tensor.offset + row * tensor.row_bytes, shape=out.shape)
+            blocks = tensor.from_row(row, out.shape)
             if tensor.type in FLOAT_TYPES:
                 out[:] = blocks.floats()
             else:

@@ -37,8 +37,7 @@ class Packed:
         elif self._order:
             values = _decoded(stored)[first : first + count]
         else:
-            offset = stored.offset + first * stored.row_bytes
-            values = _decoded(replace(stored, offset=offset, shape=(count, self.shape[1])))
+            values = _decoded(stored.from_row(first, (count, self.shape[1])))
         return (values.float() + stored.shift if stored.shift else values).to(self._device, dtype)
 
     def take(self, ids: Ints) -> Tensor:

@@ -73,9 +73,8 @@ class Weights:
         matrix = torch.empty((rows, columns), dtype=dtype_of(name, stored.shape, self.dtype), device=device)
         step = max(1, CHUNK_VALUES // columns)
         for first in range(0, rows, step):
-            offset, shape = stored.offset + first * stored.row_bytes, (min(step, rows - first), columns)
-            part = _values(replace(stored, offset=offset, shape=shape, interleaved_heads=0))
-            matrix[first : first + step].copy_(part)
+            part = stored.from_row(first, (min(step, rows - first), columns))
+            matrix[first : first + step].copy_(_values(replace(part, interleaved_heads=0)))
         if order := stored.row_order():
             return matrix.index_select(0, torch.tensor(order, device=device))
         return matrix

@@ -1,12 +1,9 @@
 """Many records: the file from which an interrupted batch goes on, and records as JSON Lines or CSV."""
 
-import csv
 import hashlib
-import io
 import json
 import os
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,6 +16,7 @@ from gemlet.documents.answering.prompts import OnProgress
 from gemlet.documents.answering.results import Record
 from gemlet.documents.reading import load, read_bytes
 from gemlet.errors import GemletError
+from gemlet.plaintext import csv_line
 
 if TYPE_CHECKING:
     from gemlet.api import Model
@@ -134,20 +132,6 @@ def csv_record(row: Row) -> str:
         check = "; ".join([*field["check"], *["cut by the token limit"] * field["cut"]])
         cells += [(field | {"check": check})[cell] for cell in _CELLS]
     return csv_line([row["file"], *cells, " ".join(row["warnings"])])
-
-
-def csv_line(cells: Sequence[object]) -> str:
-    line = io.StringIO()
-    csv.writer(line, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(map(_cell, cells))
-    return line.getvalue()
-
-
-def _cell(value: object) -> str:
-    if not isinstance(value, str):
-        return "" if value is None else json.dumps(value, ensure_ascii=False)
-    # Spreadsheets skip white space and controls before a formula, and some take full-width signs.
-    first = next((character for character in value if unicodedata.category(character)[0] not in "CZ"), " ")
-    return "'" * (unicodedata.normalize("NFKC", first)[0] in "=+-@") + value
 
 
 def _digest(value: object) -> str:

@@ -72,7 +72,7 @@ class _Page(HTMLParser):
     def _edge(self, tag: str, *, opening: bool) -> None:
         if tag in ("tr", "table") or tag in _HEADINGS or (tag in _BLOCKS and not self._in_row):
             self.end_line()
-            self._in_heading = opening and tag in _HEADINGS if tag != "br" else False
+            self._in_heading = opening and tag in _HEADINGS
             self._in_pre = opening if tag == "pre" else self._in_pre
         elif tag in _BLOCKS:
             self.handle_data(" ")
