@@ -6,7 +6,7 @@ python benchmarks/quotes.py XQUAD_FOLDER --random-with FOLDER    # a tiny random
 Half of the questions are English and half Chinese, from paragraphs drawn with a fixed seed. Each is answered by
 `Reader.ask`, whose answer is free and whose quote is constrained; then the quote is asked for again without the
 constraint, and the answer is held to the source, as a verbatim field.
-F1 is SQuAD's, with a Chinese character as a word.
+F1 is SQuAD's, with a Chinese character as a word. Punctuation parts words here, whereas `gemlet eval` drops it.
 """
 
 import argparse
