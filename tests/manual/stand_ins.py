@@ -20,9 +20,10 @@ class StandIns:
         self._tiny = tiny.Tiny(root)
 
     def smollm(self) -> None:
-        """For every alias."""
+        """For the default model. The others are as in `gemma4`, since tuning SmolLM2 takes a minute."""
         for repository in set(hub.ALIASES.values()):
-            _shelve(repository, _files(downloads.smollm()))
+            is_default = repository == hub.ALIASES[hub.DEFAULT_MODEL]
+            _shelve(repository, _files(downloads.smollm() if is_default else self._gemma4))
 
     def gemma4(self) -> None:
         """For every alias, random weights that take images, think and have an assistant. `:Q8_0` gets the 270M."""
