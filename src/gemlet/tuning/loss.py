@@ -33,11 +33,13 @@ def cross_entropy(hidden: Tensor, head: Table, cap: float, targets: Targets, *, 
         rows = slice(first, first + block)
         x, (ids, probabilities, weights) = hidden[rows].to(head.dtype), (part[rows] for part in targets)
         logits = space[: vocabulary * len(x)].view(vocabulary, len(x))
+        normaliser = hidden.new_full((len(x),), -torch.inf)
         for part in parts:
             logits[part] = head.rows(part) @ x.T
             if cap:
                 logits[part].div_(cap).tanh_().mul_(cap)
-        normaliser = torch.stack([logits[part].logsumexp(0) for part in parts]).logsumexp(0)
+            # In place: a small result kept for each part would pin that part's freed temporaries in the heap.
+            torch.logaddexp(normaliser, logits[part].logsumexp(0), out=normaliser)
         loss += weights @ (normaliser - (logits.gather(0, ids.T) * probabilities.T).sum(0))
         if not learn:
             continue
