@@ -23,7 +23,7 @@ from gemlet.text import ChatFormat, load_tokenizer
 
 PEER = Path(__file__).with_name("peft_peer.py")
 COLUMNS = ["--prompt-column", "text", "--response-column", "category"]
-SETTINGS = ["--epochs", 1, "--rank", 16, "--batch-size", 8, "--learning-rate", 5e-4, "--holdout", 0]
+SETTINGS = ["--epochs", 1, "--rank", 16, "--alpha", 96, "--batch-size", 8, "--learning-rate", 5e-4, "--holdout", 0]
 
 # Runs the script that follows, which then stops itself after every 20th update.
 PAUSING = """

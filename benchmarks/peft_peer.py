@@ -28,7 +28,7 @@ def unpack(arguments: argparse.Namespace) -> None:
 def train(arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     rows = _rows(arguments.rows)
-    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    config = peft.LoraConfig(r=16, lora_alpha=96, target_modules="all-linear", task_type="CAUSAL_LM")
     model = peft.get_peft_model(_base(arguments.model), config).train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=5e-4, weight_decay=0.0, fused=True)
