@@ -1,17 +1,21 @@
 """A run that was stopped goes on to the same bits."""
 
 import itertools
+import json
 import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from gemlet.checkpoint import home
 from gemlet.errors import GemletError
 from gemlet.tuning import run
+from gemlet.tuning.state import read_history, restore_state
 from gemlet.tuning.trainer import Trainer
 from tests.tuning.test_command import report
 
@@ -127,6 +131,25 @@ def test_a_damaged_checkpoint_is_refused(train, stopped):
         for data in versions:
             path.write_bytes(data)
             assert words in train("out", *SMALL, "--resume", refused=True)
+
+
+def test_any_changed_byte_is_refused_or_changes_nothing(tmp_path):
+    whole, path, random = FIXTURE.read_bytes(), tmp_path / "changed", np.random.default_rng(0)
+    with safe_open(FIXTURE, "pt") as file:
+        saved, wanted = json.loads(file.metadata()["run"]), load_file(FIXTURE)
+    places, refused = random.integers(8 + int.from_bytes(whole[:8], "little"), size=600), 0
+    for place in [*places, *random.integers(len(whole), size=50)]:
+        path.write_bytes(whole[:place] + bytes([random.choice(list(b'0129"{}[],:.-ex\0\xff'))]) + whole[place + 1 :])
+        tensors = {name: torch.zeros(values.shape) for name, values in wanted.items()}
+        try:
+            history = read_history(path, saved["identity"])
+            restore_state(path, tensors)
+        except GemletError:
+            refused += 1
+            continue
+        assert history.losses == saved["history"]["losses"]
+        assert all(np.array_equal(tensors[name], values) for name, values in wanted.items())
+    assert refused > 500
 
 
 def test_a_checkpoint_of_format_1_goes_on(train, tmp_path, monkeypatch):
