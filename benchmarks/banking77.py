@@ -1,7 +1,7 @@
 """LoRA on Banking77 against transformers with PEFT: time, memory, accuracy, and the export in llama.cpp.
 
-DATA holds banking77_train.csv and banking77_test.csv. `train` gives both sides the same rows, tokens and settings. They
-take turns of 20 steps, the other one being stopped, so that both meet the same noise. `score` needs no quiet machine.
+DATA holds banking77_train.csv and banking77_test.csv. `train` gives both sides the same batches and settings. They take
+turns of 20 steps, the other one being stopped, so that both meet the same noise. The other jobs need no quiet machine.
 """
 
 import argparse
@@ -20,6 +20,8 @@ import harness
 
 from gemlet.checkpoint import open_checkpoint
 from gemlet.text import ChatFormat, load_tokenizer
+from gemlet.tuning.order import plan_steps
+from gemlet.tuning.settings import Recipe
 
 PEER = Path(__file__).with_name("peft_peer.py")
 COLUMNS = ["--prompt-column", "text", "--response-column", "category"]
@@ -37,17 +39,20 @@ target = sys.argv.pop(1)
 
 
 def sample(arguments: argparse.Namespace, part: str, count: int) -> None:
-    """As CSV for gemlet, and as token ids for the peer."""
+    """As token ids for the peer, and as CSV for gemlet, laid out so that its shuffle gives the peer's order."""
     with (arguments.data / f"banking77_{part}.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     random.Random(0).shuffle(rows)
+    rows = rows[:count]
+    order = [index for step in plan_steps([range(len(rows))], {}, Recipe(epochs=1)) for index in step]
+    laid_out = [row.values() for _, row in sorted(zip(order, rows, strict=True))]
     with (arguments.work / f"{part}.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("text", "category"), *(row.values() for row in rows[:count])])
+        csv.writer(file).writerows([("text", "category"), *laid_out])
     checkpoint = open_checkpoint(arguments.model)
     tokenizer = load_tokenizer(checkpoint)
     chat = ChatFormat(tokenizer, checkpoint.spec.family)
     with (arguments.work / f"{part}.jsonl").open("w") as file:
-        for row in rows[:count]:
+        for row in rows:
             prompt, reply = chat.render([{"role": "user", "content": row["text"]}]), tokenizer.encode(row["category"])
             print(json.dumps(row | {"prompt": prompt, "reply": [*reply, tokenizer.eos_id]}), file=file)
 
@@ -95,18 +100,23 @@ def train(arguments: argparse.Namespace) -> dict[str, object]:
 
 
 def score(arguments: argparse.Namespace) -> dict[str, object]:
+    """Both adapters in PEFT."""
+    work, found = arguments.work, {}
+    for name in ("peft", "gemlet"):
+        rows = ["--rows", work / "test.jsonl", "--threads", arguments.threads]
+        done = harness.run([sys.executable, PEER, "score", work / "f32", work / name, *rows])
+        found[f"{name}'s adapter in PEFT"] = json.loads(done.output)["exact_match"]
+    return found
+
+
+def export(arguments: argparse.Namespace) -> dict[str, object]:
+    """gemlet's adapter in gemlet, and merged into a GGUF file."""
     work, threads, found = arguments.work, ["--threads", arguments.threads], {}
 
     def in_gemlet(*model: object) -> float:
         done = harness.run([*harness.GEMLET, "eval", "task", work / "test.csv", *COLUMNS, *model, *threads, "--json"])
         return json.loads(done.output)["results"][0]["scores"]["exact_match"]
 
-    for name in ("peft", "gemlet"):
-        done = harness.run(
-            [sys.executable, PEER, "score", work / "f32", work / name, "--rows", work / "test.jsonl", *threads]
-        )
-        found[f"{name}'s adapter in PEFT"] = json.loads(done.output)["exact_match"]
-        harness.progress(str(found))
     found["gemlet's adapter in gemlet"] = in_gemlet("-m", arguments.model, "--adapter", work / "gemlet")
     (exported := work / "banking.gguf").unlink(missing_ok=True)
     done = harness.run([*harness.GEMLET, "convert", arguments.model, exported, "--adapter", work / "gemlet", "--json"])
@@ -127,7 +137,8 @@ def score(arguments: argparse.Namespace) -> dict[str, object]:
 
 def main() -> None:
     parser = harness.parser(__doc__, "banking77", peer=True)
-    parser.add_argument("job", choices=["train", "score"])
+    jobs = {"train": train, "score": score, "export": export}
+    parser.add_argument("job", choices=jobs)
     parser.add_argument("model", type=Path, help="Gemma 3 270M, as GGUF")
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path, help="a folder for rows, adapters and the export")
@@ -137,7 +148,7 @@ def main() -> None:
     arguments.work.mkdir(parents=True, exist_ok=True)
     sample(arguments, "train", arguments.train_rows)
     sample(arguments, "test", arguments.test_rows)
-    found = (train if arguments.job == "train" else score)(arguments)
+    found = jobs[arguments.job](arguments)
     print(json.dumps(found, indent=1))
     harness.save(arguments, [{"job": arguments.job, **found}], ["job"])
 
