@@ -31,7 +31,6 @@ from tests.tiny import LAYOUTS, Tiny, build_assistant, build_smooth, logits_of
 from tests.tuning import rig
 
 MOST_KL = 0.01
-MOST_GRADIENT_ERROR = 0.15  # a cosine of 0.99
 REPLY = {"max_tokens": 16, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 TEXT = (
     "The lighthouse keeper wrote down the weather every four hours: wind, cloud, the height of the waves and the "
@@ -98,14 +97,19 @@ def training_checks(tiny: Tiny, device: str) -> Iterator[Check]:
     for layout in LAYOUTS:
         path = tiny.save(build_smooth(layout), layout)
         write_model(open_checkpoint(path), small := path.with_suffix(".gguf"), "q4_0")
-        for name, model, recipe, options, bound in [
-            ("LoRA", path, rig.LORA, {}, TOLERANCE),
-            ("full tuning", path, Recipe(full=True), {}, TOLERANCE),
-            ("packed and checkpointed", small, rig.LORA, {"packed": True, "checkpointed": True}, TOLERANCE),
-            ("bfloat16", path, rig.LORA, {"dtype": torch.bfloat16}, MOST_GRADIENT_ERROR),
+        for name, model, recipe, options in [
+            ("LoRA", path, rig.LORA, {}),
+            ("full tuning", path, Recipe(full=True), {}),
+            ("packed and checkpointed", small, rig.LORA, {"packed": True, "checkpointed": True}),
+            ("bfloat16", path, rig.LORA, {"dtype": torch.bfloat16}),
         ]:
-            expected, found = gradients(model, recipe), gradients(model, recipe, device=there, **options)
-            yield Check(layout, f"gradients, {name}", float((found - expected).norm() / expected.norm()), bound)
+            expected = gradients(model, recipe)
+            here, found = (
+                float((gradients(model, recipe, device=place, **options) - expected).norm() / expected.norm())
+                for place in (rig.CPU, there)
+            )
+            # What bfloat16 costs differs tenfold between layouts, so a device may lose twice what the CPU does.
+            yield Check(layout, f"gradients, {name}", found, max(TOLERANCE, 2 * here))
 
 
 def model_checks(name: str, settings: dict) -> Iterator[Check]:
