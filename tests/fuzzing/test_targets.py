@@ -1,9 +1,11 @@
 """Every fuzzer for a few seconds, after the cases that it once found. Each has a process, under its memory cap."""
 
 import copy
+import gc
 import json
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -87,3 +89,15 @@ def test_an_adapter_row_that_overflows_gives_one_error(tiny, tmp_path):
     adapter = random_adapter(base, tmp_path / "adapter", 0, rows={7: np.full(96, 3e38, np.float32)})
     with pytest.raises(gemlet.NumericalError):
         gemlet.load(base, device="cpu", adapter=adapter).generate([7], max_tokens=1)
+
+
+def test_a_model_whose_reply_failed_is_freed(tiny, tmp_path):
+    base = tiny.folder("gemma2")
+    adapter = random_adapter(base, tmp_path / "adapter", 0, rows={7: np.full(96, 3e38, np.float32)})
+    model = gemlet.load(base, device="cpu", adapter=adapter)
+    engine = weakref.ref(model._engine)
+    with pytest.raises(gemlet.NumericalError):
+        model.generate([7], max_tokens=1)
+    del model
+    gc.collect()
+    assert engine() is None

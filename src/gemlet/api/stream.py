@@ -76,7 +76,7 @@ class Stream:
         self._engine, self._job, self._transcript = engine, job, transcript
         self._ended_at = 0.0
         self._parsed: Any = None
-        weakref.finalize(self, engine.cancel, job)
+        self._cancel_if_dropped = weakref.finalize(self, engine.cancel, job)
 
     def __iter__(self) -> Self:
         return self
@@ -134,6 +134,8 @@ class Stream:
         )
 
     def _end(self) -> None:
+        # It holds the job, whose error would hold this stream, and so the model, for ever.
+        self._cancel_if_dropped.detach()
         self._ended_at = time.perf_counter()
         self._transcript.finish()
         if self._job.finish_reason == "stop":
