@@ -74,7 +74,7 @@ def plan_budget(
 def _checkpointed_row_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
     """Each layer's input, and the keys and values that it writes."""
     inputs = len(spec.layers) * spec.width * (spec.altup.streams if spec.altup else 1)
-    keys = sum(layer.kv_heads * layer.head_dim for index, layer in enumerate(spec.layers) if layer.kv_source == index)
+    keys = sum(spec.layers[index].kv_heads * spec.layers[index].head_dim for index in spec.kv_owners)
     return 4 * inputs + 2 * dtype.itemsize * keys
 
 

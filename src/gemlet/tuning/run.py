@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gemlet.backends.cores import usable_cores
-from gemlet.backends.torch.backend import default_dtype
+from gemlet.backends.torch.backend import DTYPES, default_dtype
 from gemlet.checkpoint.adapter import write_adapter
 from gemlet.conversion import write_model
 from gemlet.errors import GemletError, NumericalError
@@ -79,7 +79,7 @@ class _Run:
 
         checkpoint, device = material.checkpoint, team.device
         type_name = machine.dtype or default_dtype(str(device))
-        dtype = {"bfloat16": torch.bfloat16, "float32": torch.float32}[type_name]
+        dtype = DTYPES[type_name]
         longest = max(len(example.tokens) for example in (*material.examples, *material.validation))
         budget = plan_budget(
             checkpoint, recipe, machine, device, dtype, longest=longest, sharers=team.launch.local_size

@@ -23,6 +23,8 @@ from gemlet.model.adapter import LowRank
 from gemlet.model.decoder import decode, head
 from gemlet.model.spec import ModelSpec
 
+DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+
 # Not cuDNN's, which plans anew for each number of keys: that is every step.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -40,7 +42,7 @@ class TorchBackend:
     ) -> None:
         """`device` is one that `choose_device` accepts: cuda, cuda:N, mps or torch-cpu."""
         dtype = dtype or default_dtype(device)
-        compute = {"bfloat16": torch.bfloat16, "float32": torch.float32}[dtype]
+        compute = DTYPES[dtype]
         home, *devices = place(spec, device, compute, kv_type)
         if home.type == "cpu":
             torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
