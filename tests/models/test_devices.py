@@ -147,11 +147,15 @@ def test_without_torch(monkeypatch):
         choose.choose_device("cuda")
 
 
-def test_running_out_of_gpu_memory_is_one_sentence_and_spoils_nothing(tiny, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("Tried to allocate 2.00 GiB."), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
+)
+def test_running_out_of_memory_is_one_sentence_and_spoils_nothing(tiny, monkeypatch, error):
     backend = backend_for(tiny.folder("gemma3"), device="torch-cpu")
 
     def exhausted(*args, **kwargs):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        raise error
 
     with monkeypatch.context() as patch, refused("ran out of memory", GemletError):
         patch.setattr(torch.nn.functional, "scaled_dot_product_attention", exhausted)

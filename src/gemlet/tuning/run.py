@@ -11,6 +11,7 @@ import torch
 
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.torch.backend import DTYPES, default_dtype
+from gemlet.backends.torch.placement import lacks_memory
 from gemlet.checkpoint.adapter import write_adapter
 from gemlet.conversion import write_model
 from gemlet.errors import GemletError, NumericalError
@@ -44,19 +45,13 @@ def train(
             run = _Run(job, recipe, machine, material, team, say, on_progress)
             run.loop()
         except RuntimeError as error:
-            if not _lacks_memory(error):
+            if not lacks_memory(error):
                 raise
             options = "--checkpointing on" + ", --base-weights packed" * (not recipe.full)
             raise GemletError(
                 f"Training ran out of memory on {team.device}; use {options} or a lower --max-length."
             ) from None
     return run.finish()
-
-
-def _lacks_memory(error: RuntimeError) -> bool:
-    """Only CUDA has an exception of its own for this."""
-    words = ("out of memory", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
 
 
 class _Run:
@@ -120,7 +115,7 @@ class _Run:
             self._validate()
         except (KeyboardInterrupt, GemletError, RuntimeError) as error:
             # After any other failure the device, or the weights, cannot be trusted.
-            sound = _lacks_memory(error) if isinstance(error, RuntimeError) else not isinstance(error, NumericalError)
+            sound = lacks_memory(error) if isinstance(error, RuntimeError) else not isinstance(error, NumericalError)
             if sound and between_steps and history.losses:
                 self._say(f"Saving step {len(history.losses)} for --resume; Ctrl-C now skips this.")
                 self._save()

@@ -15,7 +15,7 @@ from gemlet.backends.torch.attention import OpenAttention
 from gemlet.backends.torch.ops import Attention, Factors, TorchOps
 from gemlet.backends.torch.paged_attention import PagedAttention
 from gemlet.backends.torch.pages import LayerStore, Page, PagePool, token_bytes
-from gemlet.backends.torch.placement import place
+from gemlet.backends.torch.placement import lacks_memory, place
 from gemlet.backends.torch.weights import ON_DISK, Weights
 from gemlet.checkpoint.stored import StoredTensor
 from gemlet.errors import GemletError
@@ -137,11 +137,10 @@ def _memory_checked() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Only CUDA has an exception of its own for this.
-        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+        if not lacks_memory(error):
             raise
         raise GemletError(
-            "The GPU ran out of memory; use a shorter prompt, fewer requests at once, KV type q8 or a smaller model."
+            "PyTorch ran out of memory; use a shorter prompt, fewer requests at once, KV type q8 or a smaller model."
         ) from None
 
 

@@ -86,5 +86,11 @@ def free_bytes(device: torch.device) -> int:
     return min(limits)
 
 
+def lacks_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an exception of its own for this. The words are those of Apple's allocator and of the CPU's."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
+
+
 def _gib(size: int) -> str:
     return f"{size / (1 << 30):.1f} GiB"
