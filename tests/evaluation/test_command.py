@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from gemlet.errors import GemletError
+from gemlet.evaluation import worker
 from gemlet.evaluation.perplexity import Perplexity
 from gemlet.evaluation.subjects import Running, choose_subjects
 from gemlet.evaluation.worker import measure_apart
@@ -61,6 +62,21 @@ def test_needle_on_a_chat_model_and_a_model_that_fails(cli, talker, lettered, tm
     assert "No result for lettered: Every length is over the context" in err and "1 of 2 models" in err
     assert out.splitlines()[1].split() == ["Depth", "2,100", "2,200"] and out.count("0/1") == 6
     assert len(ElementTree.parse(plot).findall(f"{SVG}rect")) == 1 + 6
+
+
+def test_ctrl_c_shows_the_models_that_had_finished(cli, talker, lettered, tmp_path, monkeypatch):
+    def first_only(subject, *others):
+        if subject.path == talker:
+            raise KeyboardInterrupt
+        return worker.measure(subject, *others)
+
+    monkeypatch.setattr(worker, "measure_apart", first_only)
+    (text := tmp_path / "text.txt").write_text("abc " * 50)
+    options = "eval", "perplexity", text, "--length", 32, *QUICK, "-m", lettered
+    alone, _ = cli(*options)
+    out, _ = cli(*options, "-m", talker, "-o", tmp_path / "out.json", status=130)
+    assert out.splitlines()[1].split()[:3] == alone.splitlines()[1].split()[:3] and len(out.splitlines()) == 2
+    assert not (tmp_path / "out.json").exists()
 
 
 def test_a_model_has_its_own_peak_memory_and_a_killed_one_is_reported(lettered, monkeypatch):

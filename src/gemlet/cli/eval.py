@@ -70,9 +70,9 @@ def perplexity(
     from gemlet.evaluation.perplexity import Perplexity
 
     comparison.check_files(file)
-    finished = comparison.run(Perplexity(_text(file), length, chunks, score_all))
+    finished = comparison.run(Perplexity(_text(file), length, chunks, score_all), perplexity_table)
     settings = {"length": length, "chunks": chunks, "score_all": score_all}
-    finished.report("perplexity", file, settings, perplexity_table(finished.results))
+    finished.report("perplexity", file, settings)
 
 
 @command.command(short_help="Whether a key is found in a long text.")
@@ -110,13 +110,13 @@ def needle(
     comparison.check_files(haystack, plot, predictions)
     text = _text(haystack) if haystack else None
     trial = Needle(across, down, language or language_of(text or ""), text, trials, seed, raw)
-    finished = comparison.run(trial, shortlist)
+    finished = comparison.run(trial, lambda results: needle_tables(results, across, down), shortlist)
     finished.save_predictions(predictions)
     if plot:
         with writing(plot) as write:
             write(needle_plot(finished.results, across, down))
     settings = {name: value for name, value in asdict(trial).items() if name != "text"}
-    finished.report("needle", haystack, settings, needle_tables(finished.results, across, down))
+    finished.report("needle", haystack, settings)
 
 
 @command.command(short_help="Answers to questions about passages or images.")
@@ -179,10 +179,10 @@ def _answer(
     if len(chosen) < len(questions):
         notice(f"Using a sample of {len(chosen):,} of the {len(questions):,} rows.")
     trial = Answering(chosen, kind == "task", asking.raw, asking.max_tokens, asking.without_image)
-    finished = comparison.run(trial, asking.shortlist)
+    finished = comparison.run(trial, answers_table, asking.shortlist)
     finished.save_predictions(asking.predictions)
     settings = {name: value for name, value in asdict(asking).items() if name not in ("predictions", "shortlist")}
-    finished.report(kind, file, settings | columns, answers_table(finished.results), images)
+    finished.report(kind, file, settings | columns, images)
 
 
 def _text(file: Path) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -33,6 +33,8 @@ Windows = Annotated[
 ]
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the results as JSON.")]
 
+Table = Callable[[Sequence["Result"]], str]
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -55,8 +57,8 @@ class Comparison:
         for path in outputs:
             check_output(path, [*([data] if data else []), *map(Path, self.models or ())])
 
-    def run(self, trial: "Trial", shortlist: bool = False) -> "Finished":
-        """A model that fails does not cost the results of the others."""
+    def run(self, trial: "Trial", table: Table, shortlist: bool = False) -> "Finished":
+        """A model that fails, or is interrupted, does not cost the results of the others."""
         from gemlet.evaluation.subjects import NO_ADAPTER, Running, choose_subjects
         from gemlet.evaluation.worker import measure_apart
 
@@ -66,7 +68,7 @@ class Comparison:
         models = self.models or ([options.model_for(adapters)] if adapters else [])
         subjects = choose_subjects(models, self.adapters or (), self.windows or ())
         running = Running(self.threads, self.device, self.dtype, self.context, self.kv_type, shortlist)
-        progress, results = Progress(sys.stderr), []
+        progress, results = Progress(sys.stderr), list["Result"]()
         for number, subject in enumerate(subjects, 1):
             if len(subjects) > 1:
                 notice(f"[{number}/{len(subjects)}] {subject.label}")
@@ -79,27 +81,32 @@ class Comparison:
                     raise
                 progress.clear()
                 notice(f"No result for {subject.label}: {describe(error)}")
+            except KeyboardInterrupt:
+                # Shown and not saved: a file would pass for the whole comparison, and its hashes take seconds.
+                if results:
+                    progress.clear()
+                    print(printable(table(results)), file=sys.stderr if self.as_json else sys.stdout, flush=True)
+                raise
             finally:
                 progress.clear()
         if not results:
             raise GemletError("No model gave a result.")
-        return Finished(self, results, len(subjects) - len(results))
+        return Finished(self, results, table(results), len(subjects) - len(results))
 
 
 @dataclass(frozen=True)
 class Finished:
     comparison: Comparison
     results: Sequence["Result"]
+    table: str
     failures: int
 
-    def report(
-        self, kind: str, data: Path | None, settings: Mapping[str, Any], table: str, images: bool = False
-    ) -> None:
+    def report(self, kind: str, data: Path | None, settings: Mapping[str, Any], images: bool = False) -> None:
         from gemlet.evaluation.record import record
 
         output, as_json = self.comparison.output, self.comparison.as_json
         if not as_json:
-            print(printable(table), flush=True)
+            print(printable(self.table), flush=True)
         if as_json or output:  # hashing a large model takes seconds
             whole = record(kind, data, settings, self.results, images=images)
             if as_json:
