@@ -80,7 +80,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     name, folder = arguments.target, arguments.folder.absolute()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each of its threads reserves address space
-    # Apart, since PyTorch alone is over the memory cap.
+    # Apart, since PyTorch and transformers would count against the memory cap.
     if not ((folder / "seeds").exists() or in_a_child(make_seeds, name, folder)):
         sys.exit("The seeds could not be made.")
 
@@ -88,7 +88,7 @@ def main() -> None:
     with import_module("atheris").instrument_imports(include=["gemlet"]) if is_guided else nullcontext():
         from fuzz.running import Runner, limit_process
 
-        limit_process()
+        limit_process(name)
         runner = Runner(name, folder)
         for number, seed in enumerate(runner.seeds):  # which also makes gemlet's late imports
             if runner.run(seed) != "ran":

@@ -40,6 +40,7 @@ class Target(NamedTuple):
     seeds: Callable[..., Iterable[Any]]  # given a `Tiny` and a folder for whatever files `run` needs; yields values
     run: Callable[[Case, Path, Path], object]  # given that folder and an empty one, which is also GEMLET_HOME
     packages: tuple[str, ...]  # of gemlet: where its parser is
+    libraries: tuple[str, ...] = ()  # large ones, whose own mappings the memory cap leaves out
 
 
 class Unwritable(Exception):

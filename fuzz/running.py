@@ -11,8 +11,11 @@ import traceback
 import warnings
 from collections import Counter
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import gemlet
 from fuzz import models, replies, stored
@@ -36,11 +39,15 @@ def write_seeds(name: str, tiny: Any, folder: Path) -> None:
         (folder / "seeds" / f"{number}.json").write_bytes(case.encode())
 
 
-def limit_process() -> None:
+def limit_process(name: str) -> None:
     def hang(*_: object) -> None:
         raise Hang
 
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    before = psutil.Process().memory_info().vms
+    for library in TARGETS[name].libraries:
+        import_module(library)
+    cap = MEMORY_BYTES + psutil.Process().memory_info().vms - before
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     signal.signal(signal.SIGPROF, hang)
 
 

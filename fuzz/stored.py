@@ -31,6 +31,7 @@ from tests.tiny import VOCAB, build
 
 FIXTURES = Path(__file__).parents[1] / "tests"
 PROMPT = [token % 300 for token in range(520)]  # long enough to be stored
+_TRAINED = ("value/a", "mean/a", "square/a")
 
 
 def _json(case: Case, value: Any) -> bytes:
@@ -171,9 +172,37 @@ def _run_targets(case: Case, files: Path, scratch: Path) -> None:
         assert ids.min() >= 0 and ids.max() < VOCAB and probabilities.min() >= 0 and probabilities.max() <= 1
 
 
+def _training_seeds(tiny: Any, files: Path) -> Iterator[Any]:
+    data = (FIXTURES / "tuning/checkpoint-v1.safetensors").read_bytes()
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+    run = json.loads(metadata.pop("run"))
+    (files / "identity").write_text(json.dumps(run["identity"]))
+    entries = {name: {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]} for name in _TRAINED}
+    yield {"run": run, "metadata": metadata | {"crc32": "sound"}, "tensors": entries}
+
+
+def _run_training(case: Case, files: Path, scratch: Path) -> None:
+    import torch
+
+    from gemlet.tuning import folder, state
+
+    values, path = np.arange(6, dtype="<f4"), scratch / folder.STATE
+    with writing():
+        run = json.dumps(case.value["run"])
+        header = json.dumps({"__metadata__": {"run": run} | case.value["metadata"]} | case.value["tensors"]).encode()
+        header = header.replace(b'"sound"', b'"%08x"' % zlib.crc32(run.encode() + values.tobytes() * len(_TRAINED)))
+    path.write_bytes(case.edited(struct.pack("<Q", len(header)) + header + values.tobytes()))
+    tensors = {name: torch.zeros(2, 3) for name in _TRAINED}
+    history = state.read_history(path, json.loads((files / "identity").read_text()))
+    state.restore_state(path, tensors)
+    assert all(tensor.view(-1).tolist() == values.tolist() for tensor in tensors.values())
+    folder.write_plot(scratch, history.losses, history.validation)
+
+
 TARGETS = {
     "adapter": Target(_adapter_seeds, _run_adapter, ("checkpoint",)),
     "teacher": Target(_target_seeds, _run_targets, ()),
+    "training": Target(_training_seeds, _run_training, ("tuning",), libraries=("torch",)),
     "prefixes": Target(_prefix_seeds, _run_prefixes, ("engine",)),
     "shortlist": Target(_shortlist_seeds, _run_shortlist, ("shortlist",)),
     "index": Target(_index_seeds, _run_index, ("documents",)),

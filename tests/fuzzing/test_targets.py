@@ -53,6 +53,7 @@ FOUND = {
         (*FIELD, "cut", 1 << 40),
     ],
     "teacher": [("records", 0, 0, 0, 1 << 24), ("records", 0, 1, 0, float("nan")), ("records", 1, DROP)],
+    "training": [("run", "identity", "recipe", "rank", "\x1b,k=1"), ("run", "history", "validation", 0, 0, 10**400)],
 }
 
 

@@ -59,6 +59,8 @@ def read_history(path: Path, run: Mapping[str, Any]) -> History:
         saved = json.loads(file.metadata["run"])
         _check_same(saved["identity"], run, path)
         losses, validation = saved["history"]["losses"], saved["history"]["validation"]
+        if not all(0 <= step <= len(losses) for step, _ in validation):
+            raise _damaged(path)
         return History([*map(float, losses)], [(int(step), float(loss)) for step, loss in validation])
     except (KeyError, TypeError, ValueError, RecursionError, OverflowError):
         raise _damaged(path) from None
@@ -85,7 +87,7 @@ def _damaged(path: Path) -> CheckpointError:
 def _check_same(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) -> None:
     for name, value in (asdict(Recipe()) | saved["recipe"]).items():
         if value != now["recipe"][name]:
-            then = "left out" if value is None or value is False else "given" if value is True else value
+            then = "left out" if value is None or value is False else "given" if value is True else f"{value!r:.200}"
             raise GemletError(f"To resume from {path}, {flag(name)} must be {then}, as it was.")
     for name in ("model", "teacher", "data"):
         if saved[name] != now[name]:
