@@ -14,7 +14,8 @@ _OPENING = """\
 
 # Command reference
 
-`gemlet COMMAND --help` prints the same. [The command line](cli.md) explains input, output and the environment."""
+`gemlet COMMAND --help` prints the same. [The command line](cli.md) explains input, output and the environment, and
+[Limits](limits.md) has further bounds."""
 
 Row = tuple[str, str]  # an argument or an option, and its help
 

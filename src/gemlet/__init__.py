@@ -1,6 +1,6 @@
 """Run Google's Gemma models fast on your own hardware.
 
-The names below are the public interface. Every module inside the package is private and may change.
+The names below, and those of `gemlet.documents`, are the public interface. Every other module is private.
 """
 
 from typing import TYPE_CHECKING

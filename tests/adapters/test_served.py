@@ -100,6 +100,11 @@ def test_run_finds_the_adapters_model_and_chats(cli, gemma_270m, folders, models
     assert out.strip() == models["team/drugs"].chat(MESSAGES, **GREEDY).text.strip()
 
 
+def test_bench_finds_the_adapters_model(cli, gemma_270m, folders):
+    options = "--prompt", 2, "--tokens", 0, "--repeats", 1, "--threads", 1
+    assert cli.json("bench", "--adapter", folders["team/drugs"], *options)["model"] == str(gemma_270m)
+
+
 def test_adapters_that_name_no_one_model_need_the_option(cli, tmp_path):
     for name, base in {"a": "./one", "b": "./other", "c": None}.items():
         (tmp_path / name).mkdir()

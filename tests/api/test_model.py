@@ -121,7 +121,7 @@ def test_the_error_of_an_iterator_reaches_the_caller(gemma):
         ([2] * 40_000, {}, "40000 tokens.* 32768"),
         ("a", {"temperature": float("nan")}, "temperature must be"),
         ("a", {"top_k": 1.5}, "top_k must be a whole number"),
-        ("a", {"top_p": 0}, "top_p must be"),
+        ("a", {"top_p": -0.1}, "top_p must be"),
         ("a", {"max_tokens": -1}, "max_tokens must be"),
         ("a", {"stop": 3}, "stop must be"),
     ],
@@ -129,6 +129,12 @@ def test_the_error_of_an_iterator_reaches_the_caller(gemma):
 def test_bad_requests_are_named(gemma, prompt, options, message):
     with pytest.raises(gemlet.GemletError, match=message):
         gemma.generate(prompt, **options)
+
+
+@pytest.mark.parametrize("top_k", [0, 64])
+def test_a_top_p_of_0_is_greedy(gemma, top_k):
+    sampled = gemma.generate("Once upon", max_tokens=6, temperature=5, top_k=top_k, top_p=0)
+    assert sampled.token_ids == gemma.generate("Once upon", max_tokens=6, temperature=0).token_ids
 
 
 def test_an_unknown_option_is_a_type_error(gemma):

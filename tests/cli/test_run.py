@@ -211,10 +211,25 @@ def test_a_mistake_gets_one_sentence(cli, talker, options, given, cause):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("rnu", "rnu"), ("run --max-tokens 0", "--max-tokens"), ("run --nothing", "--nothing"), ("cache purge", "clear")],
+    [
+        ("rnu", "rnu"),
+        ("run --max-tokens 0", "--max-tokens"),
+        ("run --nothing", "--nothing"),
+        ("cache purge", "clear"),
+        ("run why is it", "(is it). Put the prompt in quotes"),
+        ("plan a b", "gemlet plan --help"),
+        ("-m a run b", "must come first, as in `gemlet run"),
+        ("run --context 32k", "'32k' is not a whole number."),
+        ("run --temperature warm", "'warm' is not a number."),
+    ],
 )
 def test_a_malformed_command_line_gets_one_sentence(cli, line, cause):
     assert cause in cli.error(*line.split(), status=2)
+
+
+@pytest.mark.parametrize("words", [[], ["run"], ["eval", "qa"]])
+def test_help_is_a_command_too(cli, words):
+    assert cli("help", *words).out == cli(*words, "--help").out != ""
 
 
 def test_a_native_run_in_an_ascii_locale_imports_neither_torch_nor_the_hub(talker):

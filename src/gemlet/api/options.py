@@ -16,12 +16,13 @@ MOST_BIAS = 100
 
 # What the Gemma team recommends. Other layouts get the same, unless their files say otherwise.
 _DEFAULTS = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
+_LEAST_TOP_P = 1e-9  # leaves the likeliest token, where 0 would leave none
 
 # Name -> (whole numbers only, least, most).
 _RANGES: dict[str, tuple[bool, float, float]] = {
     "temperature": (False, 0, 100),
     "top_k": (True, 0, math.inf),
-    "top_p": (False, 1e-9, 1),
+    "top_p": (False, 0, 1),
     "min_p": (False, 0, 1),
     "repetition_penalty": (False, 0.01, 100),
     "presence_penalty": (False, -100, 100),
@@ -77,6 +78,8 @@ def whole_number(name: str, value: object, least: int, most: float = math.inf) -
 
 def sampling_from(options: Mapping[str, Any], checkpoint: Checkpoint, banned: int | None = None) -> Sampling:
     given = {name: _number(name, options[name], *_RANGES[name]) for name in _RANGES if options.get(name) is not None}
+    if "top_p" in given:
+        given["top_p"] = max(given["top_p"], _LEAST_TOP_P)
     biases = _biases(options.get("logit_bias"), checkpoint.spec.vocab_size)
     if banned is not None:
         biases[banned] = -1e9

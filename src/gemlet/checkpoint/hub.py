@@ -47,6 +47,7 @@ ALIASES = {
 _SITE = re.compile(r"(https://)?(huggingface\.co|hf\.co)/")
 _REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".safetensors", ".json", ".bin")
+_SUGGESTED = 6  # a name that fits more aliases than this says too little
 
 
 @dataclass(frozen=True)
@@ -147,12 +148,23 @@ def _parse(name: str | os.PathLike[str]) -> Path | _Wanted:
     if "://" in text or site:
         raise CheckpointError(f"{quoted(text)} is not a model's name; write OWNER/NAME, with :QUANT or :FILE after it.")
     if isinstance(name, str) and "/" not in text and not text.endswith(_FILE_ENDINGS):
-        from difflib import get_close_matches
-
-        close = get_close_matches(repository.lower(), ALIASES, n=1)
-        advice = f"did you mean {close[0]}?" if close else "`gemlet models` lists the aliases."
+        close = _aliases_like(text) or _aliases_like(repository)
+        advice = f"did you mean {' or '.join(close)}?" if close else "`gemlet models` lists the aliases."
         raise CheckpointError(f"There is no file, folder or alias called {quoted(text)}; {advice}")
     raise CheckpointError(f"There is no such file or folder: {text if text.isprintable() else quoted(text)}.")
+
+
+def _aliases_like(text: str) -> list[str]:
+    """Punctuation does not count, so Ollama's `gemma3:1b` is `gemma-3-1b`. A family's name gives all its sizes."""
+    from difflib import get_close_matches
+
+    def bare(name: str) -> str:
+        return re.sub(r"[\W_]", "", name.lower())
+
+    wanted, aliases = bare(text), {bare(alias): alias for alias in ALIASES}
+    begun = [name for name in aliases if name.startswith(wanted) or wanted.startswith(name)]
+    names = begun or get_close_matches(wanted, aliases, n=1, cutoff=0.8)
+    return [aliases[name] for name in names] if len(names) <= _SUGGESTED else []
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from gemlet.cli.mistakes import explain
 from gemlet.cli.terminal import describe, notice, prepare_streams
 from gemlet.errors import GemletError
 
@@ -39,10 +40,13 @@ PIPE_CLOSED = 141
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     prepare_streams()
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["help"]
+    if words[0] == "help":
+        words = [*words[1:], "--help"]
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: notice(f"Warning: {message}")
-            status = _dispatch(list(sys.argv[1:] if arguments is None else arguments) or ["--help"])
+            status = _dispatch(list(words))  # which the parser uses up
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
@@ -50,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _discard_output()
         return PIPE_CLOSED
     except typer.TyperException as error:
-        notice(f"Error: {' '.join(error.format_message().split())}")
+        notice(f"Error: {explain(error.format_message(), words, COMMANDS)}")
         return error.exit_code
     except (GemletError, OSError, MemoryError) as error:
         notice(f"Error: {describe(error)}")

@@ -42,11 +42,7 @@ def command(
     \b
         gemlet ask "Who pays for repairs?" lease.pdf
     """
-    question = None if os.path.lexists(arguments[0]) else reply.argument_text(arguments[0])
-    if not (paths := arguments[question is not None :]):
-        raise GemletError(f"There is no file at {question!r:.80}; name the files or folders after the question.")
-    if question is not None and not question.strip():
-        raise GemletError("The question is empty.")
+    question, paths = _split(arguments)
     with explained_if_slow("Taking the text out of the documents..."):
         documents = _read_all(paths, password, loading.uses_disk)  # before a model is downloaded for them
 
@@ -61,6 +57,25 @@ def command(
         _converse(reader, limit, as_json, keep_history=not loading.no_cache)
     else:
         _answer(reader, question, limit, as_json)
+
+
+def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
+    """The first is the question, unless a file has that name."""
+    from gemlet.documents.reading import SUFFIXES
+
+    first, *others = arguments
+    if os.path.lexists(first):
+        if others and not os.path.lexists(others[-1]):
+            raise GemletError(f"There is no file or folder at {others[-1]!r:.200}; a question goes before the files.")
+        return None, arguments
+    question = reply.argument_text(first)
+    if not others:
+        raise GemletError(f"There is no file at {question!r:.80}; name the files or folders after the question.")
+    if not question.strip():
+        raise GemletError("The question is empty.")
+    if question.lower().endswith(tuple(SUFFIXES)) and " " not in question:
+        notice(f"Warning: there is no file at {question!r:.80}, so that is taken as the question.")
+    return question, others
 
 
 def _read_all(paths: list[str], password: str | None, indexed: bool) -> list[Document]:
@@ -141,7 +156,8 @@ def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool)
             print(flush=True)
     print(json_text(asdict(answer)) + "\n" if as_json else _evidence(answer), end="", flush=True)
     more = " --whole reads everything." * (answer.coverage.method == "search")
-    notice(f"{answer.coverage}{more}")
+    read = answer.coverage if answer.coverage.passages else "No passage has the question's words, so none was read."
+    notice(f"{read}{more}")
     if answer.cut:
         notice("The answer was cut at its token limit; --max-tokens sets that.")
 

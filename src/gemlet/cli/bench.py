@@ -17,6 +17,7 @@ from gemlet.cli.options import (
     KvTypeOption,
     ModelOption,
     ThreadsOption,
+    model_for,
     one_model,
 )
 from gemlet.cli.terminal import notice, printable
@@ -81,7 +82,7 @@ def command(
 
     from gemlet.api import load
 
-    name = one_model(name, model)
+    name = model_for([adapter]) if adapter is not None and name is model is None else one_model(name, model)
     loaded = load(
         name,
         threads=threads,

@@ -14,6 +14,8 @@ def check_output(output: Path, inputs: list[Path]) -> None:
         raise GemletError(f"{output} must be a file in a folder that exists.")
     if output.exists() and not output.is_file():
         raise GemletError(f"{output} is not an ordinary file; leave --output out to write to stdout.")
+    if output.suffix.lower() == ".xlsx":
+        raise GemletError(f"gemlet writes no Excel workbooks; Excel opens {output.with_suffix('.csv')} too.")
     if any(output.resolve() == path.resolve() for path in inputs):
         raise GemletError(f"{output} is also an input, so it will not be overwritten.")
 

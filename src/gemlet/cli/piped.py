@@ -131,4 +131,6 @@ class Decoder:
 
 
 def _binary() -> GemletError:
-    return GemletError("Standard input is binary data (or UTF-16 without a byte order mark), but gemlet reads text.")
+    return GemletError(
+        "Standard input is binary data (or UTF-16 without a byte order mark); `gemlet read FILE` reads documents."
+    )

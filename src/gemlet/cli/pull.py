@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from gemlet.cli.options import JsonOption, ThreadsOption
+from gemlet.cli.options import JsonOption, ModelOption, ThreadsOption, one_model
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import notice, printable
 from gemlet.errors import GemletError, HubError
@@ -17,13 +17,8 @@ if TYPE_CHECKING:
 
 
 def command(
-    model: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[MODEL]",
-            help="An alias, a hub repository with an optional :QUANT, or a local model.  [default: gemma-4-e2b]",
-        ),
-    ] = None,
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    model: ModelOption = None,
     no_projector: Annotated[bool, typer.Option("--no-projector", help="Leave out the file that images need.")] = False,
     shortlist: Annotated[
         Literal["auto", "skip", "force"],
@@ -35,7 +30,7 @@ def command(
     """Download a model, or bring a downloaded one up to date, build its shortlisted head, and print its path."""
     from gemlet.checkpoint import hub, open_checkpoint
 
-    name = hub.DEFAULT_MODEL if model is None else model
+    name = one_model(name, model)
     path, fresh = _fetch(name)
     # Says now, and before a projector is fetched for nothing, if gemlet cannot run it.
     checkpoint = open_checkpoint(path)

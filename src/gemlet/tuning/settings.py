@@ -20,17 +20,17 @@ _GROUPS = {"attention": ("q", "k", "v", "o"), "mlp": ("gate", "up", "down")}
 
 # Setting -> (least, most). Those that may be None are checked when they are not.
 _RANGES: dict[str, tuple[float, float]] = {
-    "alpha": (1e-6, 1e6),
+    "alpha": (1e-6, 1_000_000),
     "learning_rate": (1e-12, 1),
     "warmup": (0, 1),
-    "clip": (0, 1e6),
+    "clip": (0, 1_000_000),
     "weight_decay": (0, 1),
     "epochs": (1, 10_000),
     "batch_size": (1, 1 << 20),
     "pack": (1, 1 << 26),
     "accumulate": (1, 1 << 20),
     "max_length": (2, 1 << 24),
-    "digit_weight": (1e-3, 1e3),
+    "digit_weight": (1e-3, 1000),
     "holdout": (0, 0.5),
     "seed": (0, (1 << 32) - 1),
 }

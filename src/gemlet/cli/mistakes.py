@@ -1,0 +1,21 @@
+"""What to say about a malformed command line, where the parser's own words would leave a new user guessing."""
+
+import re
+from collections.abc import Collection, Sequence
+
+_WORDS = {"int": "a whole number", "float": "a number"}
+_EXTRA_ARGUMENT = {
+    "run": "Put the prompt in quotes, and name a model with -m.",
+    "chat": "Name a model with -m.",
+    "serve": "Name a model with -m.",
+}
+
+
+def explain(message: str, arguments: Sequence[str], commands: Collection[str]) -> str:
+    """The parser's `message` about `arguments`, on one line."""
+    message = " ".join(message.split())
+    if arguments[0].startswith("-") and (command := next((word for word in arguments if word in commands), None)):
+        return f"The command must come first, as in `gemlet {command} ...`."
+    if message.startswith("Got unexpected extra argument"):
+        return f"{message}. {_EXTRA_ARGUMENT.get(arguments[0], f'See `gemlet {arguments[0]} --help`.')}"
+    return re.sub(r"a valid (int|float)(?: range)?\.$", lambda found: f"{_WORDS[found[1]]}.", message)
