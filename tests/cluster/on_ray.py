@@ -8,13 +8,16 @@ import ipaddress
 import json
 import os
 import random
+import re
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import anthropic
 import grpc
@@ -167,6 +170,45 @@ def test_another_server_joins_without_routing_and_leaves_nothing(server, address
     wait_for(lambda: set(started(server, "ray::Serve")) == before)
 
 
+@contextmanager
+def second_node(address, hidden):
+    """As another machine would be: with a name, a GEMLET_HOME and a folder `hidden` of its own. Yields its process."""
+    apart = 'hostname second && mount -t tmpfs none "$GEMLET_HOME" && mount -t tmpfs none "$0" && exec "$@"'
+    start = sys.executable, Path(__file__).with_name("node.py"), address
+    with psutil.Popen(
+        ["unshare", "--mount", "--uts", "sh", "-c", apart, hidden, *start], stdout=subprocess.PIPE
+    ) as node:
+        try:
+            assert node.stdout.readline() == b"ready\n"
+            yield node
+        finally:
+            switch_off(node)
+
+
+def switch_off(node):
+    for process in [node, *node.children(recursive=True)] if is_alive(node) else []:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def test_replicas_spread_over_two_nodes_and_outlive_one(server, address, tmp_path):
+    spread = *COMMON, "--ray-address", address, "--threads", 2
+    hidden = shutil.copytree(MODEL, tmp_path / "first" / "model")
+    with second_node(address, hidden.parent) as node:
+        refused = subprocess.run(command("serve", "--port", 0, "-m", hidden, *spread), capture_output=True, text=True)
+        assert refused.returncode == 1 and f"The node second has no {hidden}" in refused.stderr, refused.stderr
+        with in_process(MODEL, *spread) as joined:
+            assert (
+                sum("ServeReplica" in one.cmdline()[0] for one in node.children(recursive=True) if one.cmdline()) == 1
+            )
+            assert hits(joined) == 3
+            assert all(joined.metric("gemlet_replies_total", replica=number) for number in "01")
+            switch_off(node)
+            for _ in range(2):
+                assert joined.openai.chat.completions.create(messages=ASK, max_tokens=2, **GREEDY).choices
+            wait_for(lambda: joined.metric("gemlet_replica_up") == 1)
+
+
 def test_extract_gives_the_same_records_after_a_killed_worker_and_an_interruption(server, address, tmp_path):
     (folder := tmp_path / "in").mkdir()
     for number in range(40):
@@ -229,6 +271,27 @@ def test_sigterm_ends_streams_and_every_process(server):
     wait_for(lambda: not any(map(is_alive, processes)))
     assert not Path(folder.partition("=")[2]).exists()
     assert not any(word in server.log() for word in ("France", "first-key", TOKEN, "Traceback")), server.log()
+
+
+@pytest.mark.parametrize(
+    ("name", "title"), [("serve", "gcs_server"), ("serve", "ray::Serve"), ("extract", "ray::_Work")]
+)
+def test_ctrl_c_while_a_cluster_starts_leaves_nothing(name, title, tmp_path):
+    """As from a terminal, the signal goes to the whole process group."""
+    (schema := tmp_path / "schema.json").write_text(json.dumps({"properties": {"fee": {"type": "string"}}}))
+    (tmp_path / "a.txt").write_text(prose(0, 2000))
+    own = {"serve": ["--port", 0], "extract": ["--schema", schema, tmp_path / "a.txt", "-o", tmp_path / "out.csv"]}
+    line = command(name, *own[name], "-m", MODEL, *COMMON)
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        wait_for(lambda: started(SimpleNamespace(process=process), title))
+        processes = started(SimpleNamespace(process=process))
+        (head,) = started(SimpleNamespace(process=process), "gcs_server")
+        folder = Path(re.search(r"/tmp/gemlet-\w+", " ".join(head.cmdline()))[0])
+        os.killpg(process.pid, signal.SIGINT)
+        said = process.communicate()[1]
+    assert process.returncode == 130 and "Traceback" not in said and "Error" not in said, said
+    wait_for(lambda: not any(map(is_alive, processes)))
+    assert not folder.exists() and len(list(tmp_path.iterdir())) == 2
 
 
 def is_alive(process):
