@@ -47,6 +47,12 @@ def spelled(example):
     return "".join(NAMES[token] for token in example.tokens)
 
 
+@pytest.mark.parametrize(("epochs", "warned"), [(3, True), (4, False)])
+def test_a_run_of_few_steps_is_pointed_out(cli, speller, colours, tmp_path, epochs, warned):
+    err = cli("train", colours, "-m", speller, "-o", tmp_path / "out", "--batch-size", 4, "--epochs", epochs).err
+    assert f"Steps: {3 * epochs}." in err and ("So few steps" in err) == warned
+
+
 def test_an_adapter_learns_and_answers_alike_unmerged_exported_and_in_peft(train, cli, speller, tmp_path):
     import peft
     import transformers

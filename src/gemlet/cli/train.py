@@ -23,6 +23,8 @@ from gemlet.tuning.launch import this_launch
 from gemlet.tuning.material import DEFAULT_LENGTH, Material, gather
 from gemlet.tuning.settings import BaseWeights, Job, Machine, Recipe, Schedule, Switch
 
+_FEW_STEPS = 10
+
 
 @dataclass(frozen=True)
 class _RecipeOptions:
@@ -134,6 +136,8 @@ def command(
             bar(stage, done, total, detail)
 
     say(_summary(material))
+    if len(material.steps) < _FEW_STEPS:
+        say("So few steps will hardly change the model: bring more examples, or raise --epochs.")
     from gemlet.tuning.run import train
 
     # Schedulers and launchers stop a run with SIGTERM, and it should then save a checkpoint as it does at Ctrl-C.
