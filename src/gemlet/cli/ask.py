@@ -14,6 +14,7 @@ import typer
 from gemlet.cli import options
 from gemlet.cli import reply_options as reply
 from gemlet.cli.groups import with_groups
+from gemlet.cli.mistakes import check_order
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.errors import ContextError, GemletError
@@ -63,10 +64,9 @@ def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
     """The first is the question, unless a file has that name."""
     from gemlet.documents.reading import SUFFIXES
 
+    check_order(arguments, "a question")
     first, *others = arguments
     if os.path.lexists(first):
-        if others and not os.path.lexists(others[-1]):
-            raise GemletError(f"There is no file or folder at {others[-1]!r:.200}; a question goes before the files.")
         return None, arguments
     question = reply.argument_text(first)
     if not others:

@@ -82,7 +82,7 @@ def command(
 
     from gemlet.api import load
 
-    name = model_for([adapter]) if adapter is not None and name is model is None else one_model(name, model)
+    name = one_model(name, model_for(model, [adapter]) if name is None else model)
     loaded = load(
         name,
         threads=threads,

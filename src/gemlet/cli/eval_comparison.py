@@ -65,7 +65,7 @@ class Comparison:
         if shortlist and self.windows:
             raise GemletError("A shortlist is fitted to the model's own window, so --window cannot use --shortlist.")
         adapters = [adapter for adapter in self.adapters or () if adapter != NO_ADAPTER]
-        models = self.models or ([options.model_for(adapters)] if adapters else [])
+        models = self.models or [options.one_model(None, options.model_for(None, adapters))]
         subjects = choose_subjects(models, self.adapters or (), self.windows or ())
         running = Running(self.threads, self.device, self.dtype, self.context, self.kv_type, shortlist)
         progress, results = Progress(sys.stderr), list["Result"]()

@@ -112,8 +112,7 @@ def _working(
 
         yield _Work(here.identity(), row, map)
         return
-    if model is None and loading.adapter is not None:
-        model = options.model_for([loading.adapter])
+    model = options.model_for(model, [loading.adapter])
     adapter = loading.adapter and absolute(loading.adapter)
     with spreading.connect(model, replace(loading, adapter=adapter), [adapter] if adapter else []) as remote:
         from gemlet.documents.answering.workers import Workers

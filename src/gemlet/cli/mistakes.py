@@ -1,7 +1,10 @@
 """What to say about a malformed command line, where the parser's own words would leave a new user guessing."""
 
+import os
 import re
 from collections.abc import Collection, Sequence
+
+from gemlet.errors import GemletError
 
 _WORDS = {"int": "a whole number", "float": "a number"}
 _EXTRA_ARGUMENT = {
@@ -19,3 +22,9 @@ def explain(message: str, arguments: Sequence[str], commands: Collection[str]) -
     if message.startswith("Got unexpected extra argument"):
         return f"{message}. {_EXTRA_ARGUMENT.get(arguments[0], f'See `gemlet {arguments[0]} --help`.')}"
     return re.sub(r"a valid (int|float)(?: range)?\.$", lambda found: f"{_WORDS[found[1]]}.", message)
+
+
+def check_order(arguments: Sequence[str], words: str) -> None:
+    """For commands that take some `words` and then paths: a path first and none last is the wrong way round."""
+    if os.path.lexists(arguments[0]) and not os.path.lexists(arguments[-1]):
+        raise GemletError(f"There is no file or folder at {arguments[-1]!r:.200}; {words} goes before the files.")

@@ -66,12 +66,16 @@ def one_model(argument: str | None, option: str | None) -> str:
     return next(name for name in (argument, option, DEFAULT_MODEL) if name is not None)
 
 
-def model_for(adapters: Iterable[str]) -> str:
-    """The model that the adapters were made for, since the default one would seldom fit them."""
+def model_for(named: str | None, adapters: Iterable[str | None]) -> str | None:
+    """The model that is `named`, or else that of any adapters, since the default one would seldom fit them."""
+    folders = [folder for folder in adapters if folder is not None]
+    if named is not None or not folders:
+        return named
+
     from gemlet.api.loading import adapter_path
     from gemlet.checkpoint.adapter import base_of
 
-    name, *others = {base_of(adapter_path(folder)) for folder in adapters}
+    name, *others = {base_of(adapter_path(folder)) for folder in folders}
     if name is None or others:
         reason = "The adapters name different models" if others else "The adapter does not name its model"
         raise GemletError(f"{reason}, so give one with --model.")
@@ -136,9 +140,7 @@ class Loading(_Running):
 
     def load(self, model: str | None, *, fallback: bool = False) -> "Model":
         """Loads `model`, or the default one. With `fallback`, a small model replaces a default that the hub refuses."""
-        if model is None and self.adapter is not None:
-            model = model_for([self.adapter])
-        return self._load_each(model, [self.adapter], fallback=fallback)[0]
+        return self._load_each(model_for(model, [self.adapter]), [self.adapter], fallback=fallback)[0]
 
 
 @dataclass(frozen=True)

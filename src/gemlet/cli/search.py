@@ -1,16 +1,15 @@
 """`gemlet search`: the passages of documents that best match some words."""
 
-import os
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
+from gemlet.cli.mistakes import check_order
 from gemlet.cli.options import JsonOption, PasswordOption
 from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.documents.folding import fold, offsets, terms
 from gemlet.documents.searching import search
-from gemlet.errors import GemletError
 
 _SHOWN = 240  # characters of a passage
 _LEAD = 40  # of them before a match
@@ -24,8 +23,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Find the passages that best match QUERY. No model is needed."""
-    if os.path.lexists(query) and not os.path.lexists(paths[-1]):
-        raise GemletError(f"There is no file or folder at {paths[-1]!r:.200}; the query goes before the files.")
+    check_order([query, *paths], "the query")
     with explained_if_slow("Indexing the documents, which makes later searches quick..."):
         hits = search(query, paths, limit, password)
     if as_json:

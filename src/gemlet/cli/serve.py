@@ -51,8 +51,7 @@ def command(
         raise GemletError("--no-prefix-routing needs --replicas.")
     body_bytes = parse_size(max_body, "--max-body")
     with bind(host, port, loopback_only=not keys and not no_key) as listener:
-        if model is None and loading.adapter:
-            model = options.model_for(loading.adapters().values())
+        model = options.model_for(model, loading.adapters().values())
         name = name or _public_name(options.one_model(None, model))
         settings = Settings(
             name=name,

@@ -52,7 +52,7 @@ class Subject:
 
 def choose_subjects(models: Sequence[str], adapters: Sequence[str], windows: Sequence[int]) -> list[Subject]:
     """Every file is opened here, so that a mistake in the last subject does not wait for the first one's run."""
-    models, adapters = list(models) or [hub.DEFAULT_MODEL], list(adapters) or [NO_ADAPTER]
+    models, adapters = list(models), list(adapters) or [NO_ADAPTER]
     count = max(len(models), len(adapters))
     if {len(models), len(adapters)} - {1, count}:
         raise GemletError(
