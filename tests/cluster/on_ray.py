@@ -17,7 +17,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import anthropic
 import grpc
@@ -53,13 +52,13 @@ def address(server, monkeypatch):
     """Of the server's cluster, with all that a command needs to join it."""
     for name, value in {"AUTH_MODE": "token", "AUTH_TOKEN": TOKEN, "ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}.items():
         monkeypatch.setenv(f"RAY_{name}", value)
-    (head,) = started(server, "gcs_server")
+    (head,) = started(server.process, "gcs_server")
     return f"127.0.0.1:{listening(head)[0].port}"
 
 
-def started(server, title=""):
+def started(parent, title=""):
     found = []
-    for process in psutil.Process(server.process.pid).children(recursive=True):
+    for process in psutil.Process(parent.pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             if (words := process.cmdline()) and title in words[0]:
                 found.append(process)
@@ -71,7 +70,7 @@ def listening(process):
 
 
 def replica(server, number):
-    (process,) = started(server, f"-{number}:Replica")
+    (process,) = started(server.process, f"-{number}:Replica")
     return process
 
 
@@ -134,7 +133,7 @@ def test_the_guards_the_page_and_errors_are_the_same(server):
 
 
 def test_ray_is_closed_to_the_network_and_has_no_dashboard(server):
-    processes = [psutil.Process(server.process.pid), *started(server)]
+    processes = [psutil.Process(server.process.pid), *started(server.process)]
     assert not any(word.endswith("dashboard/dashboard.py") for process in processes for word in process.cmdline())
     places = [place for process in processes for place in listening(process)]
     open_ports = [one.port for one in places if not ipaddress.ip_address(one.ip.removeprefix("::ffff:")).is_loopback]
@@ -160,14 +159,14 @@ def test_a_client_that_leaves_ends_its_work(server):
 
 
 def test_another_server_joins_without_routing_and_leaves_nothing(server, address):
-    before = set(started(server, "ray::Serve"))
+    before = set(started(server.process, "ray::Serve"))
     with in_process(MODEL, *COMMON, "--ray-address", address, "--no-prefix-routing") as joined:
-        assert len(started(server, "ServeReplica")) == 4
+        assert len(started(server.process, "ServeReplica")) == 4
         assert hits(joined) == 0
         joined.process.send_signal(signal.SIGINT)
         assert joined.process.wait() == 130
         assert len(joined.log().splitlines()) == 2, joined.log()
-    wait_for(lambda: set(started(server, "ray::Serve")) == before)
+    wait_for(lambda: set(started(server.process, "ray::Serve")) == before)
 
 
 @contextmanager
@@ -198,9 +197,7 @@ def test_replicas_spread_over_two_nodes_and_outlive_one(server, address, tmp_pat
         refused = subprocess.run(command("serve", "--port", 0, "-m", hidden, *spread), capture_output=True, text=True)
         assert refused.returncode == 1 and f"The node second has no {hidden}" in refused.stderr, refused.stderr
         with in_process(MODEL, *spread) as joined:
-            assert (
-                sum("ServeReplica" in one.cmdline()[0] for one in node.children(recursive=True) if one.cmdline()) == 1
-            )
+            assert len(started(node, "ServeReplica")) == 1
             assert hits(joined) == 3
             assert all(joined.metric("gemlet_replies_total", replica=number) for number in "01")
             switch_off(node)
@@ -224,10 +221,10 @@ def test_extract_gives_the_same_records_after_a_killed_worker_and_an_interruptio
         first.stdout.readline()
         first.terminate()
         assert "Traceback" not in first.communicate()[1] and first.returncode == 143
-    wait_for(lambda: not started(server, "ray::_Worker"))
+    wait_for(lambda: not started(server.process, "ray::_Worker"))
     with subprocess.Popen(spread, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as second:
         out = second.stdout.readline()
-        started(server, "ray::_Worker")[0].kill()
+        started(server.process, "ray::_Worker")[0].kill()
         out, err = out + second.stdout.read(), second.stderr.read()
     assert out.splitlines() == expected.stdout.splitlines() and second.returncode == 1
     assert "00.txt (done earlier)" in err and "another takes its place" in err and "1 of 41 files" in err
@@ -261,7 +258,7 @@ def test_a_reply_that_is_not_streamed_is_made_again(server):
 
 
 def test_sigterm_ends_streams_and_every_process(server):
-    processes = started(server)
+    processes = started(server.process)
     (folder,) = {word for one in processes for word in one.cmdline() if word.startswith("--temp_dir=")}
     stream = server.openai.chat.completions.create(stream=True, **ENDLESS)
     server.process.terminate()
@@ -283,9 +280,9 @@ def test_ctrl_c_while_a_cluster_starts_leaves_nothing(name, title, tmp_path):
     own = {"serve": ["--port", 0], "extract": ["--schema", schema, tmp_path / "a.txt", "-o", tmp_path / "out.csv"]}
     line = command(name, *own[name], "-m", MODEL, *COMMON)
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        wait_for(lambda: started(SimpleNamespace(process=process), title))
-        processes = started(SimpleNamespace(process=process))
-        (head,) = started(SimpleNamespace(process=process), "gcs_server")
+        wait_for(lambda: started(process, title))
+        processes = started(process)
+        (head,) = started(process, "gcs_server")
         folder = Path(re.search(r"/tmp/gemlet-\w+", " ".join(head.cmdline()))[0])
         os.killpg(process.pid, signal.SIGINT)
         said = process.communicate()[1]
