@@ -7,7 +7,7 @@ import numpy as np
 
 from gemlet.backends.native import _core
 from gemlet.backends.native.blocks import NativeBlockRunner
-from gemlet.backends.native.recorder import Recorder
+from gemlet.backends.native.graph import NativeRecorder
 from gemlet.backends.native.weights import Weights
 from gemlet.checkpoint.stored import OpenFile, StoredTensor
 from tests.kernels import oracles
@@ -46,8 +46,8 @@ class Rig:
     def run(self, block, *inputs: np.ndarray, threads: int = 1, **options) -> np.ndarray:
         return self.runner(threads).run(block, *inputs, **options)
 
-    def recorder(self, place_kv=None) -> Recorder:
-        return Recorder(Weights(self.tensors, self.executor()), place_kv)
+    def recorder(self, place_kv=None) -> NativeRecorder:
+        return NativeRecorder(Weights(self.tensors, self.executor()), place_kv)
 
     def step(self, program, rows: int, inputs=(), threads: int = 1, **step) -> np.ndarray:
         """For what a block cannot express: tokens, key ranges and pages that last."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gemlet.backends.native.adapter import pack_adapter
-from gemlet.backends.native.recorder import Recorder
+from gemlet.backends.native.graph import NativeRecorder
 from gemlet.backends.native.weights import Weights
 from gemlet.model.adapter import LowRank
 from tests.kernels.oracles import ACTIVATIONS, as_input, assert_same_bits
@@ -33,7 +33,7 @@ def delta(change):
 
 def run(rig, block, x, adapters, owners=0, *, half=True, threads=1):
     weights = Weights(rig.tensors, rig.executor())
-    recorder = Recorder(weights)
+    recorder = NativeRecorder(weights)
     program = recorder.program(block(recorder, recorder.input(x.shape[1])))
     packed = [None if adapter is None else pack_adapter(adapter, weights, half=half) for adapter in adapters]
     return rig.step(program, len(x), [x], threads, owners=np.full(len(x), owners, np.int32), adapters=packed)

@@ -9,7 +9,7 @@ from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
 from gemlet.backends.native.adapter import pack_adapter
 from gemlet.backends.native.blocks import NativeBlockRunner
-from gemlet.backends.native.recorder import Recorder
+from gemlet.backends.native.graph import NativeRecorder
 from gemlet.backends.native.targets import choose_kernels
 from gemlet.backends.native.weights import Weights, reading_weights
 from gemlet.checkpoint.stored import StoredTensor
@@ -38,10 +38,10 @@ class NativeBackend:
         self._executor = _core.Executor(kernels, threads)
         self.weights = Weights(tensors, self._executor)
         try:
-            recorder = Recorder(self.weights, self._place_kv)
+            recorder = NativeRecorder(self.weights, self._place_kv)
             self._decoder = recorder.program(decode(recorder, spec), levels=len(spec.layers) + 1)
             self._places = recorder.places
-            recorder = Recorder(self.weights)
+            recorder = NativeRecorder(self.weights)
             self._head = recorder.program(head(recorder, spec, recorder.input(spec.width)))
         except ValueError as error:
             raise CheckpointError(f"The native back end cannot run this model: {error}.") from None
@@ -93,7 +93,7 @@ class NativeBackend:
     def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
         weights, layers = Weights(tensors, self._executor), self.spec.layers
         weights.matrices["embedding"] = self.weights.matrix("embedding")
-        recorder = Recorder(weights)
+        recorder = NativeRecorder(weights)
         recorder.places = {index - len(layers): self._places[layer.kv_source] for index, layer in enumerate(layers)}
         program = recorder.program(block(recorder, *map(recorder.input, widths)))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from gemlet.backends.base import GLOBAL, PAGE_TOKENS, Block, Floats
 from gemlet.backends.native import _core
-from gemlet.backends.native.recorder import Recorder
+from gemlet.backends.native.graph import NativeRecorder
 from gemlet.backends.native.weights import Weights, reading_weights
 from gemlet.checkpoint.stored import StoredTensor
 
@@ -25,7 +25,7 @@ class NativeBlockRunner:
             return _core.KvPlace(GLOBAL, offset, heads, dim, kv_type)
 
         # Recording a block costs microseconds, so nothing but the weights is kept between runs.
-        recorder = Recorder(self.weights, place_kv)
+        recorder = NativeRecorder(self.weights, place_kv)
         program = recorder.program(block(recorder, *(recorder.input(x.shape[1]) for x in inputs)), fuse=fuse)
 
         rows = len(inputs[0])

@@ -1,45 +1,23 @@
-"""Recorded ops, and how they become a program: pruned, fused, grouped into stages and given slots."""
+"""How recorded ops become a program for the executor: fused, grouped into stages and given slots."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from gemlet.backends.base import Floats
 from gemlet.backends.native import _core
-from gemlet.backends.native._core import Code, Function
+from gemlet.backends.recorder import ELEMENTWISE, Code, Function, Node, Recorder, Traced
 
 _PRODUCTS = (Code.Linear, Code.Gated)
 _ALONE = (Code.Attend, Code.Experts)
-_IN_PLACE = {Function[name] for name in ("Add", "Multiply", "Scale", "Clamp", "Tanh", "Gelu", "Silu")}
 
 
-@dataclass(eq=False)
-class Node:
-    code: Code
-    width: int
-    inputs: tuple["Node", ...] = ()
-    function: Function = Function.Add
-    matrices: tuple[_core.Matrix, ...] = ()
-    constants: Floats | None = None
-    settings: dict[str, object] = field(default_factory=dict)  # further fields of `_core.Op`
-    level: int = 0  # which of a step's row counts it runs on
-
-    def applies(self, *functions: Function) -> bool:
-        return self.code is Code.Function and self.function in functions
-
-    @property
-    def row_bytes(self) -> int:
-        quantised = self.applies(Function.Quantise) or self.settings.get("quantise")
-        return _core.quantised_row_bytes(self.width) if quantised else _core.float_row_bytes(self.width)
-
-
-def build_program(nodes: list[Node], result: Node, levels: int, *, fuse: bool = True) -> _core.Program:
-    if fuse:
-        _fuse_gated_products(nodes, result)
-    stages = _group(_needed(nodes, result, levels - 1))
-    slots, slot_bytes = _assign_slots(stages, result)
-    ops = [[_as_op(node, slots) for node in stage] for stage in stages]
-    return _core.Program(slot_bytes, ops, levels, slots[result], result.width)
+class NativeRecorder(Recorder):
+    def program(self, result: Traced, levels: int = 1, *, fuse: bool = True) -> _core.Program:
+        if fuse:
+            _fuse_gated_products(self.nodes, result.node)
+        stages = _group(self.needed(result.node, levels))
+        slots, slot_bytes = _assign_slots(stages, result.node)
+        ops = [[_as_op(node, slots) for node in stage] for stage in stages]
+        return _core.Program(slot_bytes, ops, levels, slots[result.node], result.width)
 
 
 def _fuse_gated_products(nodes: Sequence[Node], result: Node) -> None:
@@ -58,18 +36,6 @@ def _fuse_gated_products(nodes: Sequence[Node], result: Node) -> None:
         elif node.applies(Function.Quantise) and (gated := node.inputs[0]).code is Code.Gated and uses[gated] == 1:
             node.code, node.function, node.settings = Code.Gated, gated.function, {"quantise": True}
             node.inputs, node.matrices = gated.inputs, gated.matrices
-
-
-def _needed(nodes: Sequence[Node], result: Node, last_level: int) -> list[Node]:
-    """Drop what feeds neither the result nor the cache, and run the rest on just the rows that its readers need."""
-    levels = {node: node.level for node in nodes if node.code in (Code.KvWrite, Code.Input)}
-    levels.setdefault(result, last_level)
-    for node in reversed(nodes):
-        if node in levels:
-            node.level = levels[node]
-            for source in node.inputs:
-                levels[source] = min(node.level, levels.get(source, last_level))
-    return [node for node in nodes if node in levels]
 
 
 def _group(nodes: Sequence[Node]) -> list[list[Node]]:
@@ -101,29 +67,35 @@ def _assign_slots(stages: list[list[Node]], result: Node) -> tuple[dict[Node, in
 
     def allocate(node: Node) -> None:
         if node.code is not Code.KvWrite:
-            if not free[node.row_bytes]:
-                free[node.row_bytes].append(len(slot_bytes))
-                slot_bytes.append(node.row_bytes)
-            slots[node] = free[node.row_bytes].pop()
+            if not free[_row_bytes(node)]:
+                free[_row_bytes(node)].append(len(slot_bytes))
+                slot_bytes.append(_row_bytes(node))
+            slots[node] = free[_row_bytes(node)].pop()
 
     def release(node: Node) -> None:
         for source in node.inputs:
             readers[source] -= 1
             if not readers[source]:
-                free[source.row_bytes].append(slots[source])
+                free[_row_bytes(source)].append(slots[source])
 
     for stage in stages:
         # Products run side by side, so none may take a slot that another is still reading.
         for together in [stage] if stage[0].code in _PRODUCTS else [[node] for node in stage]:
-            for action in (release, allocate) if together[0].applies(*_IN_PLACE) else (allocate, release):
+            for action in (release, allocate) if together[0].applies(*ELEMENTWISE) else (allocate, release):
                 for node in together:
                     action(node)
     return slots, slot_bytes
 
 
+def _row_bytes(node: Node) -> int:
+    quantised = node.applies(Function.Quantise) or node.settings.get("quantise")
+    return _core.quantised_row_bytes(node.width) if quantised else _core.float_row_bytes(node.width)
+
+
 def _as_op(node: Node, slots: dict[Node, int]) -> _core.Op:
     op = _core.Op()
-    op.code, op.function, op.level, op.width = node.code, node.function, node.level, node.width
+    op.code, op.function = _core.Code[node.code.name], _core.Function[node.function.name]
+    op.level, op.width = node.level, node.width
     op.out = slots.get(node, -1)
     op.x, op.y = [*(slots[source] for source in node.inputs), -1, -1][:2]
     if node.matrices:

@@ -11,7 +11,7 @@ import numpy as np
 from gemlet.backends.base import Floats
 from gemlet.backends.native import _core
 from gemlet.backends.native.blocks import NativeBlockRunner
-from gemlet.backends.native.recorder import Recorder, Traced
+from gemlet.backends.recorder import Recorder, Traced
 from gemlet.checkpoint.home import atomic_writer, home
 from gemlet.checkpoint.stored import BLOCKS, OpenFile, StoredTensor
 from gemlet.errors import GemletError

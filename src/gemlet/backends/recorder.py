@@ -1,19 +1,58 @@
-"""The ops protocol, implemented by writing down what was asked."""
+"""The ops protocol, implemented by writing down what was asked. The native and cuda back ends replay the record."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from gemlet.backends.base import Floats
-from gemlet.backends.native import _core
-from gemlet.backends.native._core import Code, Function
-from gemlet.backends.native.graph import Node, build_program
-from gemlet.backends.native.weights import Weights
 from gemlet.model.spec import Activation
 
+# csrc/program.h says what each of these does, and which settings it has.
+Code = Enum("Code", "Function Input Embed Lookup Turns Columns Route KvWrite Linear Gated Attend Experts")
+Function = Enum(
+    "Function",
+    "Add Multiply MultiplyByFirst Scale Clamp Tanh Gelu Silu Centre Sparsify RmsNorm MatchMagnitude Rope Quantise",
+)
+
+# Each column of the result depends only on that column of the inputs.
+ELEMENTWISE = tuple(Function[name] for name in ("Add", "Multiply", "Scale", "Clamp", "Tanh", "Gelu", "Silu"))
+
 _ACTIVATIONS = {"gelu": Function.Gelu, "silu": Function.Silu}
+
+
+class Matrix(Protocol):
+    rows: int
+    columns: int
+    quantised: bool  # whether its input is rounded first, to whatever the back end multiplies
+
+
+class Weights(Protocol):
+    def vector(self, name: str) -> Floats: ...
+
+    def matrix(self, name: str, *, load: bool = True) -> Matrix:
+        """Without `load`, a step needs only a few of its rows."""
+
+
+# (layer, KV heads, head size) -> where that layer's keys and values go, in the back end's own terms
+PlaceKv = Callable[[int, int, int], Any]
+
+
+@dataclass(eq=False)
+class Node:
+    code: Code
+    width: int
+    inputs: tuple["Node", ...] = ()
+    function: Function = Function.Add
+    matrices: tuple[Any, ...] = ()
+    constants: Floats | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    level: int = 0  # which of a step's row counts it runs on
+
+    def applies(self, *functions: Function) -> bool:
+        return self.code is Code.Function and self.function in functions
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,23 +68,27 @@ class Traced:
         raise TypeError("A definition cannot branch on a value: it is recorded once and replayed.")
 
 
-# (layer, KV heads, head size) -> where that layer's keys and values go
-PlaceKv = Callable[[int, int, int], _core.KvPlace]
-
-
 class Recorder:
     def __init__(self, weights: Weights, place_kv: PlaceKv | None = None) -> None:
         self._weights, self._place_kv = weights, place_kv
-        self._nodes: list[Node] = []
+        self.nodes: list[Node] = []
         self._quantised: dict[Node, Node] = {}
-        self.places: dict[int, _core.KvPlace] = {}
+        self.places: dict[int, Any] = {}
 
-    def program(self, result: Traced, levels: int = 1, *, fuse: bool = True) -> _core.Program:
-        return build_program(self._nodes, result.node, levels, fuse=fuse)
+    def needed(self, result: Node, levels: int) -> list[Node]:
+        """Drop what feeds neither the result nor the cache, and run the rest on just the rows that its readers need."""
+        found = {node: node.level for node in self.nodes if node.code in (Code.KvWrite, Code.Input)}
+        found.setdefault(result, levels - 1)
+        for node in reversed(self.nodes):
+            if node in found:
+                node.level = found[node]
+                for source in node.inputs:
+                    found[source] = min(node.level, found.get(source, levels - 1))
+        return [node for node in self.nodes if node in found]
 
     def input(self, width: int) -> Traced:
         """The next of the arrays that a run is given."""
-        return self._record(Code.Input, width, start=sum(node.code is Code.Input for node in self._nodes))
+        return self._record(Code.Input, width, start=sum(node.code is Code.Input for node in self.nodes))
 
     def embed(self, scale: float) -> Traced:
         table = self._weights.matrix("embedding")
@@ -131,7 +174,7 @@ class Recorder:
             Code.Experts, matrices[2].rows, x, routes, function=function, matrices=matrices, y_width=routes.width
         )
 
-    def _input_for(self, matrix: _core.Matrix, x: Traced) -> Traced:
+    def _input_for(self, matrix: Matrix, x: Traced) -> Traced:
         """`x` in the form that `matrix` multiplies, quantised once for all the matrices that share it."""
         assert matrix.columns == x.width
         if not matrix.quantised:
@@ -149,11 +192,11 @@ class Recorder:
         width: int,
         *inputs: Traced,
         function: Function = Function.Add,
-        matrices: tuple[_core.Matrix, ...] = (),
+        matrices: tuple[Matrix, ...] = (),
         constants: Floats | None = None,
         **settings: object,
     ) -> Traced:
         level = max((x.level for x in inputs), default=0)
         node = Node(code, width, tuple(x.node for x in inputs), function, matrices, constants, settings, level)
-        self._nodes.append(node)
+        self.nodes.append(node)
         return Traced(node, level)
