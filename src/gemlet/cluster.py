@@ -102,7 +102,7 @@ class Cluster:
     def _gpus(self, device: str) -> float:
         import ray
 
-        free = int(ray.available_resources().get("GPU", 0)) if device in ("auto", "cuda") else 0
+        free = int(ray.available_resources().get("GPU", 0)) if device in ("auto", "cuda", "torch-cuda") else 0
         # Rounded down to Ray's unit, so that the fractions fit into one.
         return math.floor(1e4 / math.ceil(self.replicas / free)) / 1e4 if free else 0
 

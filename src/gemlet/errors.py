@@ -23,5 +23,5 @@ class NumericalError(GemletError):
 
 def needs_extra(subject: str, extra: str) -> str:
     """The sentence for `subject`, such as "Training", when the packages of an optional extra are missing."""
-    library = {"ocr": "RapidOCR", "ray": "Ray", "torch": "PyTorch"}[extra]
+    library = {"cuda": "Triton 3.6 or later", "ocr": "RapidOCR", "ray": "Ray", "torch": "PyTorch"}[extra]
     return f'{subject} needs {library}: pip install "gemlet[{extra}]".'

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,9 @@ StoredKv = Literal["f32", "f16", "q8"]
 
 PAGE_TOKENS = 64
 
+# A model fits a GPU only if there is also room for the keys and values of this many tokens.
+LEAST_CONTEXT = 4096
+
 # The two kinds of layer. Each has its own pages, because local ones can let go of theirs.
 GLOBAL, LOCAL = 0, 1
 
@@ -36,6 +39,14 @@ Block = Callable[..., Any]
 def stored_kv(kv_type: KvType, weight_types: Iterable[str]) -> StoredKv:
     """What the native back end stores. A float32 model is rounded nowhere else, so its keys and values are not."""
     return "f32" if kv_type == "f16" and set(weight_types) == {"F32"} else kv_type
+
+
+def token_bytes(kv_heads: int, head_dim: int, kv_type: StoredKv) -> int:
+    """One position's keys and values in one layer, on the native and cuda back ends.
+
+    Heads are padded to 32 values, which in 8 bits share a float32 scale.
+    """
+    return 2 * kv_heads * -(-head_dim // 32) * {"f32": 128, "f16": 64, "q8": 36}[kv_type]
 
 
 def halves_adapters(weight_types: Iterable[str]) -> bool:
@@ -67,6 +78,36 @@ class Batch:
     supplied_rows: Ints | None = None  # [rows]: the row of `supplied` that replaces a token's embedding, or -1
     supplied: Floats | None = None  # [any, width]
     changes: Sequence[Changes | None] = ()  # [sequence]; may be empty if none has an adapter
+
+
+def open_batch(rows: int) -> Batch:
+    """For a definition that takes arrays instead of tokens: one sequence, in which every row sees every row."""
+    zeros, ranges = np.zeros(rows, np.int32), np.full((2, 2, rows), [[0], [rows]], np.int32)
+    return Batch(zeros, np.arange(rows, dtype=np.int32), zeros, ranges, tables=(), survivors=())
+
+
+class Penalties(NamedTuple):
+    """A logit of `ids` is divided by its factor if positive, else multiplied; then loses its penalty, gains its bias."""
+
+    ids: Ints  # no two the same
+    factors: Floats
+    penalties: Floats
+    biases: Floats
+
+
+class Choice(NamedTuple):
+    """What the sampler needs of one row: the `top_k` best allowed tokens, after penalties."""
+
+    top_k: int
+    allowed: NDArray[np.bool_] | None = None
+    penalties: Penalties | None = None
+
+
+class Candidates(NamedTuple):
+    """The best first, and the lower id first in a tie. A NaN is listed as infinity."""
+
+    ids: Ints
+    logits: Floats
 
 
 # A block that `Backend.attach` has prepared. It takes a step and the block's inputs, and returns all rows.
@@ -113,3 +154,14 @@ class Backend(Protocol):
 
         It may also `embed` with this model's table and `attend` over this model's layers, counted from the end (-1).
         """
+
+
+@runtime_checkable
+class Chooser(Backend, Protocol):
+    """A back end that can go on from a step to candidates, so that no row of logits has to reach the host."""
+
+    most_chosen_rows: int
+    most_top_k: int
+
+    def choose(self, batch: Batch, choices: Sequence[Choice | None]) -> tuple[Floats, list[Candidates | None]]:
+        """What `forward` returns, and the candidates of each of those rows that has a choice."""

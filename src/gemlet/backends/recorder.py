@@ -105,7 +105,9 @@ class Recorder:
         return self._record(Code.Columns, count, x, start=start)
 
     def linear(self, x: Traced, weight: str) -> Traced:
-        matrix = self._weights.matrix(weight)
+        return self.product(x, self._weights.matrix(weight))
+
+    def product(self, x: Traced, matrix: Matrix) -> Traced:
         return self._record(Code.Linear, matrix.rows, self._input_for(matrix, x), matrices=(matrix,))
 
     def add(self, x: Traced, y: Traced) -> Traced:

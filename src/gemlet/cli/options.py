@@ -14,7 +14,7 @@ from gemlet.errors import GemletError, HubError
 if TYPE_CHECKING:
     from gemlet.api import Model
 
-Device = Literal["auto", "cpu", "cuda", "mps", "torch-cpu"]
+Device = Literal["auto", "cpu", "cuda", "mps", "torch-cuda", "torch-cpu"]
 Dtype = Literal["bfloat16", "float32"]
 KvType = Literal["f16", "q8"]
 

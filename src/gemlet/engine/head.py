@@ -1,11 +1,11 @@
-"""Logits for the wanted rows of a step: from the shortlist where that suffices, else from the whole head."""
+"""Logits for the wanted rows of a step: a few candidates where they suffice, else the whole head."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
-from gemlet.backends.base import Backend, Floats, Ints
+from gemlet.backends.base import Backend, Batch, Choice, Chooser, Floats, Ints
 from gemlet.engine.adapting import Adaptation
 from gemlet.engine.sampling import Logits, Want
 
@@ -38,10 +38,31 @@ def logits_for(
             if adapter := adapters[row]:
                 adapter.correct(hidden[row], values, ids)
             found[row] = Logits(values, ids)
-    if whole := [row for row in range(len(wants)) if row not in short]:
+    return _completed(backend, found, hidden, adapters)
+
+
+def step_to_candidates(
+    backend: Chooser, batch: Batch, choices: Sequence[Choice | None], adapters: Sequence[Adaptation | None]
+) -> tuple[Floats, list[Logits]]:
+    """The hidden states and the logits of a step, on a back end that ranks tokens itself."""
+
+    def suits(choice: Choice | None, adapter: Adaptation | None) -> bool:
+        # The back end's head does not have the rows that an adapter replaces.
+        return bool(choice and choice.top_k <= backend.most_top_k and not (adapter and len(adapter.head_ids)))
+
+    asked = [choice if suits(choice, adapter) else None for choice, adapter in zip(choices, adapters, strict=True)]
+    hidden, candidates = backend.choose(batch, asked if len(asked) <= backend.most_chosen_rows else ())
+    found = {row: Logits(each.logits, each.ids, ranked=True) for row, each in enumerate(candidates) if each}
+    return hidden, _completed(backend, found, hidden, adapters)
+
+
+def _completed(
+    backend: Backend, found: dict[int, Logits], hidden: Floats, adapters: Sequence[Adaptation | None]
+) -> list[Logits]:
+    if whole := [row for row in range(len(adapters)) if row not in found]:
         logits = whole_head(backend, hidden[whole], [adapters[row] for row in whole])
         found.update(zip(whole, map(Logits, logits), strict=True))
-    return [found[row] for row in range(len(wants))]
+    return [found[row] for row in range(len(adapters))]
 
 
 def whole_head(backend: Backend, hidden: Floats, adapters: Sequence[Adaptation | None]) -> Floats:

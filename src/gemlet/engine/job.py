@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from gemlet.backends.base import PAGE_TOKENS, Floats
+from gemlet.backends.base import PAGE_TOKENS, Choice, Floats
 from gemlet.engine.drafts import MOST_DRAFTED, Drafter
 from gemlet.engine.keeper import REWIND, Keeper
 from gemlet.engine.pages import Pages
@@ -108,6 +108,11 @@ class Job:
         assert self._sampler
         want = self._sampler.want(self._drafts)
         return [want and Want(want.top_k, want.also, mask) for mask in self._masks]
+
+    def choices(self) -> list[Choice | None]:
+        """One for each wanted row. A row counts only if the drafts before it are accepted."""
+        assert self._sampler
+        return [self._sampler.choice(self._drafts[:row], mask) for row, mask in enumerate(self._masks)]
 
     def advance(self, part: Slice, hidden: Floats, logits: Sequence[Logits]) -> FinishReason | None:
         """Take in a step's results: a row of each for every wanted row of `part`."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.backends.base import Floats, Ints
+from gemlet.backends.base import Choice, Floats, Ints, Penalties
 from gemlet.errors import NumericalError
 
 Ids = NDArray[np.signedinteger]
@@ -48,6 +48,7 @@ class Want(NamedTuple):
 class Logits(NamedTuple):
     values: Floats
     ids: Ids | None = None  # None if `values` is the whole vocabulary
+    ranked: bool = False  # they are the best allowed tokens, in order and after penalties
 
 
 def check_finite(values: Floats) -> None:
@@ -57,7 +58,10 @@ def check_finite(values: Floats) -> None:
 
 def best_of(logits: Logits, count: int) -> tuple[Ids, Floats]:
     """The `count` greatest, in order. The lower id wins a tie, so a shortlist and the whole head agree."""
-    values, ids = logits
+    values, ids, ranked = logits
+    if ranked and ids is not None:
+        check_finite(values)
+        return ids[:count], values[:count]
     if len(values) % 64 == 0 and len(values) >= 256 * count:
         # The best values lie in the columns with the best maxima, so one vectorised pass rules out most of them.
         peaks = values.reshape(64, -1).max(axis=0)
@@ -94,20 +98,43 @@ class Sampler:
         self._biased = np.fromiter(sampling.logit_bias, np.int64)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
 
+    @property
+    def _needed(self) -> int:
+        """How many of the best tokens can decide the next one; 0 if it takes every logit."""
+        if self._sampling.logprobs is not None:
+            return 0
+        return self._sampling.top_k if self._sampling.temperature else 1
+
     def want(self, drafts: list[int]) -> Want | None:
         """What suffices for the next token and for those after any of `drafts`; None if it takes every logit."""
-        top_k = self._sampling.top_k if self._sampling.temperature else 1
-        if not top_k or self._sampling.logprobs is not None:
+        if not (top_k := self._needed):
             return None
         also = np.union1d(self._penalised(), [*drafts, *self._biased]) if self._penalises else np.sort(self._biased)
         return Want(top_k, np.array(also, np.int32))
+
+    def choice(self, accepted: list[int], allowed: Mask | None) -> Choice | None:
+        """For a back end that ranks tokens itself: what decides the token after the drafts `accepted`."""
+        sampling = self._sampling
+        if not (top_k := self._needed):
+            return None
+        if not (self._penalises or sampling.logit_bias):
+            return Choice(top_k, allowed)
+        in_reply = self._in_reply + Counter(accepted)
+        said, counts = np.fromiter(in_reply, np.int64), np.fromiter(in_reply.values(), np.float32)
+        seen = np.union1d(self._in_prompt, said)
+        ids = np.union1d(seen, self._biased)
+        factors, (penalties, biases) = np.ones(len(ids), np.float32), np.zeros((2, len(ids)), np.float32)
+        factors[ids.searchsorted(seen)] = sampling.repetition_penalty
+        penalties[ids.searchsorted(said)] = sampling.presence_penalty + sampling.frequency_penalty * counts
+        biases[ids.searchsorted(self._biased)] = self._biases
+        return Choice(top_k, allowed, Penalties(ids.astype(np.int32), factors, penalties, biases))
 
     def choose(self, logits: Logits, allowed: Mask | None = None) -> int:
         sampling = self._sampling
         if allowed is not None and logits.ids is None:  # a shortlist holds only allowed tokens
             places = np.flatnonzero(allowed)
             logits = Logits(logits.values[places], places)
-        if self._penalises or sampling.logit_bias:
+        if (self._penalises or sampling.logit_bias) and not logits.ranked:
             logits = self._penalise(logits)
         if not sampling.temperature:
             return int(best_of(logits, 1)[0][0])

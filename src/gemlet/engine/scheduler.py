@@ -12,10 +12,10 @@ from weakref import WeakSet
 
 import numpy as np
 
-from gemlet.backends.base import Backend, Floats
+from gemlet.backends.base import Backend, Chooser, Floats
 from gemlet.engine.adapting import Adaptation
 from gemlet.engine.drafts import MOST_DRAFTED, Drafter, Proposer
-from gemlet.engine.head import Shortlist, logits_for, whole_head
+from gemlet.engine.head import Shortlist, logits_for, step_to_candidates, whole_head
 from gemlet.engine.job import Arrival, Job
 from gemlet.engine.pages import Pages
 from gemlet.engine.points import Keys
@@ -45,6 +45,7 @@ class Engine:
         self.drafting = False
         self.draft_model: Proposer | None = None
         self._stepper = Stepper(backend)
+        self._chooser = backend if isinstance(backend, Chooser) else None
         self._jobs: list[Job] = []
         self._short_first = False
         self._changed = threading.Condition()
@@ -210,12 +211,18 @@ class Engine:
         lengths = {job: job.prompt_length for job in jobs}
         return sorted(jobs, key=lambda job: self._short_first and 2 * lengths[job] >= lengths[jobs[0]])
 
+    def _compute(self, plan: dict[Job, Slice]) -> tuple[Floats, list[Logits]]:
+        batch, waiting = self._stepper.batch(list(plan.values())), [job for job, part in plan.items() if part.wanted]
+        adapters = [part.tape.adapter for part in plan.values() for _ in range(part.wanted)]
+        if self._chooser:
+            choices = [choice for job in waiting for choice in job.choices()]
+            return step_to_candidates(self._chooser, batch, choices, adapters)
+        hidden, wants = self.backend.forward(batch), [want for job in waiting for want in job.wants()]
+        return hidden, logits_for(self.backend, self.shortlist, hidden, wants, adapters)
+
     def _carry_out(self, plan: dict[Job, Slice]) -> None:
         try:
-            hidden = self._stepper.run(list(plan.values()))
-            wants = [want for job, part in plan.items() if part.wanted for want in job.wants()]
-            adapters = [part.tape.adapter for part in plan.values() for _ in range(part.wanted)]
-            logits = logits_for(self.backend, self.shortlist, hidden, wants, adapters)
+            hidden, logits = self._compute(plan)
         except Exception as error:
             for job in plan:
                 job.finish("cancelled", error)

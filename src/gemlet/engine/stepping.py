@@ -52,6 +52,10 @@ class Stepper:
 
     def run(self, slices: Sequence[Slice]) -> Floats:
         """Returns the wanted hidden states, in order. The caller moves each tape's `done`."""
+        return self._backend.forward(self.batch(slices))
+
+    def batch(self, slices: Sequence[Slice]) -> Batch:
+        """Its wanted rows come first, in order."""
         spans = [np.arange(part.tape.done, part.end, dtype=np.int32) for part in slices]
         depths = np.concatenate([self._depths(part, span) for part, span in zip(slices, spans, strict=True)])
         order = np.argsort(-depths, kind="stable")
@@ -63,18 +67,16 @@ class Stepper:
         supplied_rows, supplied = self._supplied(slices, ranges)
         changes = [part.tape.adapter and part.tape.adapter.changes for part in slices]
         keys = np.concatenate([part.tape.keys[part.tape.done : part.end] for part in slices])
-        return self._backend.forward(
-            Batch(
-                tokens=np.maximum(keys, 0).astype(np.int32)[order],
-                positions=positions[order],
-                owners=np.repeat(np.arange(len(slices), dtype=np.int32), [len(span) for span in spans])[order],
-                key_ranges=np.ascontiguousarray(ranges[:, :, order]),
-                tables=[part.tape.reserve(part.end) for part in slices],
-                survivors=(len(depths) - np.bincount(depths, minlength=self._layers).cumsum())[: self._layers].tolist(),
-                supplied_rows=None if supplied_rows is None else supplied_rows[order],
-                supplied=supplied,
-                changes=changes if any(changes) else (),
-            )
+        return Batch(
+            tokens=np.maximum(keys, 0).astype(np.int32)[order],
+            positions=positions[order],
+            owners=np.repeat(np.arange(len(slices), dtype=np.int32), [len(span) for span in spans])[order],
+            key_ranges=np.ascontiguousarray(ranges[:, :, order]),
+            tables=[part.tape.reserve(part.end) for part in slices],
+            survivors=(len(depths) - np.bincount(depths, minlength=self._layers).cumsum())[: self._layers].tolist(),
+            supplied_rows=None if supplied_rows is None else supplied_rows[order],
+            supplied=supplied,
+            changes=changes if any(changes) else (),
         )
 
     def read(self, tape: Tape, wanted_from: int, rows: int) -> Iterator[Floats]:

@@ -148,3 +148,8 @@ class ModelSpec:
                 "laurel_norm": (width,),
             }
         return shapes
+
+
+def layer_of(weight: str) -> int | None:
+    """For a name of `ModelSpec.shapes`; None if the weight belongs to no layer."""
+    return int(weight.split(".")[1]) if weight.startswith("layers.") else None

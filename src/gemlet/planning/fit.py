@@ -32,7 +32,7 @@ def check_fits(
 ) -> Fit:
     """Call before reading any weight. `device` is the one chosen; `dtype` matters only to torch-cpu."""
     memory = available_memory()
-    if device.startswith(("cuda", "mps")):
+    if device.startswith(("cuda", "mps", "torch-cuda")):
         return Fit(store_budget(memory), MOST_TOKENS)  # a GPU's back end checks its own memory
     if device == "torch-cpu":
         each = 2 if dtype == "bfloat16" else 4

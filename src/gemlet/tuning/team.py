@@ -41,7 +41,7 @@ class Team:
 @contextmanager
 def join(launch: Launch, device: str) -> Iterator[Team]:
     chosen = choose_device(device)
-    if chosen == "cuda":
+    if chosen in ("cuda", "torch-cuda"):
         chosen = choose_device(f"cuda:{launch.local_rank}")
     elif launch.local_size > 1 and chosen not in ("cpu", "torch-cpu"):
         raise GemletError(f"Several processes cannot share the device {chosen}; use --device cuda or cpu.")

@@ -1,24 +1,34 @@
 """A model on torch's devices."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, Attached, Batch, Block, Bytes, Floats, KvType, kind_of
+from gemlet.backends.base import (
+    GLOBAL,
+    LOCAL,
+    PAGE_TOKENS,
+    Attached,
+    Batch,
+    Block,
+    Bytes,
+    Floats,
+    KvType,
+    kind_of,
+    open_batch,
+)
 from gemlet.backends.cores import usable_cores
 from gemlet.backends.torch.attention import OpenAttention
 from gemlet.backends.torch.ops import Attention, Factors, TorchOps
 from gemlet.backends.torch.paged_attention import PagedAttention
 from gemlet.backends.torch.pages import LayerStore, Page, PagePool, token_bytes
-from gemlet.backends.torch.placement import lacks_memory, place
+from gemlet.backends.torch.placement import memory_checked, place
 from gemlet.backends.torch.weights import ON_DISK, Weights
 from gemlet.checkpoint.stored import StoredTensor
-from gemlet.errors import GemletError
 from gemlet.model.adapter import LowRank
 from gemlet.model.decoder import decode, head
 from gemlet.model.spec import ModelSpec
@@ -53,7 +63,7 @@ class TorchBackend:
         self.survives_fork = False  # neither a GPU's context nor OpenMP's threads do
 
         self.weights = Weights(tensors, compute, home, devices)
-        with _memory_checked():
+        with memory_checked():
             for name, tensor in tensors.items():
                 if len(tensor.shape) == 2 and name not in ON_DISK:
                     self.weights.matrix(name)
@@ -69,21 +79,21 @@ class TorchBackend:
         return self.pools[kind].new()
 
     def copy_page(self, kind: int, page: Page) -> Page:
-        with _memory_checked():
+        with memory_checked():
             return self.pools[kind].copy(page)
 
     def export_page(self, kind: int, page: Page) -> Bytes:
-        with _memory_checked():
+        with memory_checked():
             return self.pools[kind].export(page)
 
     def import_page(self, kind: int, data: Bytes) -> Page:
-        with _memory_checked():
+        with memory_checked():
             return self.pools[kind].restore(data)
 
     def adapt(self, matrices: Mapping[str, LowRank]) -> Factors:
         """In float32 whatever the weights' type, each pair on the device of its matrix."""
         factors = {}
-        with _memory_checked():
+        with memory_checked():
             for name, change in matrices.items():
                 device = self.weights.matrix(name).device
                 a, b = torch.tensor(change.a, device=device), torch.tensor(change.b, device=device)
@@ -108,7 +118,7 @@ class TorchBackend:
         return lambda batch, inputs: _run(block, weights, batch, self._attention(batch), inputs)
 
     def _attention(self, batch: Batch) -> PagedAttention:
-        with _memory_checked():
+        with memory_checked():
             for pool in self.pools:
                 pool.prepare()
         return PagedAttention(self.spec, self._stores, batch)
@@ -119,29 +129,14 @@ class TorchBlockRunner:
         self.weights = weights
 
     def run(self, block: Block, *inputs: Floats) -> Floats:
-        rows = len(inputs[0])
-        zeros, ranges = np.zeros(rows, np.int32), np.full((2, 2, rows), [[0], [rows]], np.int32)
-        batch = Batch(zeros, np.arange(rows, dtype=np.int32), zeros, ranges, tables=(), survivors=())
-        return _run(block, self.weights, batch, OpenAttention(self.weights.dtype), inputs)
+        return _run(block, self.weights, open_batch(len(inputs[0])), OpenAttention(self.weights.dtype), inputs)
 
 
 def _run(block: Block, weights: Weights, batch: Batch, attention: Attention, inputs: Sequence[Floats]) -> Floats:
-    with _memory_checked(), sdpa_kernel(_KERNELS):
+    with memory_checked(), sdpa_kernel(_KERNELS):
         values = [torch.tensor(np.ascontiguousarray(x, np.float32), device=weights.home) for x in inputs]
         result: Tensor = block(TorchOps(weights, batch, attention), *values)
         return result.contiguous().cpu().numpy()
-
-
-@contextmanager
-def _memory_checked() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not lacks_memory(error):
-            raise
-        raise GemletError(
-            "PyTorch ran out of memory; use a shorter prompt, fewer requests at once, KV type q8 or a smaller model."
-        ) from None
 
 
 def default_dtype(device: str) -> str:

@@ -2,40 +2,45 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 
-from gemlet.backends.base import KvType
+from gemlet.backends.base import LEAST_CONTEXT, KvType
 from gemlet.backends.choose import TooLargeError
 from gemlet.backends.cores import control_groups
 from gemlet.backends.torch.pages import token_bytes
-from gemlet.backends.torch.weights import ON_DISK, dtype_of, layer_of
-from gemlet.model.spec import ModelSpec
+from gemlet.backends.torch.weights import ON_DISK, dtype_of
+from gemlet.errors import GemletError
+from gemlet.model.spec import ModelSpec, layer_of
 
 # Kept free on each device for a step's activations, gathered keys, scores and logits.
 WORKING_BYTES = 3 << 29
 
-# A model fits only if there is also room for the keys and values of this many tokens.
-LEAST_CONTEXT = 4096
 
 
 def place(spec: ModelSpec, device: str, dtype: torch.dtype, kv_type: KvType) -> list[torch.device]:
-    """The device of what belongs to no layer, and then that of each layer. Only "cuda" may mean several."""
-    costs = part_bytes(spec, dtype, kv_type)
+    return place_parts(part_bytes(spec, dtype, kv_type), WORKING_BYTES, device, f"as {str(dtype).removeprefix('torch.')}")
+
+
+def place_parts(costs: Sequence[int], working: int, device: str, form: str) -> list[torch.device]:
+    """The device of what belongs to no layer, and then that of each layer. Only "cuda" may mean several.
+
+    Each device keeps `working` bytes free. `form` says in the error how the weights are held.
+    """
     first = torch.device({"cuda": "cuda:0", "mps": "mps:0", "torch-cpu": "cpu"}.get(device, device))
     free = {first: free_bytes(first)}
     # Asking about a GPU takes some of its memory, so the others are left alone if the first will do.
-    if device == "cuda" and sum(costs) + WORKING_BYTES > free[first]:
+    if device == "cuda" and sum(costs) + working > free[first]:
         others = [torch.device("cuda", index) for index in range(1, torch.cuda.device_count())]
         free |= {other: free_bytes(other) for other in others}
-    if devices := split(costs, {device: size - WORKING_BYTES for device, size in free.items()}):
+    if devices := split(costs, {device: size - working for device, size in free.items()}):
         return devices
     found = " and ".join(f"{_gib(size)} on {device}" for device, size in free.items())
     raise TooLargeError(
-        f"This model needs {_gib(sum(costs))} as {str(dtype).removeprefix('torch.')}, in whole layers, and "
-        f"{_gib(WORKING_BYTES)} more on each device that it uses, but what is free is {found}; use a smaller model, or "
+        f"This model needs {_gib(sum(costs))} {form}, in whole layers, and "
+        f"{_gib(working)} more on each device that it uses, but what is free is {found}; use a smaller model, or "
         "a quantised file on the device cpu."
     )
 
@@ -90,6 +95,18 @@ def lacks_memory(error: RuntimeError) -> bool:
     """Only CUDA has an exception of its own for this. The words are those of Apple's allocator and of the CPU's."""
     words = ("out of memory", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
+
+
+@contextmanager
+def memory_checked() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+        raise GemletError(
+            "PyTorch ran out of memory; use a shorter prompt, fewer requests at once, KV type q8 or a smaller model."
+        ) from None
 
 
 def _gib(size: int) -> str:

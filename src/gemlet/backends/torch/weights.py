@@ -11,6 +11,7 @@ from gemlet.backends.base import Ints
 from gemlet.backends.native.weights import dequantise, dequantise_rows
 from gemlet.backends.torch.unpacking import FLOAT_DTYPES
 from gemlet.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from gemlet.model.spec import layer_of
 
 # A matrix passes through the host's memory this many values at a time.
 CHUNK_VALUES = 1 << 24
@@ -20,10 +21,6 @@ _ALWAYS_FLOAT32 = (".router", ".altup_router", ".altup_predict", ".altup_correct
 
 # Tables that are only ever read by row, from the file.
 ON_DISK = ("per_layer_embedding",)
-
-
-def layer_of(name: str) -> int | None:
-    return int(name.split(".")[1]) if name.startswith("layers.") else None
 
 
 def dtype_of(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.dtype:

@@ -1,0 +1,126 @@
+"""One GPU: its memory, compiling and launching kernels on it, and capturing launches as a graph."""
+
+import hashlib
+import linecache
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from gemlet.backends.cores import usable_cores
+
+_IMPORTS = """\
+import triton
+import triton.language as tl
+
+from gemlet.backends.cuda.kernels import attention, blocks, instructions, products, ranking, rows
+
+"""
+
+
+class Chip(NamedTuple):
+    """What the kernels are fitted to."""
+
+    capability: int  # 86 for sm_86
+    multiprocessors: int
+    shared_bytes: int  # the most for one program
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel can start, and fetch its weights, before the one that makes its input has ended."""
+        return self.capability >= 90
+
+
+class Kernel(NamedTuple):
+    """Its arguments are 64-bit integers, so that nothing about it depends on their values."""
+
+    name: str
+    body: str
+    aligned: tuple[bool, ...]  # for each argument, whether it is a multiple of 16
+    warps: int
+    stages: int
+
+    def function(self) -> Any:
+        return _function(self.name, len(self.aligned), self.body)
+
+    def compile(self, chip: Chip) -> Any:
+        """Needs no GPU. Triton keeps the result on disk."""
+        signature = {f"a{index}": "i64" for index in range(len(self.aligned))}
+        hints = {(index,): [["tt.divisibility", 16]] for index, aligned in enumerate(self.aligned) if aligned}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": chip.overlaps}
+        target = GPUTarget("cuda", chip.capability, 32)
+        return triton.compile(ASTSource(self.function(), signature, {}, hints), target, options)
+
+
+@cache
+def _function(name: str, arguments: int, body: str) -> Any:
+    text = f"{_IMPORTS}\n@triton.jit\ndef {name}({', '.join(f'a{index}' for index in range(arguments))}):\n{body}\n"
+    # Triton reads a function's source as a traceback does.
+    path = f"<gemlet kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
+    scope: dict[str, Any] = {"__name__": __name__}
+    exec(compile(text, path, "exec"), scope)
+    return scope[name]
+
+
+class Card:
+    """All work goes to the device's current stream, in order."""
+
+    def __init__(self, device: torch.device) -> None:
+        found = torch.cuda.get_device_properties(device)
+        self.device, self.name = device, str(found.name)
+        self.chip = Chip(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+        self._compiled: dict[Kernel, Any] = {}
+
+    def allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def staging(self, size: int) -> Tensor:
+        """Host memory that copies to and from the card need not wait for."""
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def prepare(self, kernels: Iterable[Kernel]) -> None:
+        if missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._compiled]:
+            with ThreadPoolExecutor(usable_cores()) as pool:
+                compiled = pool.map(lambda kernel: kernel.compile(self.chip), missing)
+                self._compiled.update(zip(missing, compiled, strict=True))
+
+    def launcher(self, kernel: Kernel, grid: tuple[int, int, int]) -> Callable[..., None]:
+        """To be made and called inside `current`."""
+        launch: Callable[..., None] = self._compiled[kernel][grid]
+        return launch
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        with torch.cuda.device(self.device):
+            yield
+
+    def capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:
+        """Record the launches, without running them, as a graph that the result replays."""
+        graph = torch.cuda.CUDAGraph()
+        with self.current(), torch.cuda.stream(torch.cuda.Stream(self.device)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                launch_all()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def release_unused(self) -> None:
+        torch.cuda.empty_cache()
+
+
+@cache
+def open_card(device: torch.device) -> Card:
+    """One for each device, so that models share their compiled kernels."""
+    return Card(device)

@@ -1,0 +1,63 @@
+"""Putting a model on the cards, once the kernels have proved themselves there."""
+
+import contextlib
+import hashlib
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import torch
+import triton
+
+from gemlet.backends.base import Backend, KvType
+from gemlet.backends.choose import UnusableError
+from gemlet.backends.cuda import memory
+from gemlet.backends.cuda.backend import CudaBackend
+from gemlet.backends.cuda.cards import Card, open_card
+from gemlet.backends.cuda.self_check import fault_of
+from gemlet.backends.torch import TorchBackend
+from gemlet.backends.torch.placement import place_parts
+from gemlet.checkpoint.home import atomic_writer, home
+from gemlet.checkpoint.stored import StoredTensor
+from gemlet.model.spec import ModelSpec
+
+
+def open_on_cards(
+    spec: ModelSpec, tensors: Mapping[str, StoredTensor], device: str, kv_type: KvType, dtype: str | None
+) -> Backend:
+    """The cuda back end or, on a card where that fails its check, the torch back end if that passes."""
+    types = {name: tensor.type for name, tensor in tensors.items()}
+    products = memory.product_type(dtype, types.values())
+    costs = memory.part_bytes(spec, types, memory.kv_on_card(kv_type, products))
+    cards = [open_card(each) for each in place_parts(costs, memory.working_bytes(spec), device, "in its own types")]
+    for card in dict.fromkeys(cards):
+        if fault := _fault_on(card, kv_type, products):
+            problem = f"gemlet's kernels fail their check on {card.name} ({card.device}): {fault}"
+            if other := _torch_fault_on(card, kv_type, products):
+                raise UnusableError(f"{problem}; and with PyTorch's, {other}.")
+            warnings.warn(f"{problem}. Using PyTorch's, which are slower and need more memory.", stacklevel=1)
+            return TorchBackend(spec, tensors, device, kv_type=kv_type, dtype=dtype)
+    return CudaBackend(spec, tensors, cards, kv_type=kv_type, dtype=dtype)
+
+
+@cache
+def _fault_on(card: Card, kv_type: KvType, dtype: str) -> str | None:
+    """The check compiles some forty kernels, so a pass is remembered for this code, these libraries and this chip."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    code = hashlib.sha256(sources).hexdigest()[:32]
+    passed = f"1 {code} torch {torch.__version__} triton {triton.__version__} {card.name}\n".encode()
+    record = home() / f"cuda-{hashlib.sha256(card.name.encode()).hexdigest()[:8]}-{dtype}-{kv_type}.checked"
+    with contextlib.suppress(OSError):
+        if record.read_bytes() == passed:
+            return None
+    fault = fault_of(lambda *model: CudaBackend(*model, [card, card], kv_type=kv_type, dtype=dtype), kv_type)
+    card.release_unused()
+    if not fault:
+        with contextlib.suppress(OSError), atomic_writer(record, durable=False) as file:
+            file.write(passed)
+    return fault
+
+
+def _torch_fault_on(card: Card, kv_type: KvType, dtype: str) -> str | None:
+    return fault_of(lambda *model: TorchBackend(*model, str(card.device), kv_type=kv_type, dtype=dtype), kv_type)

@@ -1,0 +1,141 @@
+"""How work is cut into programs, for a chip and a number of rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gemlet.backends.cuda.cards import Chip
+from gemlet.backends.cuda.pages import KvPlace
+from gemlet.backends.cuda.weights import Matrix
+from gemlet.backends.recorder import Node
+
+TUNE = dict(
+    row_div=512, row_max=16,
+    v_warps=2, v_each=4, v_each_big=8, v_big=12, v_fill=8, v_terms=5, v_unroll=24, v_prefetch=1, v_waste=1.125,
+    t16=(64, 128, 4, 4), t64=(64, 64, 4, 4), t_fill=3, big=(256, 128, 64, 8, 3), big_from=1024, mid=(128, 128, 64, 8, 3), gated=(128, 128, 64, 8, 3),
+    a_keys=32, a_least=1, a_warps=4, a_stages=2, a_fill=2, a_prologue=1, a_prefetch=1, a_most=64, p=(128, 64, 8, 2),
+)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << max(0, count - 1).bit_length()
+
+
+def row_warps(values: int) -> int:
+    return min(max(values // TUNE["row_div"], 1), TUNE["row_max"])
+
+
+class Cut(NamedTuple):
+    """Of one part of a stage."""
+
+    tiling: "ProductTiling"
+    outputs: int  # in a tile
+    terms: int  # programs that share a tile's sum
+    programs: int  # for each tile of rows
+
+
+class ProductTiling(NamedTuple):
+    chip: Chip
+    rows: int  # in a tile; with 1, the tensor cores are not used
+    outputs: int
+    columns: int  # multiplied at a time, if shared memory allows
+    warps: int
+    stages: int
+    work: int  # outputs of the whole stage, times its tiles of rows
+
+    @property
+    def prefetches(self) -> bool:
+        return bool(TUNE["v_prefetch"])
+
+    def cut(self, products: Sequence[Node], splittable: bool) -> Cut:
+        matrix, wanted = products[0].matrices[0], self.chip.multiprocessors
+        if self.rows > 1:
+            outputs, most = self.outputs, 8 if self.rows <= 64 else 1
+            wanted *= TUNE["t_fill"]
+        else:
+            matrices = [node.matrices[0] for node in products]
+            outputs, most = max(map(self._vector_outputs, matrices)), TUNE["v_terms"]
+            wanted = wanted * TUNE["v_fill"] // self.warps
+        rounds = -(-matrix.columns // self.depth(matrix, outputs))
+        terms = min(-(-wanted * outputs // self.work), most, rounds) if splittable else 1
+        terms = -(-rounds // -(-rounds // max(terms, 1)))  # so that none is empty
+        return Cut(self, outputs, terms, -(-matrix.rows // outputs) * terms)
+
+    def depth(self, matrix: Matrix, outputs: int) -> int:
+        """The columns of one round."""
+        if self.rows > 1:
+            # A float32 product keeps two more copies of its operands.
+            inputs = self.rows * (2 if matrix.quantised else 4)
+            column = (inputs + outputs * matrix.row_bytes / matrix.columns) * (self.stages + 3 * (not matrix.quantised))
+            fitting = power_of_two(int(0.9 * self.chip.shared_bytes / column) + 1) // 2
+            return max(min(self.columns, fitting, power_of_two(matrix.columns)), 32 if matrix.type[0] == "Q" else 16)
+        if matrix.type[0] != "Q":
+            return min(power_of_two(matrix.columns), max(32 * self.warps * 64 // outputs, 64))
+        blocks, across = matrix.columns // 32, 32 * self.warps
+        while across > 4 and -(-blocks // across) * across > TUNE["v_waste"] * blocks:
+            across //= 2
+        return 32 * across
+
+    def unroll(self, rounds: int, each: int) -> int:
+        return max(count for count in range(1, rounds + 1) if rounds % count == 0 and (count == 1 or count * each <= TUNE["v_unroll"]))
+
+    def _vector_outputs(self, matrix: Matrix) -> int:
+        if matrix.type[0] != "Q":
+            return min(max(power_of_two(self.work // self.chip.multiprocessors) // 8, 2), 128 if matrix.columns < 256 else 16)
+        down = 32 * 32 * self.warps // self.depth(matrix, 0)
+        warps = self.work // (down * TUNE["v_each_big"]) * self.warps
+        return down * (TUNE["v_each_big"] if warps >= TUNE["v_big"] * self.chip.multiprocessors else TUNE["v_each"])
+
+
+def product_tiling(chip: Chip, rows: int, products: Sequence[Node], routed: tuple[int, int] = (1, 1)) -> ProductTiling:
+    """`routed` is how many of how many experts a row chooses."""
+    matrices, (chosen, experts) = [node.matrices[0] for node in products], routed
+    outputs = sum(matrix.rows for matrix in matrices) * min(rows * chosen, experts)
+    if rows == 1 and all(matrix.quantised or matrix.type[0] != "Q" for matrix in matrices):
+        return ProductTiling(chip, 1, 0, 0, TUNE["v_warps"], 1, outputs)
+    rows = rows * chosen // experts
+    if rows <= 16:
+        tile = (16, *TUNE["t16"])
+    elif rows <= 128 or not any(matrix.quantised for matrix in matrices):
+        tile = (64, *TUNE["t64"])
+    elif not chip.overlaps:
+        tile = (128, 64, 64, 4, 3)
+    elif rows < TUNE["big_from"]:
+        tile = TUNE["mid"]
+    elif len(matrices) == 2 and matrices[0].rows == matrices[1].rows:
+        tile = TUNE["gated"]
+    else:
+        tile = TUNE["big"]
+    return ProductTiling(chip, *tile, outputs * max(1, -(-rows // tile[0])))
+
+
+class AttentionTiling(NamedTuple):
+    queries: int  # in a tile: rows times the heads that share a KV head, padded
+    rows: int
+    keys: int  # in a block
+    values: int  # columns of the result that one program makes
+    warps: int
+    stages: int
+    tiles: int  # at most
+    splits: int  # programs that share a tile's keys
+
+
+def attention_tiling(chip: Chip, place: KvPlace, group: int, rows: int, runs: int, decoding: bool, window: int | None) -> AttentionTiling:
+    """`group` query heads share each KV head."""
+    dim, group = power_of_two(place.padded), power_of_two(group)
+    roomy = chip.shared_bytes > 200_000
+    if place.type == "f32":
+        queries, keys, warps, stages = 16, 16 if dim > 64 else 64, 4, 1
+    elif decoding or rows * group <= 16:
+        queries, keys, warps, stages = 16, TUNE["a_keys"], TUNE["a_warps"], TUNE["a_stages"]
+        keys = min(keys, 16 if dim > 256 and not roomy else 32 if dim > 256 or not roomy else 64)
+    elif dim > 256:
+        queries, keys, warps, stages = (64, 32, 4, 2) if roomy else (32, 16, 4, 2)
+    else:
+        queries, keys, warps, stages = TUNE["p"] if roomy and rows > 64 else (64, 32 if dim > 128 else 64, 4, 2)
+    queries = max(queries, group)
+    each, values = 1 if decoding else queries // group, dim if queries <= 16 else min(dim, 256)
+    tiles, likely = min(rows, rows // each + runs), max(rows // each, min(rows, runs))
+    splits = TUNE["a_fill"] * chip.multiprocessors // (likely * place.heads * dim // values)
+    splits = min(splits, TUNE["a_most"], (window or 1 << 30) // (keys * TUNE["a_least"]))
+    return AttentionTiling(queries, each, keys, values, warps, stages, tiles, power_of_two(max(splits, 1) + 1) // 2)
