@@ -32,7 +32,9 @@ class TooLargeError(UnusableError):
 def choose_device(device: str) -> str:
     """Check that `device` is present, and replace "auto" with "cuda", "mps" or "cpu"."""
     if not isinstance(device, str) or not _DEVICES.fullmatch(device):
-        raise GemletError(f"The device {device!r} is not one of auto, cpu, cuda, cuda:N, mps, torch-cuda and torch-cpu.")
+        raise GemletError(
+            f"The device {device!r} is not one of auto, cpu, cuda, cuda:N, mps, torch-cuda and torch-cpu."
+        )
     if device == "cpu" or (device == "auto" and not _gpu_is_possible()):
         return "cpu"
     try:

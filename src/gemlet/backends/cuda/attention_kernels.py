@@ -18,7 +18,9 @@ def lower_attention(stage: Attention, context: Context) -> Lowered:
     if not rows:
         return Lowered(launches, buffers, {})
 
-    tiling = attention_tiling(context.card.chip, place, heads // place.heads, rows, shape.runs, shape.decoding, place.window)
+    tiling = attention_tiling(
+        context.card.chip, place, heads // place.heads, rows, shape.runs, shape.decoding, place.window
+    )
     launches.append(_attend(stage, context, tiling, buffers, inline))
     buffers[Buffer(stage.result)] = bytes_of(stage.result, rows)
     if tiling.splits > 1:
@@ -28,7 +30,9 @@ def lower_attention(stage: Attention, context: Context) -> Lowered:
     return Lowered(launches, buffers, {})
 
 
-def _attend(stage: Attention, context: Context, tiling: AttentionTiling, buffers: dict[Buffer, int], inline: bool) -> Launch:
+def _attend(
+    stage: Attention, context: Context, tiling: AttentionTiling, buffers: dict[Buffer, int], inline: bool
+) -> Launch:
     """The grid is [tiles, KV heads * parts of the values, splits]."""
     source, node, place, (q,) = Source(context), stage.node, stage.node.settings["kv"], stage.node.inputs
     heads, dim, early = node.width // place.dim, place.dim, source.early
@@ -58,7 +62,9 @@ def _attend(stage: Attention, context: Context, tiling: AttentionTiling, buffers
     busy = f"({length} > 0) & ({first} < {end})"
     if context.card.chip.overlaps and context.shape.decoding and TUNE["a_prefetch"]:
         source.add(f"if {busy}:", early)
-        source.add(f"    attention.prefetch_head({table}, {offset}, {first} * {tiling.keys}, {place.head_bytes})", early)
+        source.add(
+            f"    attention.prefetch_head({table}, {offset}, {first} * {tiling.keys}, {place.head_bytes})", early
+        )
 
     first_value = f"tl.program_id(1) % {parts} * {tiling.values}"
     slot = f"(({row} * {heads} + {head}) * {splits} + tl.program_id(2))"
@@ -95,7 +101,9 @@ def _merge(stage: Attention, context: Context, tiling: AttentionTiling) -> Launc
         slot = source.let(f"(tl.program_id(0) * {heads} + tl.program_id(1)) * {tiling.splits}")
         columns = source.let(f"tl.program_id(2) * {across} + tl.arange(0, {across})")
         results, weights = (source.pointer(Buffer((node, name)), "float32") for name in ("results", "weights"))
-        merged = f"attention.merge_splits({results} + {slot} * {dim}, {weights} + {slot}, {columns}, {dim}, {tiling.splits})"
+        merged = (
+            f"attention.merge_splits({results} + {slot} * {dim}, {weights} + {slot}, {columns}, {dim}, {tiling.splits})"
+        )
         place = f"{source.buffer(stage.result)} + tl.program_id(0) * {stride_of(node)} + tl.program_id(1) * {dim}"
         source.add(f"tl.store({place} + {columns}, {merged}, {columns} < {dim})")
     return source.launch("merge_splits", (context.shape.rows[node.level], heads, -(-dim // across)), 4)

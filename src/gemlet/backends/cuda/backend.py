@@ -118,7 +118,9 @@ class CudaBackend:
 
     def block_runner(self, tensors: Mapping[str, StoredTensor]) -> "CudaBlockRunner":
         weights = Weights(tensors, self.weights.dtype, self.weights.home)
-        return CudaBlockRunner(weights, self._workspaces[weights.home], "f32" if weights.dtype is torch.float32 else "f16")
+        return CudaBlockRunner(
+            weights, self._workspaces[weights.home], "f32" if weights.dtype is torch.float32 else "f16"
+        )
 
     def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
         weights, layers = Weights(tensors, self.weights.dtype, self.weights.home), self.spec.layers

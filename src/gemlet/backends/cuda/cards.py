@@ -76,7 +76,9 @@ class Card:
     def __init__(self, device: torch.device) -> None:
         found = torch.cuda.get_device_properties(device)
         self.device, self.name = device, str(found.name)
-        self.chip = Chip(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+        self.chip = Chip(
+            10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
+        )
         self._compiled: dict[Kernel, Any] = {}
 
     def allocate(self, size: int) -> Tensor:

@@ -66,7 +66,9 @@ class Layout:
         """Returns the words used."""
         rows, starts = len(batch.tokens), self.starts
         out[: len(counts)] = counts
-        by_row = out[starts["tokens"] : starts["tokens"] + (len(_BY_ROW) + 2) * self._rows].reshape(-1, self._rows)[:, :rows]
+        by_row = out[starts["tokens"] : starts["tokens"] + (len(_BY_ROW) + 2) * self._rows].reshape(-1, self._rows)[
+            :, :rows
+        ]
         by_row[0], by_row[1] = batch.tokens, batch.positions
         by_row[2] = -1 if batch.supplied_rows is None else batch.supplied_rows
         by_row[3:7] = batch.key_ranges.reshape(4, rows)

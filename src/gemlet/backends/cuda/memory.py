@@ -63,7 +63,9 @@ def workspace_bytes(spec: ModelSpec) -> int:
 
 def _row_bytes(spec: ModelSpec) -> int:
     """The values of one row that are alive at once, with the gaps between them."""
-    attention = max((8 + 2) * layer.heads * layer.head_dim + 8 * layer.kv_heads * layer.head_dim for layer in spec.layers)
+    attention = max(
+        (8 + 2) * layer.heads * layer.head_dim + 8 * layer.kv_heads * layer.head_dim for layer in spec.layers
+    )
     mlp = max((10 if layer.gate_cutoff else 2) * layer.ffn for layer in spec.layers)
     if experts := spec.experts:
         mlp += experts.chosen * (4 * spec.width + 2 * experts.ffn)

@@ -84,7 +84,9 @@ def lower_experts(stage: Experts, context: Context) -> Lowered:
             _write_part(source, part, cut, tile, result)
 
         if tiling.rows == 1:
-            write("tl.program_id(1)", "True", source.let(f"tl.load({route_of(source, 'tl.program_id(1)')}).to(tl.int32)"))
+            write(
+                "tl.program_id(1)", "True", source.let(f"tl.load({route_of(source, 'tl.program_id(1)')}).to(tl.int32)")
+            )
         else:
             own = source.let(f"{source.pointer(lists, 'int32')} + tl.program_id(1)")
             count = source.let(f"tl.load({own})")
@@ -92,7 +94,9 @@ def lower_experts(stage: Experts, context: Context) -> Lowered:
                 places = source.let(f"start + tl.arange(0, {tiling.rows})")
                 entries = source.let(f"tl.load({own} + (1 + tl.minimum({places}, {count} - 1)) * {experts})")
                 write(entries, f"({places} < {count})", "tl.program_id(1)")
-        return source.launch("experts", (cut.programs, chosen if tiling.rows == 1 else experts), tiling.warps, tiling.stages)
+        return source.launch(
+            "experts", (cut.programs, chosen if tiling.rows == 1 else experts), tiling.warps, tiling.stages
+        )
 
     launches = [launch(inner, inner[-1], lambda entries: f"{entries} // {chosen}"), launch(outer, node, str)]
     buffers = {Buffer(result): bytes_of(result, rows * chosen) for result in (inner[-1], node)}

@@ -154,12 +154,15 @@ class Program:
                     return description + 4 * (bound.layouts[card].starts[name] + index)
                 case Constants(node):
                     if (card, node) not in self._constants:
-                        self._constants[card, node] = torch.tensor(node.constants, device=card.device)
+                        values = torch.tensor(node.constants).view(torch.uint8)
+                        self._constants[card, node] = card.allocate(len(values)).copy_(values)
                     return self._constants[card, node].data_ptr()
             return argument
 
         with card.current():
-            calls = [partial(card.launcher(kernel, grid), *map(address, values)) for kernel, grid, values in segment.launches]
+            calls = [
+                partial(card.launcher(kernel, grid), *map(address, values)) for kernel, grid, values in segment.launches
+            ]
 
         def launch_all() -> None:
             with card.current():
@@ -181,7 +184,12 @@ class Program:
         return results
 
     def _upload(
-        self, bound: _Bound, batch: Batch, counts: Sequence[int], inputs: Sequence[Floats], choices: Sequence[Choice | None]
+        self,
+        bound: _Bound,
+        batch: Batch,
+        counts: Sequence[int],
+        inputs: Sequence[Floats],
+        choices: Sequence[Choice | None],
     ) -> None:
         for card, layout in bound.layouts.items():
             workspace = self._workspaces[card]

@@ -122,7 +122,9 @@ class RowWriter:
                 section = self._section_for(turns)
                 start = f"{source.buffer(turns)} + {self._row} * {stride_of(turns)}"
                 mask = f"{tile.inside} & {self._live(node)}"
-                factors = source.let(f"rows.load_turns({start}, {tile.columns}, {mask}, {run}, {turns.width})", section, 2)
+                factors = source.let(
+                    f"rows.load_turns({start}, {tile.columns}, {mask}, {run}, {turns.width})", section, 2
+                )
                 return f"rows.rope({x}, {factors}, {run})"
         if node.constants is not None:
             return source.elementwise(node, x, self._constants(node, tile.columns, tile.inside))

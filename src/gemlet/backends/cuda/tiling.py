@@ -9,10 +9,33 @@ from gemlet.backends.cuda.weights import Matrix
 from gemlet.backends.recorder import Node
 
 TUNE = dict(
-    row_div=512, row_max=16,
-    v_warps=2, v_each=4, v_each_big=8, v_big=12, v_fill=8, v_terms=5, v_unroll=24, v_prefetch=1, v_waste=1.125,
-    t16=(64, 128, 4, 4), t64=(64, 64, 4, 4), t_fill=3, big=(256, 128, 64, 8, 3), big_from=1024, mid=(128, 128, 64, 8, 3), gated=(128, 128, 64, 8, 3),
-    a_keys=32, a_least=1, a_warps=4, a_stages=2, a_fill=2, a_prologue=1, a_prefetch=1, a_most=64, p=(128, 64, 8, 2),
+    row_div=512,
+    row_max=16,
+    v_warps=2,
+    v_each=4,
+    v_each_big=8,
+    v_big=12,
+    v_fill=8,
+    v_terms=5,
+    v_unroll=24,
+    v_prefetch=1,
+    v_waste=1.125,
+    t16=(64, 128, 4, 4),
+    t64=(64, 64, 4, 4),
+    t_fill=3,
+    big=(256, 128, 64, 8, 3),
+    big_from=1024,
+    mid=(128, 128, 64, 8, 3),
+    gated=(128, 128, 64, 8, 3),
+    a_keys=32,
+    a_least=1,
+    a_warps=4,
+    a_stages=2,
+    a_fill=2,
+    a_prologue=1,
+    a_prefetch=1,
+    a_most=64,
+    p=(128, 64, 8, 2),
 )
 
 
@@ -77,11 +100,17 @@ class ProductTiling(NamedTuple):
         return 32 * across
 
     def unroll(self, rounds: int, each: int) -> int:
-        return max(count for count in range(1, rounds + 1) if rounds % count == 0 and (count == 1 or count * each <= TUNE["v_unroll"]))
+        return max(
+            count
+            for count in range(1, rounds + 1)
+            if rounds % count == 0 and (count == 1 or count * each <= TUNE["v_unroll"])
+        )
 
     def _vector_outputs(self, matrix: Matrix) -> int:
         if matrix.type[0] != "Q":
-            return min(max(power_of_two(self.work // self.chip.multiprocessors) // 8, 2), 128 if matrix.columns < 256 else 16)
+            return min(
+                max(power_of_two(self.work // self.chip.multiprocessors) // 8, 2), 128 if matrix.columns < 256 else 16
+            )
         down = 32 * 32 * self.warps // self.depth(matrix, 0)
         warps = self.work // (down * TUNE["v_each_big"]) * self.warps
         return down * (TUNE["v_each_big"] if warps >= TUNE["v_big"] * self.chip.multiprocessors else TUNE["v_each"])
@@ -120,7 +149,9 @@ class AttentionTiling(NamedTuple):
     splits: int  # programs that share a tile's keys
 
 
-def attention_tiling(chip: Chip, place: KvPlace, group: int, rows: int, runs: int, decoding: bool, window: int | None) -> AttentionTiling:
+def attention_tiling(
+    chip: Chip, place: KvPlace, group: int, rows: int, runs: int, decoding: bool, window: int | None
+) -> AttentionTiling:
     """`group` query heads share each KV head."""
     dim, group = power_of_two(place.padded), power_of_two(group)
     roomy = chip.shared_bytes > 200_000

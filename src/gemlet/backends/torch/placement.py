@@ -19,9 +19,10 @@ from gemlet.model.spec import ModelSpec, layer_of
 WORKING_BYTES = 3 << 29
 
 
-
 def place(spec: ModelSpec, device: str, dtype: torch.dtype, kv_type: KvType) -> list[torch.device]:
-    return place_parts(part_bytes(spec, dtype, kv_type), WORKING_BYTES, device, f"as {str(dtype).removeprefix('torch.')}")
+    return place_parts(
+        part_bytes(spec, dtype, kv_type), WORKING_BYTES, device, f"as {str(dtype).removeprefix('torch.')}"
+    )
 
 
 def place_parts(costs: Sequence[int], working: int, device: str, form: str) -> list[torch.device]:

@@ -57,7 +57,7 @@ def attend(
     `queries` point to each one's head. Pages are zeroed when they are new, so keys outside a range need no mask
     before they are scored.
     """
-    OPERAND: tl.constexpr = tl.float32 if TYPE == tl.float32 else tl.float16
+    OPERAND: tl.constexpr = tl.float32 if tl.float32 == TYPE else tl.float16
     columns = tl.arange(0, COLUMNS)[None, :]
     q = tl.load(queries[:, None] + columns, columns < DIM, 0.0).to(OPERAND)
     peak, total = tl.full(low.shape, -1e30, tl.float32), tl.zeros(low.shape, tl.float32)
@@ -102,7 +102,7 @@ def _load_tokens(
     columns = first + tl.arange(0, COUNT)[None, :]
     places = start.to(tl.pointer_type(TYPE)) + tokens[:, None] * PADDED + columns
     x = tl.load(places, columns < PADDED, 0.0) if PADDED % COUNT else tl.load(places)
-    if TYPE == tl.int8:
+    if tl.int8 == TYPE:
         numbers = tl.minimum(first // 32 + tl.arange(0, COUNT // 32), PADDED // 32 - 1)[None, :]
         scales = (start + PAGE * PADDED).to(tl.pointer_type(tl.float32)) + tokens[:, None] * (PADDED // 32) + numbers
         # With these bits above it, a byte plus 128 is the float16 1024 greater, which spares a slow conversion.

@@ -44,7 +44,12 @@ def level_bytes(low: tl.tensor, high: tl.tensor, NIBBLE: tl.constexpr, HIGH: tl.
 
 @triton.jit
 def load_scales(
-    rows: tl.tensor, blocks: tl.tensor, places: tl.tensor, BLOCKS: tl.constexpr, HIGH: tl.constexpr, SCALES: tl.constexpr
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    places: tl.tensor,
+    BLOCKS: tl.constexpr,
+    HIGH: tl.constexpr,
+    SCALES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The scales of each block's two halves, and its minimum. A value is `scale * (level - zero) - minimum`."""
     start = rows + 4 * (BLOCKS + (BLOCKS * HIGH + 3) // 4)
@@ -66,7 +71,13 @@ def load_scales(
 
 @triton.jit
 def unpack(
-    matrix: tl.tensor, rows: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr, HIGH: tl.constexpr, SCALES: tl.constexpr, TO: tl.constexpr
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
+    HIGH: tl.constexpr,
+    SCALES: tl.constexpr,
+    TO: tl.constexpr,
 ) -> tl.tensor:
     """From vectors of `rows` and `blocks`, the values times `SHRUNK`, as [rows, 32 * blocks]."""
     # Triton unpacks straight into the tensor cores' registers only if all that goes in is a constant or a 32-bit load.

@@ -131,7 +131,13 @@ def times_rows(
 
 @triton.jit
 def list_entries(
-    routes: tl.tensor, lists: tl.tensor, rows: tl.tensor, CHOSEN: tl.constexpr, STRIDE: tl.constexpr, EXPERTS: tl.constexpr, CHUNK: tl.constexpr
+    routes: tl.tensor,
+    lists: tl.tensor,
+    rows: tl.tensor,
+    CHOSEN: tl.constexpr,
+    STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     """One program for each expert. An entry is one choice of one row.
 

@@ -50,7 +50,9 @@ def sparsify(x: tl.tensor, cutoff: tl.tensor, inside: tl.tensor, SIZE: tl.conste
 
 
 @triton.jit
-def match_magnitude(x: tl.tensor, like: tl.tensor, floor: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def match_magnitude(
+    x: tl.tensor, like: tl.tensor, floor: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
     return x * tl.sqrt(mean(like * like, inside, SIZE) / tl.maximum(mean(x * x, inside, SIZE), floor))
 
 
@@ -79,7 +81,9 @@ def rope(x: tl.tensor, own: tl.tensor, other: tl.tensor, RUN: tl.constexpr) -> t
 
 
 @triton.jit
-def route(scores: tl.tensor, gains: tl.tensor, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, OUT: tl.constexpr) -> tl.tensor:
+def route(
+    scores: tl.tensor, gains: tl.tensor, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, OUT: tl.constexpr
+) -> tl.tensor:
     """[1, OUT], which starts with the pairs (expert, share). Whatever the scores, the experts exist and differ."""
     experts, places = tl.arange(0, scores.shape[1])[None, :], tl.arange(0, OUT)[None, :]
     left, poison = experts < EXPERTS, tl.sum(tl.where(experts < EXPERTS, scores * 0, 0.0))
@@ -110,7 +114,7 @@ def store_heads(
     """The keys or the values of one token, [heads, head size]. `pages.py` describes where they go."""
     heads = tl.arange(0, x.shape[0])[:, None]
     starts, columns = start + heads * HEAD_BYTES, tl.arange(0, x.shape[1])[None, :]
-    if TYPE == tl.int8:
+    if tl.int8 == TYPE:
         BLOCK: tl.constexpr = 32 if x.shape[1] > 32 else x.shape[1]
         blocks = tl.reshape(tl.where(inside, x, 0.0), (x.shape[0], x.shape[1] // BLOCK, BLOCK))
         # Compared as integers, a NaN is the greatest, and so stays in the scale.
