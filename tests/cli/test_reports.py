@@ -11,6 +11,7 @@ import pytest
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import explained_if_slow, unwrapped
 from tests.cli.scripted import GREETING
+from tests.homes import stored_files
 
 DOCUMENT = "".join(f"Clause {number} applies. " for number in range(50))
 
@@ -26,8 +27,7 @@ def test_a_document_is_stored_listed_reused_and_cleared(cli, talker, gemlet_home
 
     first = ask("Who?")
     listing = cli.json("cache", "list")
-    files = [file for file in gemlet_home.rglob("*") if file.is_file()]
-    assert listing["bytes"] == sum(file.stat().st_size for file in files) > 0
+    assert listing["bytes"] == sum(file.stat().st_size for file in stored_files(gemlet_home)) > 0
     assert (talker.name, first["prompt_tokens"]) in [(entry["model"], entry["tokens"]) for entry in listing["entries"]]
     assert f"{first['prompt_tokens']:,}" in cli("cache").out
     assert ask("When?", "--no-cache")["cached_tokens"] == 0
@@ -35,7 +35,7 @@ def test_a_document_is_stored_listed_reused_and_cleared(cli, talker, gemlet_home
 
     size = cli.json("cache")["bytes"]
     assert cli.json("cache", "clear")["freed_bytes"] == size
-    assert not any(file.stat().st_size for file in gemlet_home.rglob("*") if file.is_file())
+    assert not any(file.stat().st_size for file in stored_files(gemlet_home))
     assert ask("When?")["cached_tokens"] == 0
 
 

@@ -18,6 +18,7 @@ from gemlet.evaluation.subjects import Running, choose_subjects
 from gemlet.evaluation.worker import measure_apart
 from gemlet.plots import heat_maps, line_chart
 from tests.cli.scripted import GREETING
+from tests.homes import stored
 
 SVG = "{http://www.w3.org/2000/svg}"
 QUICK = ("--threads", 1, "--device", "cpu")
@@ -38,7 +39,7 @@ def test_models_side_by_side_with_a_record_and_predictions(cli, talker, lettered
     header, first, second = out.splitlines()
     assert "Peak memory" in header and first.split()[:3] == [talker.name, "2", "50.0"] and "lettered" in second
     assert "Warning: lettered: 2 of 2 replies had not ended" in err
-    assert list(gemlet_home.iterdir()) == []
+    assert not stored(gemlet_home)
 
     rows = list(csv.DictReader(predictions.read_text(encoding="utf-8-sig").splitlines(keepends=True)))
     assert [row["exact_match"] for row in rows] == ["true", "false", "false", "false"]

@@ -10,6 +10,7 @@ from gemlet.planning.released import RELEASED
 from gemlet.shortlist import store
 from gemlet.shortlist.build import ensure_shortlist
 from tests.checkpoint.conftest import server  # noqa: F401 (a fixture)
+from tests.homes import stored
 from tests.tiny import LAYOUTS
 
 MIB = 1 << 20
@@ -84,7 +85,7 @@ def test_a_hub_model_is_planned_from_its_header_and_nothing_is_stored(cli, serve
     path = tiny.gguf("gemma3")
     server.repositories[hub.ALIASES["gemma-3-1b"]] = {"g-Q4_0.gguf": path.read_bytes()}
     assert cli.json("plan", "gemma-3-1b") == cli.json("plan", path) | {"model": "gemma-3-1b"}
-    assert server.sent < path.stat().st_size and not list(gemlet_home.iterdir())
+    assert server.sent < path.stat().st_size and not stored(gemlet_home)
 
 
 def test_a_shortlist_counts_once_it_is_built(cli, tiny):

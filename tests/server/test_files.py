@@ -14,6 +14,7 @@ from gemlet.documents import Document, Passage, Reader, read_bytes
 from gemlet.server.files import file_text
 from gemlet.server.refusals import Refusal
 from gemlet.server.uploads import Uploads
+from tests.homes import stored_files
 from tests.server.serving import in_process, in_thread, wait_for
 
 OTHER_KEY = "second-key"
@@ -153,18 +154,14 @@ def test_a_client_that_leaves_stops_the_reading(smollm):
 def test_files_stay_off_the_disk_where_other_long_prompts_go(smollm, gemlet_home, monkeypatch):
     monkeypatch.setattr("gemlet.engine.keeper.LEAST_ON_DISK", 256)
     model, text = gemlet.load(smollm), NOTE * 18
-
-    def written() -> set[Path]:
-        return {path for path in gemlet_home.rglob("*") if path.is_file()}
-
-    before = written()
+    before = stored_files(gemlet_home)
     with in_thread(model) as served:
         http = served.http
         events(http.post("/documents/read", json={"documents": [upload(http, text)]}))
         assert chat(http, {"type": "file", "file": {"file_data": encoded(text.encode())}}).status_code == 200
-        assert written() == before
+        assert stored_files(gemlet_home) == before
         chat(http, {"type": "text", "text": text})
-    assert written() > before
+    assert stored_files(gemlet_home) > before
 
 
 def test_uploads_keep_to_their_budget_for_each_key_and_expire():
