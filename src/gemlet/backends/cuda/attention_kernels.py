@@ -55,7 +55,7 @@ def _attend(
     low, high = (source.let(f"tl.load({source.field((end, place.kind))} + {row})", early) for end in ("low", "high"))
     table = f"tl.load({source.field(('tables', place.kind))} + {first_row}, {length} > 0, 0)"
     table = source.let(f"{source.field('pages', 'int64')} + {table}", early)
-    offset = source.let(f"{source.integer(place.offset, aligned=True)} + {kv_head} * {place.head_bytes}", early)
+    offset = source.let(f"{source.integer(place.offset)} + {kv_head} * {place.head_bytes}", early)
     splits = source.integer(tiling.splits) if tiling.splits > 1 else "1"
     share = f"attention.share_of_keys({low}, {high}, tl.program_id(2), {splits}, {tiling.keys}, {TUNE['a_least']})"
     first, end = source.let(share, early, 2).split(", ")

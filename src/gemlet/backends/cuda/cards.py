@@ -43,20 +43,19 @@ class Kernel(NamedTuple):
 
     name: str
     body: str
-    aligned: tuple[bool, ...]  # for each argument, whether it is a multiple of 16
+    arguments: int
     warps: int
     stages: int
 
     def function(self) -> Any:
-        return _function(self.name, len(self.aligned), self.body)
+        return _function(self.name, self.arguments, self.body)
 
     def compile(self, chip: Chip) -> Any:
         """Needs no GPU. Triton keeps the result on disk."""
-        signature = {f"a{index}": "i64" for index in range(len(self.aligned))}
-        hints = {(index,): [["tt.divisibility", 16]] for index, aligned in enumerate(self.aligned) if aligned}
+        signature = {f"a{index}": "i64" for index in range(self.arguments)}
         options = {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": chip.overlaps}
         target = GPUTarget("cuda", chip.capability, 32)
-        return triton.compile(ASTSource(self.function(), signature, {}, hints), target, options)
+        return triton.compile(ASTSource(self.function(), signature), target, options)
 
 
 @cache

@@ -43,7 +43,7 @@ class Page:
 
     def __init__(self, pool: _Pool) -> None:
         self._pool, self._slot = pool, pool.free.pop()
-        self.entries = {card: part.data_ptr() // 256 for card, part in self.parts().items()}  # for page tables
+        self.entries = {card: part.data_ptr() for card, part in self.parts().items()}  # for page tables
 
     def parts(self) -> dict[Card, Tensor]:
         return {card: memory[self._slot] for card, memory in self._pool.memory.items()}

@@ -152,7 +152,7 @@ class RowWriter:
         source, place, early = self._source, node.settings["kv"], self._source.early
         position = source.let(self._of_row("positions", node, 0), early)
         entry = f"{source.field('pages', 'int64')} + {self._of_row(('tables', place.kind), node, 0)}"
-        start = f"attention.page_start({entry}, {position}) + {source.integer(place.offset, aligned=True)}"
+        start = f"attention.page_start({entry}, {position}) + {source.integer(place.offset)}"
         start = source.let(start, early)
         masks = f"{self._tile(view).inside}, {self._live(node)}"
         sizes = f"{place.heads}, {place.padded}, {place.head_bytes}, {kv_type_of(node)}"

@@ -103,7 +103,6 @@ class Source:
         self.loads: list[str] = []
         self.lines: list[str] = []
         self._arguments: list[Argument] = []
-        self._aligned: list[bool] = []
         self._declared: dict[Hashable, str] = {}
         self._declarations: list[str] = []
         self._names, self._depth = 0, 0
@@ -128,17 +127,17 @@ class Source:
         yield
         self._depth -= 1
 
-    def integer(self, value: int, *, aligned: bool = False) -> str:
-        return self._argument(value, aligned, "{}.to(tl.int32)")
+    def integer(self, value: int) -> str:
+        return self._argument(value, "{}.to(tl.int32)")
 
     def number(self, value: float) -> str:
         bits = struct.unpack("<i", struct.pack("<f", value))[0]
-        return self._argument(bits, False, "{}.to(tl.int32).to(tl.float32, bitcast=True)")
+        return self._argument(bits, "{}.to(tl.int32).to(tl.float32, bitcast=True)")
 
     def pointer(self, target: Argument, kind: str) -> str:
         if (target, kind) not in self._declared:
-            cast = f"{{}}.to(tl.int64).to(tl.pointer_type(tl.{kind}))"
-            self._declared[target, kind] = self._argument(target, not isinstance(target, Field), cast)
+            alignment = 4 if isinstance(target, Field) else 16
+            self._declared[target, kind] = self._argument(target, f"instructions.pointer({{}}, tl.{kind}, {alignment})")
         return self._declared[target, kind]
 
     def field(self, name: Hashable, kind: str = "int32") -> str:
@@ -192,11 +191,10 @@ class Source:
         lines = [*start, *self._declarations, *self.early, *wait, *self.loads, *self.lines]
         padding = -len(self._arguments) % _ARGUMENT_STEP
         body = "\n".join(f"    {line}" for line in lines)
-        kernel = Kernel(name, body, (*self._aligned, *[False] * padding), warps, stages)
+        kernel = Kernel(name, body, len(self._arguments) + padding, warps, stages)
         x, y, z = (*grid, 1, 1)[:3]
         return Launch(kernel, (x, y, z), (*self._arguments, *[0] * padding))
 
-    def _argument(self, argument: Argument, aligned: bool, cast: str) -> str:
+    def _argument(self, argument: Argument, cast: str) -> str:
         self._arguments.append(argument)
-        self._aligned.append(aligned)
         return self.let(cast.format(f"a{len(self._arguments) - 1}"), self._declarations)

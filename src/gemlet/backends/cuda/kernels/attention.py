@@ -1,12 +1,9 @@
-"""Attention over pages, in place. A program has a tile of rows of one sequence, one KV head and a share of its keys.
-
-A page table has each page's address over 256, which tells the compiler that pages are aligned.
-"""
+"""Attention over pages, in place. A program has a tile of rows of one sequence, one KV head and a share of its keys."""
 
 import triton
 import triton.language as tl
 
-from gemlet.backends.cuda.kernels.instructions import prefetch
+from gemlet.backends.cuda.kernels.instructions import pointer, prefetch
 from gemlet.backends.cuda.kernels.rows import PAGE, tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -14,14 +11,14 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def page_start(table: tl.tensor, position: tl.tensor) -> tl.tensor:
-    return tl.load(table + position // PAGE) * 256
+    return tl.load(table + position // PAGE)
 
 
 @triton.jit
 def share_of_keys(
     low: tl.tensor, high: tl.tensor, split: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr, LEAST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The blocks of `KEYS` positions that `split` takes, of those that any row sees. The first split always has some."""
+    """The blocks of `KEYS` positions that `split` takes, of those that any row sees. The first always has some."""
     first, end = tl.min(low) // KEYS, tl.cdiv(tl.max(high), KEYS)
     each = tl.maximum(tl.cdiv(end - first, splits), LEAST)
     return first + split * each, tl.minimum(first + (split + 1) * each, end)
@@ -67,7 +64,7 @@ def attend(
         tokens = keys & (PAGE - 1)
         k = _load_tokens(start, tokens, 0, PADDED, TYPE, COLUMNS)
         scores = tl.dot(q, tl.trans(k), input_precision="tf32x3") * scale
-        if CAP:
+        if CAP > 0:
             scores = CAP * tanh(scores * (1 / CAP))
         seen = (keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None])
         scores = tl.where(seen, scores * LOG2_E, float("-inf"))
@@ -100,11 +97,11 @@ def _load_tokens(
     COUNT: tl.constexpr,
 ) -> tl.tensor:
     columns = first + tl.arange(0, COUNT)[None, :]
-    places = start.to(tl.pointer_type(TYPE)) + tokens[:, None] * PADDED + columns
+    places = pointer(start, TYPE, 16) + tokens[:, None] * PADDED + columns
     x = tl.load(places, columns < PADDED, 0.0) if PADDED % COUNT else tl.load(places)
     if tl.int8 == TYPE:
         numbers = tl.minimum(first // 32 + tl.arange(0, COUNT // 32), PADDED // 32 - 1)[None, :]
-        scales = (start + PAGE * PADDED).to(tl.pointer_type(tl.float32)) + tokens[:, None] * (PADDED // 32) + numbers
+        scales = pointer(start + PAGE * PADDED, tl.float32, 16) + tokens[:, None] * (PADDED // 32) + numbers
         # With these bits above it, a byte plus 128 is the float16 1024 greater, which spares a slow conversion.
         levels = (x.to(tl.uint8, bitcast=True).to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152
         blocks = tl.reshape(levels, (tokens.shape[0], COUNT // 32, 32)) * tl.load(scales).to(tl.float16)[:, :, None]

@@ -7,6 +7,12 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
+def pointer(address: tl.tensor, TYPE: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    """Loads are wide only where the compiler is told that addresses are aligned."""
+    return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(TYPE)), ALIGNMENT)
+
+
+@triton.jit
 def dot2(pairs: tl.tensor, levels: tl.tensor, total: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """`total` plus two signed 16-bit numbers times the lower (0) or upper (1) two unsigned bytes of `levels`."""
     if INTERPRETED:

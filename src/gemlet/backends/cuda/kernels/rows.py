@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from gemlet.backends.base import PAGE_TOKENS
+from gemlet.backends.cuda.kernels.instructions import pointer
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 
@@ -113,7 +114,6 @@ def store_heads(
 ) -> None:
     """The keys or the values of one token, [heads, head size]. `pages.py` describes where they go."""
     heads = tl.arange(0, x.shape[0])[:, None]
-    starts, columns = start + heads * HEAD_BYTES, tl.arange(0, x.shape[1])[None, :]
     if tl.int8 == TYPE:
         BLOCK: tl.constexpr = 32 if x.shape[1] > 32 else x.shape[1]
         blocks = tl.reshape(tl.where(inside, x, 0.0), (x.shape[0], x.shape[1] // BLOCK, BLOCK))
@@ -121,6 +121,7 @@ def store_heads(
         peaks = tl.max(tl.abs(blocks).to(tl.int32, bitcast=True), 2).to(tl.float32, bitcast=True)
         x = tl.reshape(tl.floor(blocks * tl.where(peaks > 1e-30, 127 / peaks, 0.0)[:, :, None] + 0.5), x.shape)
         numbers = tl.arange(0, peaks.shape[1])[None, :]
-        scales = (starts + PAGE * PADDED).to(tl.pointer_type(tl.float32)) + token * (PADDED // 32) + numbers
-        tl.store(scales, peaks / 127, live & (heads < HEADS) & (numbers < PADDED // 32))
-    tl.store(starts.to(tl.pointer_type(TYPE)) + token * PADDED + columns, x.to(TYPE), live & inside)
+        scales = pointer(start + PAGE * PADDED, tl.float32, 16) + heads * (HEAD_BYTES // 4) + token * (PADDED // 32)
+        tl.store(scales + numbers, peaks / 127, live & (heads < HEADS) & (numbers < PADDED // 32))
+    starts = pointer(start, TYPE, 16) + heads * (HEAD_BYTES * 8 // TYPE.primitive_bitwidth) + token * PADDED
+    tl.store(starts + tl.arange(0, x.shape[1])[None, :], x.to(TYPE), live & inside)
