@@ -1,6 +1,7 @@
 """The store on disk survives a restart, and no fault costs more than a recomputation."""
 
 import errno
+import gc
 import os
 import random
 import signal
@@ -8,6 +9,7 @@ import stat
 import subprocess
 import sys
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -176,13 +178,109 @@ assert 0 < hits < 30
     assert Folder().size() <= 3 << 20
 
 
+@pytest.fixture
+def many_cores(monkeypatch):
+    """Also checks that no thread is left behind."""
+    monkeypatch.setattr(disk, "usable_cores", lambda: 4)
+    before = set(threading.enumerate())
+    yield
+    assert set(threading.enumerate()) <= before
+
+
+def watch(rig, method):
+    """The thread of each call of a back end's method."""
+    threads, original = [], getattr(rig.backend, method)
+    setattr(rig.backend, method, lambda *arguments: threads.append(threading.get_ident()) or original(*arguments))
+    return threads
+
+
+def test_each_page_is_exported_and_imported_once_on_the_calling_thread(restart, cold, many_cores):
+    document, writer, reader = tokens(1920), restart(), restart()
+    exports, imports = watch(writer, "export_page"), watch(reader, "import_page")
+    writer.run(document, 1)
+    assert exports == [threading.get_ident()] * (len(files()) - 1)
+    reply = reader.run([*document, 1])
+    assert imports == exports
+    assert (reply.job.cached_tokens, reply.tokens) == (1920, cold.run([*document, 1]).tokens)
+
+
+@pytest.mark.parametrize("number", [0, 13, 29])
+def test_one_damaged_page_among_many_is_found_and_leaks_no_other(restart, cold, many_cores, number):
+    document = tokens(1920)
+    restart().run(document, 1)
+    (entry,) = Folder().entries()
+    path = Folder().pages / entry.header.pages[GLOBAL][number]
+    path.write_bytes(path.read_bytes()[::-1])
+    rig = restart()
+    rig.engine.store.shrink(0)
+    gc.disable()
+    try:
+        reply = rig.run(document, 1)
+        assert rig.engine.pages.live_bytes == [0, 0]
+    finally:
+        gc.enable()
+    assert (reply.job.cached_tokens, reply.tokens) == (0, cold.run(document, 1).tokens)
+    assert restart().run(document, 1).job.cached_tokens == 1919
+
+
+def test_a_read_that_fails_on_another_thread_keeps_the_entry(restart, cold, many_cores, monkeypatch):
+    restart().run(DOCUMENT, 1)
+    digest, caller = disk.digest, threading.get_ident()
+
+    def failing(data):
+        if threading.get_ident() != caller:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return digest(data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "digest", failing)
+        patch.setattr(keeper, "LEAST_ON_DISK", PLENTY)
+        reply = restart().run(DOCUMENT, 1)
+    assert (reply.job.cached_tokens, reply.tokens) == (0, cold.run(DOCUMENT, 1).tokens)
+    assert restart().run(DOCUMENT, 1).job.cached_tokens == 699
+
+
+def test_ctrl_c_between_two_exports_leaves_no_file(restart, many_cores):
+    rig, left = restart(), iter(range(9))
+    export = rig.backend.export_page
+
+    def interrupted(kind, page):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return export(kind, page)
+
+    rig.backend.export_page = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        rig.run(DOCUMENT, 1)
+    assert files() == []
+
+
+def test_large_steps_space_the_points_out_and_store_no_more_of_the_window(restart, cold, monkeypatch):
+    monkeypatch.setattr(keeper, "INTERVAL", 256)
+    document, rig = tokens(2000), restart(step_rows=1024)
+    rig.backend.step_rows = 1024
+    rig.run(document, 1)
+    headers = sorted((entry.header for entry in Folder().entries()), key=lambda header: header.tokens)
+    assert [header.tokens for header in headers] == [1024, 2000]
+    reach = rig.backend.spec.window + keeper.REWIND + keeper.SMALL_STEP
+    assert all(len(header.pages[LOCAL]) <= reach // 64 + 2 for header in headers)
+    for split in (1024, 2000 - keeper.REWIND, 2000):
+        prompt = document[:split] + tokens(40, split)
+        reply = restart().run(prompt)
+        assert (reply.job.cached_tokens, reply.tokens) == (split, cold.run(prompt).tokens)
+
+
+def test_an_interval_is_at_least_eight_steps():
+    assert [keeper.interval_for(rows) for rows in (192, 256, 1024, 4096)] == [2048, 2048, 8192, 32768]
+
+
 class PlainPages:
     """All that the store needs of a back end, so that the fixture does not depend on a CPU's kernels."""
 
     numerics, page_bytes = "fixture", [16, 8]
 
     def import_page(self, kind, data):
-        return data
+        return data.copy()
 
     def export_page(self, kind, data):
         return data

@@ -136,7 +136,8 @@ class Backend(Protocol):
     def export_page(self, kind: int, page: Page) -> Bytes:
         """`page_bytes[kind]` bytes, which may be a view of the page."""
 
-    def import_page(self, kind: int, data: Bytes) -> Page: ...
+    def import_page(self, kind: int, data: Bytes) -> Page:
+        """A copy of `data`, which the caller may overwrite as soon as this returns."""
 
     def adapt(self, matrices: Mapping[str, LowRank]) -> Changes:
         """Prepare an adapter's matrices, for `Batch.changes`."""

@@ -3,23 +3,34 @@
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
 from itertools import chain
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from gemlet.backends.base import PAGE_TOKENS, Bytes
+from gemlet.backends.cores import usable_cores
 from gemlet.checkpoint.home import atomic_writer
 from gemlet.engine.disk_format import DamagedError, Folder, Header, digest, names_in, read_point
 from gemlet.engine.pages import Page, Pages
+from gemlet.engine.pipeline import run_pipeline
 from gemlet.engine.points import Extent, Keys, Match, Point, Search
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 # Points are filed under their first so many tokens, so a search opens only those that may help.
 _FILING_TOKENS = 256
 
 _LEFT_FREE = 256 << 20  # a cache should not be what fills a disk
+
+# Pages on their way to or from the disk: two for each thread, within so many bytes.
+_IN_FLIGHT_BYTES = 128 << 20
 
 
 class DiskStore:
@@ -57,28 +68,26 @@ class DiskStore:
         if len(point.keys) < _FILING_TOKENS or sum(page.size for page in chain(*point.pages)) > self._budget:
             return
         keys = point.keys.astype("<i8").tobytes()
-        whole = len(point.keys) // PAGE_TOKENS
-        names = [
-            [self._name_page(page, final=number < whole) for number, page in enumerate(pages, first)]
-            for first, pages in zip((0, point.local_first), point.pages, strict=True)
-        ]
+        # A page's name is known only once it is exported, and room must be made before it is written. So that one
+        # export serves for both, pages without a name count as new, under stand-ins of a digest's length.
+        names = [[page.digest or f"{id(page):032x}" for page in pages] for pages in point.pages]
         sizes = self._pages.backend.page_bytes
         header = Header(self._label, len(point.keys), digest(keys), point.local_first, point.sound_from, names, sizes)
-        record = header.encode() + keys
-        if len(record) + sum(header.sizes().values()) > self._budget:
+        record_bytes = len(header.encode()) + len(keys)
+        if record_bytes + sum(header.sizes().values()) > self._budget:
             return
         with self._warning(), self._writing():
-            present = self._folder.sweep(self._budget - len(record), header)
-            missing = {
-                name: page for name, page in zip(chain(*names), chain(*point.pages), strict=True) if name not in present
-            }
-            if shutil.disk_usage(self._folder.root).free < sum(page.size for page in missing.values()) + _LEFT_FREE:
+            present = self._folder.sweep(self._budget - record_bytes, header)
+            missing = sum(size for name, size in header.sizes().items() if name not in present)
+            if shutil.disk_usage(self._folder.root).free < missing + _LEFT_FREE:
                 raise OSError("the disk is nearly full")
-            for name, page in missing.items():
-                with atomic_writer(self._folder.pages / name, durable=False) as file:
-                    file.write(self._bytes(page).data)
+            whole = len(point.keys) // PAGE_TOKENS
+            names = [
+                self._write_pages(kind, point.pages[kind], whole - first, present)
+                for kind, first in enumerate((0, point.local_first))
+            ]
             with atomic_writer(self._folder.points / self._name(point), durable=False) as file:
-                file.write(record)
+                file.write(replace(header, pages=names).encode() + keys)
 
     def forget(self, point: Point) -> None:
         path = self._folder.points / (point.source or self._name(point))
@@ -94,15 +103,28 @@ class DiskStore:
         keys = point.keys
         return f"{self._drawer(keys, point.scope)}{len(keys)}-{digest(keys.astype('<i8').tobytes())}.point"
 
-    def _bytes(self, page: Page) -> Bytes:
-        return self._pages.backend.export_page(page.kind, page.data)
+    def _write_pages(self, kind: int, pages: Sequence[Page], final: int, present: set[str]) -> list[str]:
+        """Write those that are not `present`, and return all names. Nothing will change the first `final` pages."""
+        names = [page.digest or "" for page in pages]
 
-    def _name_page(self, page: Page, *, final: bool) -> str:
-        name = page.digest or digest(self._bytes(page))
-        if final:
-            page.digest = name
-            self._in_memory[page.kind, name] = page
-        return name
+        def write(item: tuple[int, Bytes]) -> tuple[int, str]:
+            index, data = item
+            if (name := names[index] or digest(data)) not in present:
+                with atomic_writer(self._folder.pages / name, durable=False) as file:
+                    file.write(data.data)
+            return index, name
+
+        def note(result: tuple[int, str]) -> None:
+            index, name = result
+            names[index] = name
+            if index < final:
+                pages[index].digest = name
+                self._in_memory[kind, name] = pages[index]
+
+        wanted = [index for index, name in enumerate(names) if name not in present]
+        exported = ((index, self._pages.backend.export_page(kind, pages[index].data)) for index in wanted)
+        self._transfer(kind, len(wanted), exported, write, note)
+        return names
 
     def _load(self, name: str, header: Header, search: Search, length: int) -> Point:
         """The part of a stored point that covers `length` positions."""
@@ -112,21 +134,47 @@ class DiskStore:
             names = header.pages[kind][: end - first]
             if header.page_bytes != sizes or len(names) != (end - first if sizes[kind] else 0):
                 raise DamagedError
-            pages.append(tuple(self._in_memory.get((kind, page)) or self._read_page(kind, page) for page in names))
+            pages.append(self._read_pages(kind, names))
         keys = search.keys[:length].copy()
         return Point(keys, search.scope, header.local_first, header.sound_from, tuple(pages), name)
 
-    def _read_page(self, kind: int, name: str) -> Page:
-        path = self._folder.pages / name
-        with path.open("rb") as file:
-            data = np.empty(self._pages.backend.page_bytes[kind], np.uint8)
-            intact = file.readinto(data.data) == len(data) and digest(data) == name
-        if not intact:
-            path.unlink()  # so that the next save writes it again
-            raise DamagedError
-        page = self._in_memory[kind, name] = self._pages.load(kind, data)
-        page.digest = name
-        return page
+    def _read_pages(self, kind: int, names: Sequence[str]) -> tuple[Page, ...]:
+        found = {name: page for name in names if (page := self._in_memory.get((kind, name)))}
+        size = self._pages.backend.page_bytes[kind]
+        buffers: list[Bytes] = []  # used again, since fresh memory costs a page fault for every 4 KiB
+
+        def read(item: tuple[str, Bytes]) -> tuple[str, Bytes]:
+            name, data = item
+            path = self._folder.pages / name
+            with path.open("rb") as file:
+                intact = file.readinto(data.data) == size and digest(data) == name
+            if not intact:
+                path.unlink()  # so that the next save writes it again
+                raise DamagedError
+            return item
+
+        def load(item: tuple[str, Bytes]) -> None:
+            name, data = item
+            found[name] = self._in_memory[kind, name] = self._pages.load(kind, data)
+            found[name].digest = name
+            buffers.append(data)
+
+        wanted = [name for name in dict.fromkeys(names) if name not in found]
+        empty = ((name, buffers.pop() if buffers else np.empty(size, np.uint8)) for name in wanted)
+        self._transfer(kind, len(wanted), empty, read, load)
+        return tuple(found[name] for name in names)
+
+    def _transfer(
+        self, kind: int, count: int, items: Iterable[T], work: Callable[[T], R], take: Callable[[R], None]
+    ) -> None:
+        """`work` hashes and uses files, on other threads. The back end is called only from `items` and `take`."""
+        if count:
+            in_flight = min(2 * self._cores, max(2, _IN_FLIGHT_BYTES // self._pages.backend.page_bytes[kind]))
+            run_pipeline(items, work, take, threads=min(self._cores, in_flight, count), in_flight=in_flight)
+
+    @cached_property
+    def _cores(self) -> int:
+        return usable_cores()
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:

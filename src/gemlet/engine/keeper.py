@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS
 from gemlet.engine.points import Match, Point
 from gemlet.engine.store import PrefixStore
 from gemlet.engine.tape import Tape
 
 # A point can be resumed anywhere in its last so many positions, which is room for an ordinary question.
 REWIND = 256
+
+# Steps of up to so many rows, as on a CPU, are small. Eight of them make an interval.
+SMALL_STEP = 256
 
 INTERVAL = 2048
 MOST_INTERVALS = 8  # each pins a local window, so a long read thins them out as it goes
@@ -19,12 +23,18 @@ _MOST_BOUNDARIES = 3
 _LEAST_REUSE = 8  # fewer positions are not worth copying a page for
 
 
+def interval_for(step_rows: int) -> int:
+    """The tokens between the points of a long read. A back end with larger steps reads that much faster."""
+    return INTERVAL * -(-step_rows // SMALL_STEP)
+
+
 class Keeper:
-    def __init__(self, store: PrefixStore | None, tape: Tape, scope: str) -> None:
+    def __init__(self, store: PrefixStore | None, tape: Tape, scope: str, step_rows: int = SMALL_STEP) -> None:
+        self._step_rows = step_rows
         self._store, self._tape, self._scope = store, tape, scope
         self._marks: list[int] = []  # positions, besides the prompt's end, where other prompts will probably branch off
         self._intervals: list[Point] = []
-        self._spacing = INTERVAL
+        self._interval = self._spacing = interval_for(step_rows)
         self._prompt_length = 0
         self._unsaved: list[Point] = []
         self._touched: list[Point] = []
@@ -64,7 +74,7 @@ class Keeper:
             # Written when the reply ends, so that the disk does not delay its first token.
             self._unsaved.append(self._take(self._store))
             self._touched.append(_noted(self._unsaved[-1]))
-        elif start // INTERVAL < done // INTERVAL:
+        elif start // self._interval < done // self._interval:
             self._pass_interval(self._store)
 
     def finish(self) -> None:
@@ -81,6 +91,8 @@ class Keeper:
 
     def _take(self, store: PrefixStore) -> Point:
         point = self._tape.point(self._scope)
+        if self._step_rows > SMALL_STEP:
+            point = _trimmed(point, self._tape.search().window)
         store.add(point)
         return point
 
@@ -91,9 +103,18 @@ class Keeper:
         self._unsaved = []
         while len(latest.keys) // self._spacing > MOST_INTERVALS:
             self._spacing *= 2
-        kept = [point for point in self._intervals if len(point.keys) % self._spacing < INTERVAL]
+        kept = [point for point in self._intervals if len(point.keys) % self._spacing < self._interval]
         store.forget(point for point in self._intervals if point not in kept)
         self._intervals = [*kept, _noted(latest)]
+
+
+def _trimmed(point: Point, window: int | None) -> Point:
+    """With the local pages that a small step would have left. Those of a large step are several windows' worth."""
+    first = (len(point.keys) - SMALL_STEP - REWIND - window + 1) // PAGE_TOKENS if window else 0
+    if first <= point.local_first:
+        return point
+    local = point.pages[LOCAL][first - point.local_first :]
+    return replace(point, local_first=first, pages=(point.pages[GLOBAL], local))
 
 
 def _noted(point: Point) -> Point:

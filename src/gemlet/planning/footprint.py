@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, StoredKv, kind_of
-from gemlet.engine.keeper import INTERVAL, MOST_INTERVALS, REWIND
+from gemlet.engine.keeper import MOST_INTERVALS, REWIND, interval_for
 from gemlet.model.spec import LayerSpec, ModelSpec
 from gemlet.planning.sizes import GIB, MIB
 
@@ -106,9 +106,10 @@ class Footprint:
         # A sequence keeps room to rewind, writes a step before the window moves, and need not start at a page's edge.
         held = min(whole, _pages(self._window + REWIND + self.step_rows) + 1)
         # The resume point at each interval pins as much again. Once they are thinned out, the latest is an extra one.
-        passed = (context - 1) // INTERVAL
+        interval = interval_for(STEP_ROWS)  # by the back end's own steps, which an image does not change
+        passed = (context - 1) // interval
         points = min(passed, MOST_INTERVALS + (passed > 2 * MOST_INTERVALS))
-        since = whole - _pages(points * INTERVAL)
+        since = whole - _pages(points * interval)
         pinned = local_page * (min(whole, points * held + min(held, since)) - held)
         # Points hold the global pages too, which use up the store's budget but are already counted. The last point
         # that fits the budget stays.
