@@ -6,11 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from gemlet.backends.choose import _gpu_is_possible
 from tests import downloads
 from tests.tiny import Tiny
 
 # huggingface_hub reads this once, when it is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# So does Triton, which other libraries import long before the tests of the cuda back end are collected.
+if not _gpu_is_possible():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 # A shell starts background jobs with SIGINT ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
