@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 from gemlet.api.model import Model
 from gemlet.api.options import whole_number
 from gemlet.backends.assistant import open_assistant
-from gemlet.backends.base import Backend, KvType
+from gemlet.backends.base import Backend, CardBackend, KvType
 from gemlet.backends.choose import check_types, choose_device, open_backend
 from gemlet.checkpoint import Checkpoint, hub, open_checkpoint
 from gemlet.checkpoint.assistant import is_assistant
@@ -21,7 +21,7 @@ from gemlet.engine.drafts import AssistantModel, Proposer, SmallerModel
 from gemlet.engine.store import PrefixStore
 from gemlet.errors import GemletError
 from gemlet.model.adapter import Adapter, wording_of
-from gemlet.planning import check_fits
+from gemlet.planning import check_fits, fit_on_cards
 from gemlet.planning.fit import Fit
 from gemlet.planning.sizes import GIB, parse_size
 from gemlet.shortlist import load_shortlist
@@ -97,15 +97,28 @@ def load_each(
         nonlocal fit
         fit = _fit(checkpoint, adapters, context, kv_type, "cpu", None)
 
+    opened: list[Backend] = []  # the model's, and then a draft model's
+
     def backend_for(checkpoint: Checkpoint, on_fallback: Callable[[], None] | None = None) -> Backend:
         spec, tensors = checkpoint.spec, checkpoint.tensors
-        return open_backend(
+        backend = open_backend(
             spec, tensors, device=device, threads=threads, kv_type=kv_type, dtype=dtype, on_fallback=on_fallback
         )
+        opened.append(backend)
+        return backend
 
     # Reading the weights leaves the interpreter free.
     tokenizers = _meanwhile(lambda: _tokenizers(checkpoint, adapters))
     engine = Engine(backend_for(checkpoint, fit_on_cpu), context)
+    if not exact_head:
+        engine.shortlist = load_shortlist(checkpoint, engine.backend)
+    engine.drafting = bool(draft)
+    if draft and draft is not True:
+        engine.draft_model = _draft_model(hub.resolve(draft, progress=progress), engine, tokenizers()[0], backend_for)
+    adaptations = [_adaptation(adapter, engine) if adapter else None for adapter in adapters]
+    if isinstance(engine.backend, CardBackend):  # only now, since the draft model and the adapters are on the cards too
+        drafting = next((backend for backend in opened[1:] if isinstance(backend, CardBackend)), None)
+        fit = _holding(fit_on_cards(engine.backend, drafting, context), context)
     if context:
         engine.context_name = "the context that was set"
     elif fit.longest_context < engine.context:
@@ -113,12 +126,7 @@ def load_each(
     engine.page_budget = fit.page_bytes
     if cache:
         engine.store = _prefix_store(engine, checkpoint, fit.store_bytes, on_disk=cache is True)
-    if not exact_head:
-        engine.shortlist = load_shortlist(checkpoint, engine.backend)
-    engine.drafting = bool(draft)
-    if draft and draft is not True:
-        engine.draft_model = _draft_model(hub.resolve(draft, progress=progress), engine, tokenizers()[0], backend_for)
-    adaptations = [_adaptation(adapter, engine) if adapter else None for adapter in adapters]
+        engine.pages.limit(fit.store_rooms, engine.store.give_way)
     first = Model(checkpoint, engine, tokenizers()[0], progress)
     return list(map(first._adapted, adaptations, tokenizers()))
 
@@ -159,7 +167,10 @@ def _fit(
     device: str,
     dtype: str | None,
 ) -> Fit:
-    fit = check_fits(checkpoint, kv_type=kv_type, device=device, dtype=dtype, adapters=adapters)
+    return _holding(check_fits(checkpoint, kv_type=kv_type, device=device, dtype=dtype, adapters=adapters), context)
+
+
+def _holding(fit: Fit, context: int | None) -> Fit:
     if context and context > fit.longest_context:
         raise GemletError(
             f"A context of {context} does not fit in memory; the longest that does is {fit.longest_context}."

@@ -157,6 +157,26 @@ class Backend(Protocol):
         """
 
 
+class PageRoom(NamedTuple):
+    """One card's memory for pages."""
+
+    card: str
+    free: int
+    page_costs: Sequence[int]  # by kind: the bytes that one more page takes on this card
+
+    def cost(self, pages: Sequence[int]) -> int:
+        """Of so many pages of each kind."""
+        return sum(count * cost for count, cost in zip(pages, self.page_costs, strict=True))
+
+
+@runtime_checkable
+class CardBackend(Backend, Protocol):
+    """A back end whose pages are on cards, so that their memory and not the host's limits the context."""
+
+    def page_rooms(self) -> list[PageRoom]:
+        """What is free now on each of its cards. The first is the one that block runners use."""
+
+
 @runtime_checkable
 class Chooser(Backend, Protocol):
     """A back end that can go on from a step to candidates, so that no row of logits has to reach the host."""

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,7 +14,6 @@ from gemlet.errors import CheckpointError, GemletError
 from gemlet.model.adapter import Adapter
 from gemlet.planning.display import render
 from gemlet.planning.footprint import MOST_TOKENS
-from gemlet.planning.machine import available_memory
 from gemlet.planning.report import find_subject, make_report
 from gemlet.planning.sizes import parse_size
 from gemlet.shortlist import store
@@ -36,24 +35,28 @@ def command(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Plan for this much, such as 16G.  [default: what is free here]")
     ] = None,
+    device: Annotated[
+        Literal["cpu", "cuda"], typer.Option(help="Plan for the host's memory, or for that of NVIDIA's GPUs.")
+    ] = "cpu",
     exact_head: ExactHeadOption = False,
     adapter: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="Count a LoRA adapter too. Repeat for several.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Work out a model's memory on a CPU, and the longest context that fits. No weights are downloaded or read."""
+    """Work out a model's memory, and the longest context that fits. No weights are downloaded or read."""
     name = one_model(name, model)
-    budget = available_memory() if memory is None else parse_size(memory, "--memory")
+    budget = None if memory is None else parse_size(memory, "--memory")
     subject = find_subject(name, weight_type)
     if subject.note:
         notice(subject.note)
     limit = subject.spec.context
-    shortlist = 0 if exact_head else _shortlist_bytes(name)
+    shortlist = 0 if exact_head or device == "cuda" else _shortlist_bytes(name)
     report = make_report(
         subject,
         budget,
         context or limit,
+        device=device,
         streams=streams,
         kv_type=kv_type,
         images=images,

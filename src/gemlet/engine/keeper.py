@@ -74,6 +74,7 @@ class Keeper:
             # Written when the reply ends, so that the disk does not delay its first token.
             self._unsaved.append(self._take(self._store))
             self._touched.append(_noted(self._unsaved[-1]))
+            self._store.backlogs.add(self)
         elif start // self._interval < done // self._interval:
             self._pass_interval(self._store)
 
@@ -81,8 +82,13 @@ class Keeper:
         if self._store:
             if self._tape.done and not (self._unsaved and len(self._unsaved[-1].keys) == self._tape.done):
                 self._unsaved.append(self._take(self._store))
-            if self._prompt_length >= LEAST_ON_DISK:
-                self._store.persist(self._unsaved)
+            self.write_now()
+
+    def write_now(self) -> bool:
+        points, self._unsaved = self._unsaved, []
+        if self._store and self._prompt_length >= LEAST_ON_DISK:
+            self._store.persist(points)
+        return bool(points)
 
     def disown(self) -> None:
         """The sequence computed NaN, and any point that it used or left may hold the cause."""

@@ -1,7 +1,10 @@
 """KV pages. Python counts the references: a page lives while a sequence or a resume point holds it."""
 
+from collections.abc import Callable, Sequence
+from weakref import WeakMethod
+
 from gemlet.backends import base
-from gemlet.backends.base import Backend, Bytes
+from gemlet.backends.base import Backend, Bytes, PageRoom
 
 
 class Page:
@@ -22,6 +25,12 @@ class Pages:
         self.backend = backend
         # Sets and not counters, since a page can die on any thread.
         self._live: list[set[int]] = [set(), set()]
+        self._rooms: Sequence[PageRoom] = ()
+        self._give_way: Callable[[], Callable[[], bool] | None] = lambda: None
+
+    def limit(self, rooms: Sequence[PageRoom], give_way: Callable[[], bool]) -> None:
+        """While a new page would exceed one of `rooms`, call the method `give_way`, until that has nothing to give."""
+        self._rooms, self._give_way = rooms, WeakMethod(give_way)  # a cycle would keep a dropped model on its card
 
     @property
     def live_bytes(self) -> list[int]:
@@ -29,13 +38,24 @@ class Pages:
         return [len(live) * size for live, size in zip(self._live, self.backend.page_bytes, strict=True)]
 
     def new(self, kind: int) -> Page:
+        self._make_room(kind)
         return self._hold(kind, self.backend.new_page(kind))
 
     def copy(self, page: Page) -> Page:
+        self._make_room(page.kind)
         return self._hold(page.kind, self.backend.copy_page(page.kind, page.data))
 
     def load(self, kind: int, data: Bytes) -> Page:
+        self._make_room(kind)
         return self._hold(kind, self.backend.import_page(kind, data))
+
+    def _make_room(self, kind: int) -> None:
+        while self._rooms:
+            counts = [len(live) + (each == kind) for each, live in enumerate(self._live)]
+            if all(room.cost(counts) <= room.free for room in self._rooms):
+                return
+            if not ((give_way := self._give_way()) and give_way()):
+                return
 
     def _hold(self, kind: int, data: base.Page) -> Page:
         return Page(kind, data, self.backend.page_bytes[kind], self._live)

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
+from typing import Protocol
+from weakref import WeakSet
 
 import numpy as np
 
@@ -15,16 +17,31 @@ _MOST_POINTS = 1024  # every search looks at each
 OFF_DISK = "off disk:"  # points in a scope that starts so are never written
 
 
+class Backlog(Protocol):
+    """Points that a running sequence holds until it has time to write them."""
+
+    def write_now(self) -> bool:
+        """Write them and let go of them. Returns whether there were any."""
+
+
 class PrefixStore:
     def __init__(self, budget: int, disk: DiskStore | None = None) -> None:
         self._budget, self._disk = budget, disk
         self._points: dict[Point, None] = {}  # the least recently used first
         self._holders: Counter[Page] = Counter()  # points share pages, and each counts once
+        self.backlogs: WeakSet[Backlog] = WeakSet()
         self.bytes = 0
 
     def shrink(self, budget: int) -> None:
         """Takes effect when the next point is added."""
         self._budget = min(self._budget, budget)
+
+    def give_way(self) -> bool:
+        """Let go of some pages, for a running sequence that needs their memory. False if none are left."""
+        if self._points:
+            self._remove(next(iter(self._points)))
+            return True
+        return any(backlog.write_now() for backlog in list(self.backlogs))
 
     def match(self, search: Search, best: Match) -> Match:
         """Whatever improves on `best`."""

@@ -34,7 +34,9 @@ def _memory(report: Report) -> Iterator[str]:
         return f"  {label:16}{format_size(size):>10}   {detail}".rstrip()
 
     streams = f" in each of {report['streams']} streams" * (report["streams"] > 1)
-    yield f"Memory at {report['context']:,} tokens{streams}, with {report['kv_type']} keys and values"
+    cards = report.get("cards", [])
+    title = "GPU memory" if cards else "Memory"
+    yield f"{title} at {report['context']:,} tokens{streams}, with {report['kv_type']} keys and values"
     left = f"; {format_size(report['on_disk_bytes'])} of tables stay on disk" * bool(report["on_disk_bytes"])
     yield row("Weights", report["weight_bytes"], f"mostly {report['weight_type']}{left}")
     if report["shortlist_bytes"]:
@@ -49,10 +51,15 @@ def _memory(report: Report) -> Iterator[str]:
         window = f", window {kind['window']:,}" if kind["window"] else ""
         yield row(f"{name.title()} KV pages", kind["page_bytes"], f"{layers} layers, {heads}{window}")
     budget = format_size(report["prefix_store_budget_bytes"])
-    yield row("Prefix store", report["prefix_store_bytes"], f"up to {budget} as more prompts are read")
+    use = f"up to {budget} while there is room" if cards else f"up to {budget} as more prompts are read"
+    yield row("Prefix store", report["prefix_store_bytes"], use)
     yield row("Workspace", report["workspace_bytes"])
-    yield row("Runtime", report["runtime_bytes"], "Python and the tokenizer")
+    yield row("Runtime", report["runtime_bytes"], "the CUDA context" if cards else "Python and the tokenizer")
     yield row("Total", report["total_bytes"])
+    if len(cards) > 1:
+        for card in cards:
+            detail = f"of {format_size(card['memory_bytes'])}, with {card['layers']} of the layers"
+            yield row(f"  on {card['device']}", card["total_bytes"], detail)
 
 
 def _savings(report: Report) -> Iterator[str]:
@@ -71,11 +78,16 @@ def _chart(report: Report) -> Iterator[str]:
     yield f"{'Context':>11}  {'█ fixed  ▒ KV and prefix store':{_BAR}}{'Total':>11}{'KV':>11}{'All-global':>12}"
     for point in points:
         bar = ("█" * round(fixed * scale)).ljust(round(point["total_bytes"] * scale), "▒")
-        chosen, over = ">" * (point["context"] == report["context"]), point["total_bytes"] > report["memory_bytes"]
+        chosen, over = ">" * (point["context"] == report["context"]), not _fits(point, report)
         total, kv, all_global = (format_size(point[key]) for key in ("total_bytes", "kv_bytes", "kv_bytes_all_global"))
         yield f"{chosen:1}{point['context']:10,}  {bar:{_BAR}}{total:>11}{'!' * over:1}{kv:>10}{all_global:>12}"
-    if points[-1]["total_bytes"] > report["memory_bytes"]:
-        yield f"{'':13}! more than {format_size(report['memory_bytes'])}"
+    if not _fits(points[-1], report):
+        verdict = "does not fit in" if "cards" in report else "more than"
+        yield f"{'':13}! {verdict} {format_size(report['memory_bytes'])}"
+
+
+def _fits(point: Report, report: Report) -> bool:
+    return bool(point.get("fits", point["total_bytes"] <= report["memory_bytes"]))
 
 
 def _verdict(report: Report) -> Iterator[str]:

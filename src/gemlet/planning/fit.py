@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gemlet.backends.base import KvType, halves_adapters, stored_kv
+from gemlet.backends.base import KvType, PageRoom, halves_adapters, stored_kv
 from gemlet.checkpoint import Checkpoint
 from gemlet.errors import GemletError
 from gemlet.model.adapter import Adapter, wording_of
@@ -20,6 +20,7 @@ class Fit(NamedTuple):
     store_bytes: int  # the budget for the prefix store in memory that `longest_context` allows for
     longest_context: int  # of one stream, by memory alone: it may exceed the model's own limit
     page_bytes: int | None = None  # for the pages of all running replies; None if it is not known
+    store_rooms: Sequence[PageRoom] = ()  # the prefix store gives way when all pages together would exceed one of these
 
 
 def check_fits(
@@ -33,7 +34,7 @@ def check_fits(
     """Call before reading any weight. `device` is the one chosen; `dtype` matters only to torch-cpu."""
     memory = available_memory()
     if device.startswith(("cuda", "mps", "torch-cuda")):
-        return Fit(store_budget(memory), MOST_TOKENS)  # a GPU's back end checks its own memory
+        return Fit(store_budget(memory), MOST_TOKENS)  # a GPU's memory is checked as its back end opens
     if device == "torch-cpu":
         each = 2 if dtype == "bfloat16" else 4
         sizes = {name: each * math.prod(tensor.shape) for name, tensor in checkpoint.tensors.items()}

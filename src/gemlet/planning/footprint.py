@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, StoredKv, kind_of
+from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, StoredKv, kind_of, token_bytes
 from gemlet.engine.keeper import MOST_INTERVALS, REWIND, interval_for
 from gemlet.model.spec import LayerSpec, ModelSpec
 from gemlet.planning.sizes import GIB, MIB
@@ -19,10 +19,9 @@ _INTERPRETER = 38 * MIB
 _GGUF_ENTRY, _JSON_ENTRY, _GEMMA_JSON_ENTRY = 120, 680, 500
 
 
-def token_bytes(layer: LayerSpec, kv_type: StoredKv) -> int:
-    """One position's keys and values. Heads are padded to 32 values, which in 8 bits share a float32 scale."""
-    blocks = 2 * layer.kv_heads * -(-layer.head_dim // 32)
-    return blocks * {"f32": 128, "f16": 64, "q8": 36}[kv_type]
+def layer_bytes(layer: LayerSpec, kv_type: StoredKv) -> int:
+    """One position's keys and values."""
+    return token_bytes(layer.kv_heads, layer.head_dim, kv_type)
 
 
 def store_budget(spare: int) -> int:
@@ -32,6 +31,12 @@ def store_budget(spare: int) -> int:
 
 def _pages(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def held_pages(spec: ModelSpec, context: int, step_rows: int) -> tuple[int, int]:
+    """By kind, the most pages that one sequence holds on its way to `context`."""
+    # A sequence keeps room to rewind, writes a step before the window moves, and need not start at a page's edge.
+    return _pages(context), min(_pages(context), _pages((spec.window or 0) + REWIND + step_rows) + 1)
 
 
 class Parts(NamedTuple):
@@ -62,7 +67,7 @@ class Footprint:
         """By kind. Layers that read another's keys and values add nothing."""
         sizes = [0, 0]
         for index in self.spec.kv_owners:
-            sizes[kind_of(self.spec.layers[index])] += token_bytes(self.spec.layers[index], self.kv_type)
+            sizes[kind_of(self.spec.layers[index])] += layer_bytes(self.spec.layers[index], self.kv_type)
         return sizes
 
     @cached_property
@@ -100,11 +105,13 @@ class Footprint:
         """What the weights and the fixed costs leave for keys and values; negative if they do not fit."""
         return self.memory - self.weights - self.workspace - self.runtime
 
+    @cached_property
+    def store_budget(self) -> int:
+        return store_budget(self.spare)
+
     def parts(self, context: int) -> Parts:
         global_page, local_page = (self.streams * PAGE_TOKENS * self.bytes_per_token[kind] for kind in (GLOBAL, LOCAL))
-        whole = _pages(context)
-        # A sequence keeps room to rewind, writes a step before the window moves, and need not start at a page's edge.
-        held = min(whole, _pages(self._window + REWIND + self.step_rows) + 1)
+        whole, held = held_pages(self.spec, context, self.step_rows)
         # The resume point at each interval pins as much again. Once they are thinned out, the latest is an extra one.
         interval = interval_for(STEP_ROWS)  # by the back end's own steps, which an image does not change
         passed = (context - 1) // interval
@@ -113,7 +120,7 @@ class Footprint:
         pinned = local_page * (min(whole, points * held + min(held, since)) - held)
         # Points hold the global pages too, which use up the store's budget but are already counted. The last point
         # that fits the budget stays.
-        budget = store_budget(self.spare)
+        budget = self.store_budget
         room = max(budget - whole * global_page, min(budget, held * local_page))
         return Parts(
             weights=self.weights,
@@ -127,6 +134,9 @@ class Footprint:
     def total(self, context: int) -> int:
         return sum(self.parts(context))
 
+    def fits(self, context: int) -> bool:
+        return self.total(context) <= self.memory
+
     def longest_context(self, most: int = MOST_TOKENS) -> int:
         """The most tokens a stream, up to `most`, that fit in `memory`; 0 if none do."""
-        return bisect_right(range(1, most + 1), self.memory, key=self.total)
+        return bisect_right(range(1, most + 1), False, key=lambda context: not self.fits(context))

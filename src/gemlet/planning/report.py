@@ -1,18 +1,20 @@
 """What `gemlet plan` reports, as plain data. Sizes are bytes."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gemlet.backends.base import GLOBAL, LOCAL, KvType, halves_adapters, kind_of, stored_kv
+from gemlet.backends.cuda import memory as card_memory
 from gemlet.checkpoint.hub import fetch_config
 from gemlet.checkpoint.stored import FLOAT_TYPES
 from gemlet.errors import ContextError, GemletError, HubError
 from gemlet.model.adapter import Adapter, wording_of
 from gemlet.model.spec import ModelSpec
 from gemlet.planning import weights
-from gemlet.planning.footprint import STEP_ROWS, Footprint, store_budget, token_bytes
+from gemlet.planning.cards import CardFootprint, plan_on_cards
+from gemlet.planning.footprint import Footprint, layer_bytes
+from gemlet.planning.machine import available_memory
 from gemlet.planning.released import RELEASED, released, released_tower
 
 
@@ -22,6 +24,12 @@ class Subject(NamedTuple):
     weight_type: str  # of most of the weights
     is_gguf: bool
     note: str = ""  # why the sizes are only estimates, if the user did not ask for that
+    types: Mapping[str, str] | None = None  # of each tensor, unless the sizes are estimates
+
+    def sizes_on_card(self) -> weights.Sizes:
+        if self.types:
+            return card_memory.weight_bytes(self.spec, self.types)
+        return weights.estimated_sizes(self.spec, self.weight_type, card_memory.tensor_bytes)
 
 
 def find_subject(name: str, weight_type: str | None = None) -> Subject:
@@ -44,26 +52,39 @@ def find_subject(name: str, weight_type: str | None = None) -> Subject:
     for tensor, kind in outline.types.items():
         if tensor.startswith("layers."):
             shares[kind] = shares.get(kind, 0) + outline.tensor_bytes[tensor]
-    return Subject(outline.spec, outline.tensor_bytes, max(shares, key=shares.__getitem__), outline.is_gguf)
+    usual = max(shares, key=shares.__getitem__)
+    return Subject(outline.spec, outline.tensor_bytes, usual, outline.is_gguf, types=outline.types)
 
 
 def make_report(
     subject: Subject,
-    memory: int,
+    memory: int | None,
     context: int,
     *,
+    device: Literal["cpu", "cuda"] = "cpu",
     streams: int = 1,
     kv_type: KvType = "f16",
     images: int = 0,
     shortlist_bytes: int = 0,
     adapters: Sequence[Adapter] = (),
 ) -> dict[str, Any]:
-    spec, stored = subject.spec, stored_kv(kv_type, [subject.weight_type])
-    text_bytes = weights.resident_bytes(subject.sizes)
-    adapter_bytes = weights.adapter_bytes(adapters, half=halves_adapters([subject.weight_type]))
-    resident = text_bytes + shortlist_bytes + adapter_bytes
-    tokenizers = len({wording_of(None), *map(wording_of, adapters)})  # as in a server, which offers the model too
-    footprint = Footprint(spec, resident, memory, stored, streams, subject.is_gguf, tokenizers=tokenizers)
+    """Without `memory`, for what is free on the device. A card has no shortlist."""
+    spec = subject.spec
+    footprint: Footprint
+    if device == "cuda":
+        types = subject.types.values() if subject.types else [subject.weight_type]
+        stored = card_memory.kv_on_card(kv_type, card_memory.product_type(None, types))
+        sizes, shortlist_bytes, on_disk = subject.sizes_on_card(), 0, 0
+        text_bytes, adapter_bytes = sum(sizes.values()), weights.adapter_bytes(adapters, half=False)
+        footprint = plan_on_cards(spec, sizes, adapter_bytes, memory, stored, streams)
+    else:
+        stored, text_bytes = stored_kv(kv_type, [subject.weight_type]), weights.resident_bytes(subject.sizes)
+        on_disk = sum(subject.sizes.values()) - text_bytes
+        adapter_bytes = weights.adapter_bytes(adapters, half=halves_adapters([subject.weight_type]))
+        tokenizers = len({wording_of(None), *map(wording_of, adapters)})  # as in a server, which offers the model too
+        held, memory = text_bytes + shortlist_bytes + adapter_bytes, available_memory() if memory is None else memory
+        footprint = Footprint(spec, held, memory, stored, streams, subject.is_gguf, tokenizers=tokenizers)
+    resident = footprint.weights
     image_tokens = 0
     if images:
         footprint, each = _with_tower(footprint)
@@ -71,8 +92,8 @@ def make_report(
             raise ContextError(f"{images:,} images take {image_tokens:,} tokens, but the context is {context:,}.")
     parts, kv = footprint.parts(context), footprint.kv(context)
     total, active = weights.parameters(spec)
-    unshared = sum(token_bytes(layer, stored) * min(context, layer.window or context) for layer in spec.layers)
-    return {
+    unshared = sum(layer_bytes(layer, stored) * min(context, layer.window or context) for layer in spec.layers)
+    report: dict[str, Any] = {
         "context": context,
         "streams": streams,
         "kv_type": stored,
@@ -86,16 +107,16 @@ def make_report(
         "prefix_store_bytes": parts.prefix_store,
         "workspace_bytes": parts.workspace,
         "runtime_bytes": parts.runtime,
-        "on_disk_bytes": sum(subject.sizes.values()) - text_bytes,
-        "prefix_store_budget_bytes": store_budget(footprint.spare),
+        "on_disk_bytes": on_disk,
+        "prefix_store_budget_bytes": footprint.store_budget,
         "kv_bytes": sum(kv),
         "kv_bytes_all_global": footprint.kv_without_windows(context),
         "kv_bytes_unshared": streams * unshared,
         "kv": _kinds(spec, kv, {GLOBAL: parts.global_pages, LOCAL: parts.local_pages}),
         "image_tokens": image_tokens,
         "image_kv_bytes": sum(footprint.kv(image_tokens)),
-        "memory_bytes": memory,
-        "fits": sum(parts) <= memory,
+        "memory_bytes": footprint.memory,
+        "fits": footprint.fits(context),
         "longest_context": footprint.longest_context(spec.context),
         "model_context": spec.context,
         "parameters": total,
@@ -107,20 +128,32 @@ def make_report(
             for n in _chart_contexts(spec.context, context)
         ],
     }
+    if isinstance(footprint, CardFootprint):
+        report |= {"device": device, "cards": _cards(footprint, context)}
+        for point in report["by_context"]:
+            point["fits"] = footprint.fits(point["context"])  # one of several cards may be full before their sum is
+    return report
+
+
+def _cards(footprint: CardFootprint, context: int) -> list[dict[str, Any]]:
+    return [
+        {"device": card.name, "layers": card.layers, "total_bytes": sum(parts), "memory_bytes": card.memory}
+        for card, parts in zip(footprint.cards, footprint.parts_by_card(context), strict=True)
+    ]
 
 
 def _with_tower(footprint: Footprint) -> tuple[Footprint, int]:
-    """Adds the encoder, in 16 bits as it is published. Also returns the tokens of one image."""
+    """Adds the encoder. Also returns the tokens of one image."""
     if not (found := released_tower(footprint.spec)):
         raise GemletError("This model reads only text; images need Gemma 4, or Gemma 3 of 4B or more.")
     tower, tokens = found
-    patches = tokens * tower.pool**2
+    size, workspace = weights.tower_bytes(tower, tokens)
     return replace(
         footprint,
-        weights=footprint.weights + 2 * sum(map(math.prod, tower.shapes().values())),
+        weights=footprint.weights + size,
         # An image whose tokens see each other must be computed in one step.
-        step_rows=STEP_ROWS + (0 if footprint.spec.image_attention == "causal" else tokens),
-        image_workspace=4 * patches * (8 * tower.width + 2 * tower.ffn),
+        step_rows=footprint.step_rows + (0 if footprint.spec.image_attention == "causal" else tokens),
+        image_workspace=workspace,
     ), tokens
 
 

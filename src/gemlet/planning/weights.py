@@ -1,12 +1,13 @@
 """The size of a model's weights: counted, read from headers, or estimated for a type."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gemlet.checkpoint.stored import BLOCKS, NARROW_TYPES, StoredTensor, byte_count
 from gemlet.errors import GemletError
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
+from gemlet.model.vision_spec import VisionSpec
 
 # Read a row at a time, and so never in memory.
 PER_LAYER_TABLE = "per_layer_embedding"
@@ -21,8 +22,13 @@ def stored_sizes(tensors: Mapping[str, StoredTensor]) -> Sizes:
     return {name: tensor.nbytes for name, tensor in tensors.items()}
 
 
-def estimated_sizes(spec: ModelSpec, weight_type: str) -> Sizes:
-    """Matrices in `weight_type`, and the tables at no less than 6 bits, as in published GGUF files."""
+def estimated_sizes(
+    spec: ModelSpec, weight_type: str, measure: Callable[[str, tuple[int, ...]], int] = byte_count
+) -> Sizes:
+    """Matrices in `weight_type`, and the tables at no less than 6 bits, as in published GGUF files.
+
+    `measure` gives the bytes of a matrix from its type and shape.
+    """
     kind = weight_type.upper()
     # These mixes put about half of the V and down matrices in Q6_K.
     mixed = kind in ("Q4_K_M", "Q5_K_M")
@@ -30,21 +36,26 @@ def estimated_sizes(spec: ModelSpec, weight_type: str) -> Sizes:
     if kind not in BLOCKS:
         raise GemletError(f"The weight type {weight_type[:40]!r} is not one of {', '.join(BLOCKS)}, Q4_K_M and Q5_K_M.")
 
+    def matrix(shape: tuple[int, ...], wanted: str) -> int:
+        choices = (wanted, NARROW_TYPES.get(wanted, wanted), "F16")
+        return measure(next(each for each in choices if shape[-1] % BLOCKS[each][0] == 0), shape)
+
     def size(name: str, shape: tuple[int, ...]) -> int:
         if len(shape) == 1:
             return 4 * shape[0]
         if name in _TABLES:
-            return max(_matrix_bytes(shape, kind), _matrix_bytes(shape, "Q6_K"))
+            return max(matrix(shape, kind), matrix(shape, "Q6_K"))
         if mixed and name.endswith((".v", "down")):
-            return (_matrix_bytes(shape, kind) + _matrix_bytes(shape, "Q6_K")) // 2
-        return _matrix_bytes(shape, kind)
+            return (matrix(shape, kind) + matrix(shape, "Q6_K")) // 2
+        return matrix(shape, kind)
 
     return {name: size(name, shape) for name, shape in spec.shapes().items()}
 
 
-def _matrix_bytes(shape: tuple[int, ...], kind: str) -> int:
-    fitting = next(k for k in (kind, NARROW_TYPES.get(kind, kind), "F16") if shape[-1] % BLOCKS[k][0] == 0)
-    return byte_count(fitting, shape)
+def tower_bytes(tower: VisionSpec, tokens: int) -> tuple[int, int]:
+    """An image encoder's weights, in 16 bits as it is published, and its workspace for an image of `tokens`."""
+    patches = tokens * tower.pool**2
+    return 2 * sum(map(math.prod, tower.shapes().values())), 4 * patches * (8 * tower.width + 2 * tower.ffn)
 
 
 def resident_bytes(sizes: Sizes) -> int:

@@ -19,6 +19,7 @@ from gemlet.backends.base import (
     Choice,
     Floats,
     KvType,
+    PageRoom,
     PageRun,
     StoredKv,
     kind_of,
@@ -89,6 +90,15 @@ class CudaBackend:
     def import_page(self, kind: int, data: Bytes) -> Page:
         with memory_checked():
             return self._pages_for(kind).restore(data)
+
+    def page_rooms(self) -> list[PageRoom]:
+        shares = {card: [0, 0] for card in self._workspaces}
+        for place in self._places.values():
+            shares[place.card][place.kind] += place.heads * place.head_bytes
+        return [
+            PageRoom(str(card.device), card.free_bytes(), memory.page_costs(share, self.page_bytes))
+            for card, share in shares.items()
+        ]
 
     def adapt(self, matrices: Mapping[str, LowRank]) -> Program:
         """An adapter is a program of its own over the same weights, so that its products are fused like any others."""

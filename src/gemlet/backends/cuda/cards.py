@@ -117,6 +117,10 @@ class Card:
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
 
+    def free_bytes(self) -> int:
+        self.release_unused()
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def release_unused(self) -> None:
         torch.cuda.empty_cache()
 

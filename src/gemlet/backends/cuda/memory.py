@@ -1,7 +1,7 @@
 """What a model takes on a card, from its spec and its tensors' types. Loading and `gemlet plan` both go by this."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from gemlet.backends.base import LEAST_CONTEXT, KvType, StoredKv, token_bytes
 from gemlet.backends.cuda.formats import matrix_bytes
@@ -29,16 +29,21 @@ def kv_on_card(kv_type: KvType, dtype: str) -> StoredKv:
 
 def weight_bytes(spec: ModelSpec, types: Mapping[str, str]) -> dict[str, int]:
     """By name. `types` are those in the file."""
-    return {
-        name: matrix_bytes(types[name], math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else 4 * shape[0]
-        for name, shape in spec.shapes().items()
-    }
+    return {name: tensor_bytes(types[name], shape) for name, shape in spec.shapes().items()}
+
+
+def tensor_bytes(kind: str, shape: tuple[int, ...]) -> int:
+    return matrix_bytes(kind, math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else 4 * shape[0]
 
 
 def part_bytes(spec: ModelSpec, types: Mapping[str, str], kv_type: StoredKv) -> list[int]:
+    return part_costs(spec, weight_bytes(spec, types), kv_type)
+
+
+def part_costs(spec: ModelSpec, sizes: Mapping[str, int], kv_type: StoredKv) -> list[int]:
     """The bytes of what belongs to no layer, and then of each layer with its share of the least context."""
     costs = [0] * (1 + len(spec.layers))
-    for name, size in weight_bytes(spec, types).items():
+    for name, size in sizes.items():
         costs[0 if (layer := layer_of(name)) is None else 1 + layer] += size
     for index in spec.kv_owners:
         owner = spec.layers[index]
@@ -46,9 +51,22 @@ def part_bytes(spec: ModelSpec, types: Mapping[str, str], kv_type: StoredKv) -> 
     return costs
 
 
+def page_costs(shares: Sequence[int], page_bytes: Sequence[int]) -> list[int]:
+    """By kind, what a page takes on a card that holds `shares` of its bytes. A pool's end that fits no page is lost."""
+    return [
+        max(share, -(-POOL_BYTES * share // (size * max(1, POOL_BYTES // size)))) if share else 0
+        for share, size in zip(shares, page_bytes, strict=True)
+    ]
+
+
 def working_bytes(spec: ModelSpec) -> int:
     """What a model takes on each of its cards besides the context, its weights and its live pages."""
-    return workspace_bytes(spec) + GRAPH_BYTES + 2 * POOL_BYTES
+    return workspace_bytes(spec) + later_bytes()
+
+
+def later_bytes() -> int:
+    """The part of `working_bytes` that a model has not yet taken when it has just been loaded."""
+    return GRAPH_BYTES + 2 * POOL_BYTES
 
 
 def step_rows(spec: ModelSpec) -> int:
