@@ -14,21 +14,16 @@ class Bounded(NamedTuple):
     value: np.ndarray
     error: np.ndarray
 
-    def admits(self, found: np.ndarray) -> np.ndarray:
-        assert found.shape == self.value.shape
-        return np.abs(found - self.value) <= self.error
-
 
 def exactly(x: np.ndarray) -> Bounded:
     return Bounded(x.astype(np.float64), np.zeros(x.shape))
 
 
-def assert_within(found: np.ndarray, *ways: Bounded, note: object = "") -> None:
-    """All of `found` is what one of the ways gives."""
-    best = max(ways, key=lambda way: way.admits(found).sum())
-    if wrong := np.argwhere(~best.admits(found)).tolist():
+def assert_within(found: np.ndarray, expected: Bounded, note: object = "") -> None:
+    assert found.shape == expected.value.shape
+    if wrong := np.argwhere(~(np.abs(found - expected.value) <= expected.error)).tolist():
         at = tuple(wrong[0])
-        first = f"at {at} is {found[at]}, not {best.value[at]} within {best.error[at]}"
+        first = f"at {at} is {found[at]}, not {expected.value[at]} within {expected.error[at]}"
         raise AssertionError(f"{note}: {len(wrong)} of {found.shape} values are wrong. The first {first}.")
 
 
