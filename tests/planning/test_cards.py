@@ -128,8 +128,7 @@ def test_a_draft_models_pages_count():
 
 @pytest.mark.gpu_kernels
 def test_the_back_end_takes_for_pages_what_it_says(tiny, monkeypatch):
-    """On two cards, with pools that its pages do not fill."""
-    from gemlet.backends.cuda import pages
+    """On two cards, whose shares of a page are rounded up to whole bytes."""
     from gemlet.backends.cuda.backend import CudaBackend
     from tests.cuda.rig import new_card
 
@@ -142,12 +141,10 @@ def test_the_back_end_takes_for_pages_what_it_says(tiny, monkeypatch):
             card, "allocate", lambda size, i=index, real=card.allocate: taken.append((i, size)) or real(size)
         )
     for kind, page in enumerate(backend.page_bytes):
-        for module in (memory, pages):
-            monkeypatch.setattr(module, "POOL_BYTES", page * 5 // 2)
         taken.clear()
-        held = [backend.new_page(kind) for _ in range(4)]
+        held = [backend.new_page(kind) for _ in range(2 * memory.pool_pages(page))]
         for index, room in enumerate(backend.page_rooms()):
-            assert sum(size for i, size in taken if i == index) == len(held) * room.page_costs[kind]
+            assert -(-sum(size for i, size in taken if i == index) // len(held)) == room.page_costs[kind]
 
 
 @pytest.fixture

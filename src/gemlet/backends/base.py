@@ -87,7 +87,7 @@ def open_batch(rows: int) -> Batch:
 
 
 class Penalties(NamedTuple):
-    """A logit of `ids` is divided by its factor if positive, else multiplied; then loses its penalty, gains its bias."""
+    """A logit is divided by its factor if positive, else multiplied; then it loses its penalty and gains its bias."""
 
     ids: Ints  # no two the same
     factors: Floats
@@ -186,3 +186,6 @@ class Chooser(Backend, Protocol):
 
     def choose(self, batch: Batch, choices: Sequence[Choice | None]) -> tuple[Floats, list[Candidates | None]]:
         """What `forward` returns, and the candidates of each of those rows that has a choice."""
+
+    def run_ahead(self, tokens: Sequence[int]) -> None:
+        """A hint that the next step is the last one again, a position further on and with these tokens."""

@@ -46,6 +46,9 @@ class Drafter:
             return []
         return self._model.propose(tape, hidden, min(most, self._model_count))
 
+    def would_propose(self, tape: Tape) -> bool:
+        return bool(self._model and not self._model_pause) or bool(self._copy(tape.keys, 1))
+
     def learn(self, proposed: int, accepted: int) -> None:
         if self._copied:
             change = -1 if accepted == proposed else 0 if 2 * accepted >= proposed else 2

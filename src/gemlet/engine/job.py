@@ -103,6 +103,13 @@ class Job:
         tape.append(self._drafts)
         return Slice(tape, tape.length, 1 + len(self._drafts))
 
+    def next_token(self, most_drafts: int) -> int | None:
+        """The one row of its next step, if `plan_reply` will make no more of it than that."""
+        tape = self._tape
+        if self.finish_reason or not self.replying or self._request.constraint or tape.done != tape.length - 1:
+            return None
+        return None if self._drafter and most_drafts > 0 and self._drafter.would_propose(tape) else int(tape.keys[-1])
+
     def wants(self) -> list[Want | None]:
         """One for each wanted row."""
         assert self._sampler

@@ -172,6 +172,7 @@ class Engine:
                     job.finish("cancelled")
             elif plan := self._plan():
                 self._carry_out(plan)
+                self._run_ahead(list(plan))
         finally:
             with self._changed:
                 self._jobs = [job for job in self._jobs if not job.finish_reason]
@@ -179,8 +180,7 @@ class Engine:
     def _plan(self) -> dict[Job, Slice]:
         """A row for each reply, then prompts in the order of their arrival, but for the short ones' turns."""
         running = self._admitted()
-        # Drafts use arithmetic that a step would leave idle while it waits for memory. A batch leaves none.
-        most_drafts = (MOST_DRAFTED + 1) // len(running) - 1
+        most_drafts = _most_drafts(len(running))
         plan: dict[Job, Slice] = {}
         replies = [job for job in running if job.replying]
         rows = len(replies) + max(1, self.step_rows // 4) if replies and self.paced else self.step_rows
@@ -211,6 +211,12 @@ class Engine:
         lengths = {job: job.prompt_length for job in jobs}
         return sorted(jobs, key=lambda job: self._short_first and 2 * lengths[job] >= lengths[jobs[0]])
 
+    def _run_ahead(self, jobs: list[Job]) -> None:
+        if self._chooser and jobs == self._jobs:
+            tokens = [token for job in jobs if (token := job.next_token(_most_drafts(len(jobs)))) is not None]
+            if len(tokens) == len(jobs):
+                self._chooser.run_ahead(tokens)
+
     def _compute(self, plan: dict[Job, Slice]) -> tuple[Floats, list[Logits]]:
         batch, waiting = self._stepper.batch(list(plan.values())), [job for job, part in plan.items() if part.wanted]
         adapters = [part.tape.adapter for part in plan.values() for _ in range(part.wanted)]
@@ -240,6 +246,11 @@ class Engine:
             else:
                 if reason:
                     job.finish(reason)
+
+
+def _most_drafts(replies: int) -> int:
+    """Drafts use arithmetic that a step would leave idle while it waits for memory. A batch leaves none."""
+    return (MOST_DRAFTED + 1) // replies - 1
 
 
 _ENGINES: WeakSet[Engine] = WeakSet()

@@ -26,11 +26,14 @@ from gemlet.backends.base import (
     open_batch,
 )
 from gemlet.backends.cuda import memory
+from gemlet.backends.cuda.ahead import Ahead
 from gemlet.backends.cuda.cards import Card
 from gemlet.backends.cuda.inputs import check_step
 from gemlet.backends.cuda.pages import KvPlace, Page, Pages
-from gemlet.backends.cuda.program import Program, Workspace
+from gemlet.backends.cuda.program import Program
+from gemlet.backends.cuda.steps import Results
 from gemlet.backends.cuda.weights import Weights
+from gemlet.backends.cuda.workspace import Workspace
 from gemlet.backends.recorder import PlaceKv, Recorder, Traced
 from gemlet.backends.torch.placement import memory_checked
 from gemlet.checkpoint.stored import StoredTensor
@@ -72,6 +75,7 @@ class CudaBackend:
             self.weights.load_all()
             home.release_unused()
             self._workspaces = {card: Workspace(card, memory.workspace_bytes(spec)) for card in dict.fromkeys(cards)}
+        self._ahead: Ahead | None = None
         self.decoder = self._record(Recorder(self.weights, self._place_of))
         recorder = Recorder(self.weights)
         self._head = Program(recorder, head(recorder, spec, recorder.input(spec.width)).node, self._workspaces)
@@ -109,14 +113,27 @@ class CudaBackend:
     def forward(self, batch: Batch) -> Floats:
         return self.choose(batch, ())[0]
 
-    def choose(self, batch: Batch, choices: Sequence[Choice | None]) -> tuple[Floats, list[Candidates | None]]:
-        check_step(batch, self.spec.vocab_size, self._kinds)
+    def choose(self, batch: Batch, choices: Sequence[Choice | None]) -> Results:
         programs = [changes or self.decoder for changes in batch.changes] or [self.decoder]
+        program = programs[0] if len(set(programs)) == 1 else None
+        ahead, self._ahead = self._ahead, None
+        if ahead and program and (results := ahead.results_for(program, batch, choices)):
+            self._ahead = ahead
+            return results
+        check_step(batch, self.spec.vocab_size, self._kinds)
         with memory_checked():
-            if len(set(programs)) == 1:
-                hidden, found = programs[0].run(batch, [len(batch.tokens), *batch.survivors], (), choices)
-                return hidden, found or [None] * len(choices)
-            return self._run_apart(batch, choices, programs)
+            if not program:
+                return self._run_apart(batch, choices, programs)
+            step = program.start(batch, [len(batch.tokens), *batch.survivors], (), choices)
+        ahead = Ahead(step, program, batch, choices, self.spec.window)
+        hidden, found = step.wait()
+        self._ahead = ahead
+        return hidden, found or [None] * len(choices)
+
+    def run_ahead(self, tokens: Sequence[int]) -> None:
+        # An adapter's own terms lie beyond the table, and their embeddings come with a step.
+        if self._ahead and max(tokens) < self.spec.vocab_size:
+            self._ahead.start(tokens)
 
     def logits(self, hidden: Floats) -> Floats:
         logits = np.empty((len(hidden), self.spec.vocab_size), np.float32)
@@ -163,9 +180,7 @@ class CudaBackend:
         logits = head(recorder, self.spec, hidden)
         return Program(recorder, hidden.node, self._workspaces, len(self.spec.layers) + 1, logits.node)
 
-    def _run_apart(
-        self, batch: Batch, choices: Sequence[Choice | None], programs: Sequence[Program]
-    ) -> tuple[Floats, list[Candidates | None]]:
+    def _run_apart(self, batch: Batch, choices: Sequence[Choice | None], programs: Sequence[Program]) -> Results:
         """The rows of each adapter make a step of their own. `programs` go with the sequences."""
         hidden = np.empty((batch.survivors[-1], self.spec.width), np.float32)
         found: dict[int, Candidates | None] = {}

@@ -73,7 +73,7 @@ class Card:
     """All work goes to the device's current stream, in order."""
 
     def __init__(self, device: torch.device) -> None:
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         self.device, self.name = device, str(found.name)
         self.chip = Chip(
             10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
@@ -106,7 +106,7 @@ class Card:
     def capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:
         """Record the launches, without running them, as a graph that the result replays."""
         graph = torch.cuda.CUDAGraph()
-        with self.current(), torch.cuda.stream(torch.cuda.Stream(self.device)):
+        with self.current(), torch.cuda.stream(torch.cuda.Stream(self.device)):  # type: ignore[no-untyped-call]
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 launch_all()

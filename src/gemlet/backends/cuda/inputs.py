@@ -11,6 +11,7 @@ pages, lists                   two names for the rest: page tables in 64-bit ent
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -47,12 +48,13 @@ class Layout:
     def __init__(self, shape: Shape, fields: Iterable[Hashable], kinds: Iterable[int]) -> None:
         """`fields` are those that the launches name; `kinds` have pages on this card."""
         rows, self._kinds = shape.rows[0], list(kinds)
-        self._tiles = {name[1]: min(rows, rows // name[1] + shape.runs) for name in fields if _is_tiles(name)}
+        tile_rows = [name[1] for name in fields if isinstance(name, tuple) and name[0] == "tiles"]
+        self._tiles = {each: min(rows, rows // each + shape.runs) for each in tile_rows}
         sizes: dict[Hashable, int] = {"counts": len(shape.rows)} | dict.fromkeys(_BY_ROW, rows)
         sizes |= {("tables", kind): rows for kind in _KINDS}
         sizes |= {("tiles", each): 2 * tiles for each, tiles in self._tiles.items()}
         sizes["choices"] = 3 * shape.rows[-1] if shape.best else 0
-        starts = np.cumsum([0, *sizes.values()]).tolist()
+        starts = [0, *accumulate(sizes.values())]
         self.starts: dict[Hashable, int] = dict(zip(sizes, starts, strict=False))
         self.starts["pages"] = self.starts["lists"] = self._fixed = starts[-1] + starts[-1] % 2
         self._rows = rows
@@ -66,12 +68,9 @@ class Layout:
         """Returns the words used."""
         rows, starts = len(batch.tokens), self.starts
         out[: len(counts)] = counts
-        by_row = out[starts["tokens"] : starts["tokens"] + (len(_BY_ROW) + 2) * self._rows].reshape(-1, self._rows)[
-            :, :rows
-        ]
-        by_row[0], by_row[1] = batch.tokens, batch.positions
+        self.move(out, batch.tokens, batch.positions, batch.key_ranges)
+        by_row = self._by_row(out, rows)
         by_row[2] = -1 if batch.supplied_rows is None else batch.supplied_rows
-        by_row[3:7] = batch.key_ranges.reshape(4, rows)
         entries: list[int] = []
         for kind in self._kinds:
             firsts = []
@@ -86,6 +85,16 @@ class Layout:
         for row, choice in enumerate(choices):
             end = self._fill_choice(out, starts["choices"] + 3 * row, end, choice)
         return end
+
+    def move(self, out: Ints, tokens: Ints, positions: Ints, key_ranges: Ints) -> int:
+        """Change only these. Returns the words as far as the last that changed."""
+        by_row = self._by_row(out, len(tokens))
+        by_row[0], by_row[1], by_row[3:7] = tokens, positions, key_ranges.reshape(4, -1)
+        return self.starts["tables", GLOBAL]
+
+    def _by_row(self, out: Ints, rows: int) -> Ints:
+        start = self.starts["tokens"]
+        return out[start : start + (len(_BY_ROW) + len(_KINDS)) * self._rows].reshape(-1, self._rows)[:, :rows]
 
     def _fill_tiles(self, tiles: Ints, batch: Batch, each: int) -> None:
         starts = _run_starts(batch).tolist()
@@ -105,10 +114,6 @@ class Layout:
             out[end : end + count] = penalties.ids
             out[end + count : end + 4 * count].view(np.float32).reshape(3, count)[:] = penalties[1:]
         return end + 4 * count
-
-
-def _is_tiles(name: Hashable) -> bool:
-    return isinstance(name, tuple) and name[0] == "tiles"
 
 
 def _list_words(choice: Choice) -> int:

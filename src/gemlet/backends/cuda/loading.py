@@ -51,7 +51,9 @@ def _fault_on(card: Card, kv_type: KvType, dtype: str) -> str | None:
     with contextlib.suppress(OSError):
         if record.read_bytes() == passed:
             return None
-    fault = fault_of(lambda *model: CudaBackend(*model, [card, card], kv_type=kv_type, dtype=dtype), kv_type)
+    fault = fault_of(
+        lambda spec, tensors: CudaBackend(spec, tensors, [card, card], kv_type=kv_type, dtype=dtype), kv_type
+    )
     card.release_unused()
     if not fault:
         with contextlib.suppress(OSError), atomic_writer(record, durable=False) as file:
@@ -60,4 +62,5 @@ def _fault_on(card: Card, kv_type: KvType, dtype: str) -> str | None:
 
 
 def _torch_fault_on(card: Card, kv_type: KvType, dtype: str) -> str | None:
-    return fault_of(lambda *model: TorchBackend(*model, str(card.device), kv_type=kv_type, dtype=dtype), kv_type)
+    device = str(card.device)
+    return fault_of(lambda spec, tensors: TorchBackend(spec, tensors, device, kv_type=kv_type, dtype=dtype), kv_type)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 from gemlet.backends.base import LEAST_CONTEXT, KvType, StoredKv, token_bytes
 from gemlet.backends.cuda.formats import matrix_bytes
 from gemlet.model.spec import ModelSpec, layer_of
 
-POOL_BYTES = 32 << 20  # KV pages are allocated this many bytes at a time
+POOL_BYTES = 32 << 20  # KV pages are allocated at most this many bytes at a time, unless one is larger
+_GRAIN = 2 << 20  # what a card rounds allocations up to
 
 CONTEXT_BYTES = 550 << 20  # the CUDA context, which is taken before a card's free memory can be asked for
 GRAPH_BYTES = 100 << 20  # kernels, graphs and what the allocator rounds up
@@ -51,12 +53,22 @@ def part_costs(spec: ModelSpec, sizes: Mapping[str, int], kv_type: StoredKv) -> 
     return costs
 
 
+@cache
+def pool_pages(page_bytes: int) -> int:
+    """Of the counts that fill over half a pool, the greatest that loses the least to rounding."""
+    most = max(1, POOL_BYTES // page_bytes)
+    return min(range(most, most // 2, -1), key=lambda count: pool_bytes(count, page_bytes) / count)
+
+
+def pool_bytes(pages: int, share: int) -> int:
+    """On a card that holds `share` bytes of each page."""
+    return -(-pages * share // _GRAIN) * _GRAIN
+
+
 def page_costs(shares: Sequence[int], page_bytes: Sequence[int]) -> list[int]:
-    """By kind, what a page takes on a card that holds `shares` of its bytes. A pool's end that fits no page is lost."""
-    return [
-        max(share, -(-POOL_BYTES * share // (size * max(1, POOL_BYTES // size)))) if share else 0
-        for share, size in zip(shares, page_bytes, strict=True)
-    ]
+    """By kind, what a page takes on a card that holds `shares` of its bytes."""
+    counts = [pool_pages(size) if size else 1 for size in page_bytes]
+    return [-(-pool_bytes(count, share) // count) for share, count in zip(shares, counts, strict=True)]
 
 
 def working_bytes(spec: ModelSpec) -> int:

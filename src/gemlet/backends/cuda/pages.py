@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemlet.backends.base import PAGE_TOKENS, Bytes, StoredKv, token_bytes
 from gemlet.backends.cuda.cards import Card
-from gemlet.backends.cuda.memory import POOL_BYTES
+from gemlet.backends.cuda.memory import pool_bytes, pool_pages
 
 
 class KvPlace(NamedTuple):
@@ -86,7 +86,7 @@ class Pages:
 
     def export(self, page: Page) -> Bytes:
         data = torch.empty(self.bytes, dtype=torch.uint8)
-        for to, source in zip(data.split(list(self._sizes.values())), page.parts().values(), strict=True):
+        for to, source in zip(data.split_with_sizes(list(self._sizes.values())), page.parts().values(), strict=True):
             to.copy_(source)
         return data.numpy()
 
@@ -94,27 +94,28 @@ class Pages:
         if len(data) != self.bytes:
             raise ValueError(f"A page has {self.bytes} bytes, not {len(data)}.")
         page, sources = self._take(), torch.from_numpy(np.require(data, requirements="W"))
-        for to, source in zip(page.parts().values(), sources.split(list(self._sizes.values())), strict=True):
+        for to, source in zip(page.parts().values(), sources.split_with_sizes(list(self._sizes.values())), strict=True):
             to.copy_(source)
         return page
 
     def drop_empty_pools(self, keep: int = 0) -> None:
-        empty = [id(pool) for pool in self._pools if len(pool.free) == self._pool_pages][keep:]
+        count = self._pool_pages if self._pools else 0
+        empty = [id(pool) for pool in self._pools if len(pool.free) == count][keep:]
         self._pools = [pool for pool in self._pools if id(pool) not in empty]
 
     @property
     def _pool_pages(self) -> int:
-        return max(1, POOL_BYTES // self.bytes)
+        return pool_pages(self.bytes)
 
     def _take(self) -> Page:
         self.drop_empty_pools(keep=1)
         pool = next((pool for pool in self._pools if pool.free), None)
         if pool is None:
-            count, memory = self._pool_pages, {}
-            for card, size in self._sizes.items():
-                # All pools have one size, so that the allocator can give one kind's memory to the other.
-                room = card.allocate(max(count * size, POOL_BYTES * size // self.bytes))
-                memory[card] = room[: count * size].view(count, size)
+            count = self._pool_pages
+            memory = {
+                card: card.allocate(pool_bytes(count, size))[: count * size].view(count, size)
+                for card, size in self._sizes.items()
+            }
             pool = _Pool(memory, list(reversed(range(count))))
             self._pools.append(pool)
         return Page(pool)

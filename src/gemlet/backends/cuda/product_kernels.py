@@ -14,7 +14,7 @@ _LISTED_AT_ONCE = 1024
 class _Tile(NamedTuple):
     """Expressions for what one program computes. With one row, the rows are scalars."""
 
-    index: str  # among the programs of its part and expert
+    program: str  # among the programs of its part and expert
     inputs: str  # the rows that it multiplies
     outputs: str  # the rows that it stores
     live: str  # which of those exist
@@ -129,7 +129,8 @@ def _prefetch(source: Source, part: Sequence[Node], cut: Cut, mine: str, index: 
 def _write_part(source: Source, part: Sequence[Node], cut: Cut, tile: _Tile, result: Node | None = None) -> None:
     """A tile of the result is [outputs] for one row, and [outputs, rows] for more."""
     result, width = result or part[-1], part[-1].width
-    first, term = source.let(f"{tile.index} // {cut.terms} * {cut.outputs}"), source.let(f"{tile.index} % {cut.terms}")
+    first = source.let(f"{tile.program} // {cut.terms} * {cut.outputs}")
+    term = source.let(f"{tile.program} % {cut.terms}")
     down, across = ("", "") if cut.tiling.rows == 1 else ("[:, None]", "[None, :]")
     columns = source.let(f"({first} + tl.arange(0, {cut.outputs})){down}")
     rows, mask = f"({tile.outputs}){across}", source.let(f"({columns} < {width}) & ({tile.live}){across}")

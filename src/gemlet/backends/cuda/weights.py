@@ -56,7 +56,8 @@ class Weights:
         sizes = {name: _size(tensor) for name, tensor in self._tensors.items() if len(tensor.shape) > 1}
         for card in dict.fromkeys(map(self._card, sizes)):
             own = {name: size for name, size in sizes.items() if self._card(name) is card}
-            for name, data in zip(own, card.allocate(sum(own.values())).split(list(own.values())), strict=True):
+            pieces = card.allocate(sum(own.values())).split_with_sizes(list(own.values()))
+            for name, data in zip(own, pieces, strict=True):
                 self._load(name, data)
 
     def vector(self, name: str) -> Floats:

@@ -115,7 +115,7 @@ def times_rows(
     for index in tl.range(0, SPAN // DEPTH):
         start = term * (SPAN // DEPTH) + index
         columns = (start * DEPTH + tl.arange(0, DEPTH))[None, :]
-        if SCALES:
+        if SCALES != "":
             blocks = start * (DEPTH // 32) + tl.arange(0, DEPTH // 32)
             if COLUMNS % SPAN:
                 blocks = tl.minimum(blocks, COLUMNS // 32 - 1)
@@ -124,7 +124,7 @@ def times_rows(
             weights = _load_columns(rows[:, None], columns, COLUMNS, SPAN).to(tl.float32).to(TYPE)
         x = _load_columns(xs[:, None], columns, COLUMNS, SPAN)
         total = tl.dot(weights, tl.trans(x), total, input_precision="tf32x3")
-    if SCALES:
+    if SCALES != "":
         total *= 1 / SHRUNK
     return total
 

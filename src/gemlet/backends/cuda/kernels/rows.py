@@ -40,7 +40,8 @@ def mean(x: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rms_norm(x: tl.tensor, gain: tl.tensor, eps: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return x * tl.rsqrt(mean(x * x, inside, SIZE) + eps) * gain
+    square = mean(x * x, inside, SIZE)
+    return x * (tl.rsqrt(square + eps) + square * 0) * gain  # an overflow gives NaN, and not a row of zeros
 
 
 @triton.jit
