@@ -8,8 +8,9 @@ import torch
 from gemlet.backends.base import open_batch
 from gemlet.backends.cuda.backend import CudaBlockRunner
 from gemlet.backends.cuda.cards import Card, open_card
-from gemlet.backends.cuda.program import Program, Workspace
+from gemlet.backends.cuda.program import Program
 from gemlet.backends.cuda.weights import Weights
+from gemlet.backends.cuda.workspace import Workspace
 from gemlet.backends.recorder import Recorder
 from tests.kernels import rig
 
@@ -57,7 +58,9 @@ class Rig(rig.Rig):
         return Recorder(self.weights(), place_kv)
 
     def program(self, recorder: Recorder, result, logits=None) -> Program:
-        return Program(recorder, result.node, {self.card: Workspace(self.card)}, logits=logits and logits.node)
+        return Program(
+            recorder, result.node, {self.card: Workspace(self.card)}, logits=None if logits is None else logits.node
+        )
 
     def step(self, program: Program, rows: int, inputs=(), **step) -> np.ndarray:
         return program.run(replace(open_batch(rows), **step), [rows], inputs)[0]
