@@ -67,3 +67,25 @@ def test_the_best_tokens_under_a_mask_are_those_of_the_whole_head(models, share,
     for row, mask, (ids, values) in zip(logits, allowed, found, strict=True):
         assert mask[ids].all()
         assert np.sort(values)[-16:].tolist() == np.sort(row[mask])[-16:].tolist()
+
+
+@pytest.mark.parametrize("top_k", [1, 16, 64])
+def test_no_token_is_lost_where_masked_lists_give_way_to_the_whole_head(models, monkeypatch, top_k):
+    """The flattest lists that are still trusted have the least margin, and kernel sets differ in which those are."""
+    model, whole = models[0], []
+    engine = model._engine
+    hidden = engine.hidden_states([2, *model.tokenize('{"city": "杭州", "population": 12522000, "rivers": [')])
+    logits = engine.backend.logits(hidden)
+    ranked, depths = np.sort(logits), range(10, 130, 10)
+    known = {state.tobytes(): row for state, row in zip(hidden, logits, strict=True)}
+
+    def counted(states):
+        whole.extend(states)
+        return [known[state.tobytes()] for state in states]
+
+    monkeypatch.setattr(engine.backend, "logits", counted)
+    for forbidden in depths:
+        wants = [Want(top_k, np.empty(0, np.int32), mask) for mask in logits < ranked[:, [-forbidden]]]
+        for row, (_, values) in zip(ranked, engine.shortlist.candidates(hidden, wants), strict=True):
+            assert np.sort(values)[-top_k:].tolist() == row[row < row[-forbidden]][-top_k:].tolist()
+    assert 0 < len(whole) < len(depths) * len(hidden) - len(hidden)

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 _BENEFIT = 2.4
 
 # Penalties and masks can take away a model's first choices, and the tokens behind those lie closer together than the
-# sketch can tell. So such a list is longer, and is trusted only if its best logit stands clear of its median. On the
-# 270M, lists that had missed the best token were clear by 0.52 at most; after penalties on a text, 95% by 2.6 or more.
-_LEAST_NARROWED_TOP_K = 32
-_LEAST_CLEARANCE = 1.5
+# sketch can tell. So such a list is longer, and is trusted only if its best logit stands clear of the one at a fixed
+# rank: a rank that grew with the list would trust flatter logits the more tokens are wanted. On the 270M, a list clear
+# by 2.7 has missed one of the best 8 tokens; under 1% of the lists that nothing narrows are clear by less than 3.
+_LEAST_CLEARANCE = 3.0
+_CLEARANCE_RANK = 86
+_NARROWED_TOP_K_CAP = 160  # bounds the cost: a list of this size refines 17,408 rows
 
 
 def list_sizes(top_k: int) -> tuple[int, int]:
@@ -63,13 +65,13 @@ def _is_narrowed(want: Want) -> bool:
 
 
 def _sizes(want: Want) -> tuple[int, int]:
-    return list_sizes(max(want.top_k, _LEAST_NARROWED_TOP_K) if _is_narrowed(want) else want.top_k)
+    return list_sizes(min(32 + 4 * want.top_k, _NARROWED_TOP_K_CAP) if _is_narrowed(want) else want.top_k)
 
 
 def _is_flat(want: Want, ids: Ints, logits: Floats) -> bool:
     others = np.sort(logits[~np.isin(ids, want.also)])
     # A list with places to spare has left nothing out.
-    return len(others) == _sizes(want)[1] and bool(others[-1] - others[len(others) // 2] < _LEAST_CLEARANCE)
+    return len(others) == _sizes(want)[1] and bool(others[-1] - others[-_CLEARANCE_RANK] < _LEAST_CLEARANCE)
 
 
 def _from_whole_head(want: Want, logits: Floats) -> tuple[Ints, Floats]:
