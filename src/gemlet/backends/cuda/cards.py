@@ -54,6 +54,7 @@ class Kernel(NamedTuple):
         """Needs no GPU. Triton keeps the result on disk."""
         signature = {f"a{index}": "i64" for index in range(self.arguments)}
         options = {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": chip.overlaps}
+        options["enable_fp_fusion"] = True  # Triton's default differs between its versions
         target = GPUTarget("cuda", chip.capability, 32)
         return triton.compile(ASTSource(self.function(), signature), target, options)
 

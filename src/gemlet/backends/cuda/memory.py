@@ -101,4 +101,4 @@ def _row_bytes(spec: ModelSpec) -> int:
         mlp += experts.chosen * (4 * spec.width + 2 * experts.ffn)
     streams = 2 * spec.altup.streams + 2 if spec.altup else 3 if spec.per_layer_width or spec.experts else 2
     turns = sum(8 * len(rope) for rope in spec.ropes)
-    return (4 * streams + 2) * spec.width + turns + max(attention, mlp + 4 * spec.width)
+    return ((4 * streams + 2) * spec.width + turns + max(attention, mlp + 4 * spec.width)) * 11 // 10

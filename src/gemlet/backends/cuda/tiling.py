@@ -167,6 +167,6 @@ def attention_tiling(
     queries = max(queries, group)
     each, values = 1 if decoding else queries // group, dim if queries <= 16 else min(dim, 256)
     tiles, likely = min(rows, rows // each + runs), max(rows // each, min(rows, runs))
-    splits = TUNE["a_fill"] * chip.multiprocessors // (likely * place.heads * dim // values)
+    splits = (TUNE["a_fill"] if queries <= 16 else 1) * chip.multiprocessors // (likely * place.heads * dim // values)
     splits = min(splits, TUNE["a_most"], (window or 1 << 30) // (keys * TUNE["a_least"]))
     return AttentionTiling(queries, each, keys, values, warps, stages, tiles, power_of_two(max(splits, 1) + 1) // 2)

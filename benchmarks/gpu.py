@@ -1,9 +1,10 @@
-"""Speed and memory on a GPU, on released shapes with random weights, against the card's limits and a peer device.
+"""Correctness, speed and memory on a GPU, on released shapes with random weights.
 
-python benchmarks/gpu_speed.py [SHAPE...] [--device cuda] [--peer torch-cuda] [--skip PART...] [--folder DIR]
+python benchmarks/gpu.py [SHAPE...] [--device cuda] [--peer torch-cuda] [--skip PART...] [--folder DIR]
 
-It downloads nothing. The parts:
+Run it from a clone with the test extra. It downloads nothing, and exits with 1 if a check fails. The parts:
 
+check   `check_gpu.py` on every tiny layout, training included, and on each shape
 limits  the card's bandwidth and its rate of bfloat16 products, as PyTorch reaches them
 decode  one stream, greedy and sampled, and several at once
 prompt  a prompt without the prefix store and with it
@@ -26,6 +27,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import check_gpu
 import harness
 import numpy as np
 from harness import MIB, number
@@ -44,7 +46,7 @@ T = TypeVar("T")
 Row = dict[str, Any]
 
 SHAPES = ("gemma-3-1b", "gemma-3-4b", "gemma-4-e2b")
-PARTS = ("limits", "decode", "prompt", "stored", "memory")
+PARTS = ("check", "limits", "decode", "prompt", "stored", "memory")
 SAMPLINGS: dict[str, Row] = {"greedy": {"temperature": 0}, "sampled": {"temperature": 1, "top_k": 64, "top_p": 0.95}}
 DATA_SHEETS = {"H100 80GB HBM3": (3350.0, 989.0)}  # GB/s, and TFLOP/s of dense bfloat16
 
@@ -448,7 +450,7 @@ def show_shape(row: Row, limits: Limits) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = harness.parser(__doc__, "gpu_speed")
+    parser = harness.parser(__doc__, "gpu")
     parser.add_argument("shapes", nargs="*", default=SHAPES, metavar="SHAPE", help=f"default: {' '.join(SHAPES)}")
     parser.add_argument("--device", default="cuda", help="default: %(default)s")
     parser.add_argument("--peer", default="torch-cuda", help="a device to compare with, or none; default: %(default)s")
@@ -465,6 +467,7 @@ def parse_arguments() -> argparse.Namespace:
         ("rounds", 5, f"of each timing; at most {FEW_ROUNDS} for the peer and the disk"),
     ]:
         parser.add_argument(f"--{name}", type=harness.positive, default=default, help=f"{meaning}; default: {default}")
+    check_gpu.add_jobs_option(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.shapes if name not in RELEASED]:
         parser.error(f"the shape {unknown[0]} is not one of {', '.join(RELEASED)}")
@@ -475,6 +478,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    checking, passed = "check" not in arguments.skip, True
+    if checking:
+        with _timed("Checking the layouts"):
+            passed = check_gpu.report(check_gpu.all_layout_checks(arguments.device, arguments.jobs))
     limits = measure_limits(arguments)
     if limits.card:
         show_limits(limits)
@@ -486,8 +493,13 @@ def main() -> None:
                     write_shape(name, path)
             row = {"shape": name, "device": arguments.device, "limits": limits._asdict()}
             row |= measure_shape(path, arguments)
-        show_shape(row, limits)
-        harness.save(arguments, [row], ["shape", "device"])
+            show_shape(row, limits)
+            harness.save(arguments, [row], ["shape", "device"])
+            if checking:
+                with _timed(f"{name}, checking"):
+                    passed &= check_gpu.report(check_gpu.model_checks(path, arguments.device))
+                free_memory()
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":
