@@ -1,6 +1,19 @@
 """What reading and searching return."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Box(NamedTuple):
+    """Where `text[start:end]` of a passage lies, in shares of the width and height of its page as that is shown."""
+
+    page: int
+    left: float
+    top: float
+    right: float
+    bottom: float
+    start: int = 0
+    end: int = 0
 
 
 @dataclass(frozen=True)
@@ -10,6 +23,8 @@ class Passage:
     text: str
     page: int | None  # from 1; None in formats without fixed pages
     location: str  # for people: a page, a heading, a sheet and rows, or lines
+    repeated: int = 0  # its first so many characters repeat the caption and header of the table that it goes on with
+    boxes: tuple[Box, ...] = ()  # for a PDF
 
 
 @dataclass(frozen=True)
@@ -19,6 +34,8 @@ class Document:
     file: str
     passages: list[Passage]
     warnings: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # those of the warnings that name something left out
+    private: bool = False  # it needed a password, so nothing made from it may reach the disk
 
 
 @dataclass(frozen=True)

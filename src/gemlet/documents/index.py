@@ -105,7 +105,7 @@ def clear() -> int:
 
 def encode(entry: Entry, path: str, stamp: list[int] | None, digest: str) -> bytes:
     document, postings = entry
-    content = json.dumps([list(map(astuple, document.passages)), document.warnings], ensure_ascii=False)
+    content = json.dumps([[astuple(each)[:3] for each in document.passages], document.warnings], ensure_ascii=False)
     text = content.encode(errors="surrogatepass")  # as `json.loads` reads it
     header = Header(VERSION, path, document.file, stamp, digest, ocr.installed(), len(text), len(document.passages))
     data = b"".join([json.dumps(header._asdict()).encode(), b"\n", text, *(part.tobytes() for part in postings)])

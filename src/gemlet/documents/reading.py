@@ -4,7 +4,7 @@ import os
 from pathlib import Path, PurePath
 
 from gemlet.documents.document import Document, Passage
-from gemlet.documents.readers import MOST_BYTES, UnreadableError, html, plain
+from gemlet.documents.readers import MOST_BYTES, Unread, UnreadableError, html, plain
 from gemlet.errors import GemletError
 from gemlet.forking import unforked
 from gemlet.plaintext import decode
@@ -29,7 +29,8 @@ def read_bytes(data: bytes, name: str, password: str | None = None) -> Document:
         raise type(error)(f"{name} {error}.") from None
     if not passages and not notes:
         notes.append("it holds no text")
-    return Document(name, passages, [f"{name}: {note}." for note in notes])
+    unread = [f"{name}: {note}." for note in notes if isinstance(note, Unread)]
+    return Document(name, passages, [f"{name}: {note}." for note in notes], unread)
 
 
 def label(name: str | os.PathLike[str]) -> str:
@@ -52,7 +53,7 @@ def _passages(data: bytes, suffix: str, password: str | None, notes: list[str]) 
     if len(data) > MOST_BYTES:
         raise UnreadableError(f"is larger than the limit of {MOST_BYTES >> 20} MiB")
     if data.startswith(b"%PDF-") or (suffix == ".pdf" and b"%PDF-" in data[:1024]):
-        from gemlet.documents.readers import pdf
+        from gemlet.documents.readers.pdf import reading as pdf
 
         _note_mislabel("a PDF", suffix, notes)
         return pdf.read(data, password, notes)

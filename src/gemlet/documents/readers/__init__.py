@@ -6,6 +6,12 @@ MOST_BYTES = 512 << 20  # of a file
 MOST_EXPANDED = 256 << 20  # of the XML in an Office file, or of one stream of a PDF
 
 
+class Unread(str):
+    """A note that names something which the file shows and the passages lack."""
+
+    __slots__ = ()
+
+
 class UnreadableError(GemletError):
     """Readers give the words that follow the file's name, such as "is empty"."""
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from gemlet.documents.readers import UnreadableError
-from gemlet.documents.readers.pieces import Piece
+from gemlet.documents.readers.pdf.pieces import Piece
 
 _LOCK = threading.Lock()  # the engine keeps state between its stages
 

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from gemlet.documents.document import Passage
+from gemlet.documents.document import Box, Passage
 
 # In UTF-8 bytes, which make about as many tokens in Chinese as in English.
 PASSAGE_BYTES = 1600
@@ -12,12 +13,17 @@ _BREAKS = [
 ]
 _EMPTY_CELLS = re.compile(r"\t{1,64}")  # at the start of a passage; without them, its first row would slip left
 
-Line = tuple[int, str]  # its number, and its text
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    lead: str = ""  # what a passage that starts here must repeat: a table's caption and header
+    boxes: tuple[Box, ...] = ()  # with places in `text`
 
 
 def cut(lines: Iterable[Line], locate: Callable[[int, int], str], page: int | None = None) -> list[Passage]:
     """`locate` names the place from the first and last line numbers. Only white space is lost."""
-    numbered = [(number, part) for number, line in lines for part in line.split("\n")]
+    numbered = [(number, part) for number, line, *_ in lines for part in line.split("\n")]
     passages, at = [], 0
     for piece in _pieces("\n".join(part for _, part in numbered).encode(errors="replace")):
         if text := piece.strip():
@@ -42,7 +48,7 @@ def under_headings(lines: Iterable[tuple[str, str]], noun: str = "") -> list[Pas
             title = " ".join(heading.split())
             sections.append((title[:79] + "…" if len(title) > 80 else title, [] if has_body else sections.pop()[1]))
         has_body = not heading and (has_body or bool(line.strip()))
-        sections[-1][1].append((number, line))
+        sections[-1][1].append(Line(number, line))
     passages = []
     for title, section in sections:
 

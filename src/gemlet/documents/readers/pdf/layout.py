@@ -5,17 +5,17 @@ in columns must not be. The two are told apart by the length of their lines and 
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import groupby, pairwise
 
-from gemlet.documents.readers.cells import unwrap
-from gemlet.documents.readers.pieces import CELL_GAP, Piece, Row, join, level
+from gemlet.documents.readers.pdf.cells import unwrap
+from gemlet.documents.readers.pdf.pieces import CELL_GAP, Grid, Piece, Row, Rule, TextLine, join, level
 
 
-def arrange(words: Iterable[Piece]) -> list[str]:
-    """Lines of text, with tabs between cells."""
-    return [_line(row) for row in unwrap(_untangle(_rows(join(words, " "))))]
+def arrange(words: Iterable[Piece], rules: Sequence[Rule] = ()) -> list[TextLine | Grid]:
+    """In reading order."""
+    return [TextLine(_line(row), row) for row in unwrap(_untangle(_rows(join(words, " "))))]
 
 
 def _rows(pieces: Iterable[Piece]) -> list[Row]:

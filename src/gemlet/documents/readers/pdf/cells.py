@@ -11,7 +11,7 @@ from itertools import pairwise
 from math import inf
 
 from gemlet.documents.folding import UNSPACED
-from gemlet.documents.readers.pieces import Piece, Row
+from gemlet.documents.readers.pdf.pieces import Piece, Row
 
 Cell = list[Piece]  # its lines
 

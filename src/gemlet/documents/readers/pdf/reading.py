@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any
 
 import pypdfium2 as pdfium
@@ -17,9 +17,9 @@ from pypdfium2 import raw
 from gemlet.documents.document import Passage
 from gemlet.documents.folding import RADICALS
 from gemlet.documents.readers import MOST_EXPANDED, LockedError, UnreadableError, ocr
-from gemlet.documents.readers.layout import arrange
-from gemlet.documents.readers.passages import cut
-from gemlet.documents.readers.pieces import Piece, join, level
+from gemlet.documents.readers.passages import Line, cut, row_text
+from gemlet.documents.readers.pdf.layout import arrange
+from gemlet.documents.readers.pdf.pieces import Grid, Piece, TextLine, join, level
 from gemlet.errors import needs_extra
 
 _LOCK = threading.Lock()  # PDFium may be used by one thread at a time, whatever the document
@@ -48,19 +48,24 @@ def read(data: bytes, password: str | None, notes: list[str]) -> list[Passage]:
             except pdfium.PdfiumError:
                 lines, trouble, picture = [], "damage prevents reading {}", None
             if picture is not None:
-                seen = arrange(ocr.recognise(picture))
+                seen = _texts(arrange(ocr.recognise(picture)))
                 if sum(map(len, seen)) > sum(map(len, lines)):
                     lines, trouble = seen, "OCR read {}, and may have made mistakes"
                 else:
                     trouble = "" if lines else "there is no usable text on {}, even with OCR"
             if trouble:
                 troubles[trouble].append(number)
-            passages += cut(enumerate(lines), partial(_locate, number), number)
+            passages += cut(starmap(Line, enumerate(lines)), partial(_locate, number), number)
     finally:
         with _LOCK:
             document.close()
     notes += [trouble.format(_name_pages(pages)) for trouble, pages in troubles.items()]
     return passages
+
+
+def _texts(blocks: list[TextLine | Grid]) -> list[str]:
+    rows = ([block.text] if isinstance(block, TextLine) else map(row_text, block.table.rows) for block in blocks)
+    return [text for texts in rows for text in texts]
 
 
 def _locate(page: int, first: int, last: int) -> str:
@@ -174,7 +179,7 @@ def _lines(layer: Any, text: str) -> list[str]:
             turned[turn].append(first)
         else:
             turned[turn] += join((place(at, turn) for at in range(start, end)), "")
-    lines = [line for words in sorted(turned.values(), key=len, reverse=True) for line in arrange(words)]
+    lines = [line for words in sorted(turned.values(), key=len, reverse=True) for line in _texts(arrange(words))]
     # Characters beyond the first plane arrive as two halves.
     joined = (line.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for line in lines)
     return [line.translate(_REPAIRS) for line in joined]

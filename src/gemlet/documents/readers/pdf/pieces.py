@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from string import digits
+from typing import NamedTuple
+
+from gemlet.documents.readers.tables import Table
 
 CELL_GAP = 0.8  # in line heights: a wider gap is more than a space
 
@@ -24,6 +27,28 @@ class Piece:
 
 
 Row = list[Piece]
+
+
+class Rule(NamedTuple):
+    """A drawn line or the edge of a drawn box, across or down, in the coordinates of the pieces."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+class TextLine(NamedTuple):
+    text: str
+    pieces: list[Piece]  # that it was made of
+
+
+class Grid(NamedTuple):
+    """A table on one page."""
+
+    table: Table
+    pieces: list[list[Piece]]  # of each row
+    columns: list[tuple[float, float]]  # the left and right of each
 
 
 def level(one: Piece, other: Piece) -> bool:
