@@ -36,6 +36,7 @@ class Rule(NamedTuple):
     top: float
     right: float
     bottom: float
+    faint: bool = False  # white, or only the edge of a shaded area: it can part cells, but strikes nothing out
 
 
 class TextLine(NamedTuple):

@@ -16,10 +16,11 @@ from pypdfium2 import raw
 
 from gemlet.documents.document import Passage
 from gemlet.documents.folding import RADICALS
-from gemlet.documents.readers import MOST_EXPANDED, LockedError, UnreadableError, ocr
+from gemlet.documents.readers import MOST_EXPANDED, PRIVATE, LockedError, UnreadableError, ocr
 from gemlet.documents.readers.passages import Line, cut, row_text
+from gemlet.documents.readers.pdf import drawing
 from gemlet.documents.readers.pdf.layout import arrange
-from gemlet.documents.readers.pdf.pieces import Grid, Piece, TextLine, join, level
+from gemlet.documents.readers.pdf.pieces import Grid, Piece, Rule, TextLine, join, level
 from gemlet.errors import needs_extra
 
 _LOCK = threading.Lock()  # PDFium may be used by one thread at a time, whatever the document
@@ -38,7 +39,7 @@ def read(data: bytes, password: str | None, notes: list[str]) -> list[Passage]:
     passages: list[Passage] = []
     troubles: dict[str, list[int]] = defaultdict(list)
     with _LOCK:
-        document = _open(data, password)
+        document = _open(data, password, notes)
         count = len(document)
     try:
         for number in range(1, count + 1):
@@ -72,11 +73,11 @@ def _locate(page: int, first: int, last: int) -> str:
     return f"page {page}"
 
 
-def _open(data: bytes, password: str | None) -> Any:
+def _open(data: bytes, password: str | None, notes: list[str]) -> Any:
     # A file that only restricts printing or copying opens with no password, and refuses one meant for another file.
     for attempt in dict.fromkeys((None, password)):
         try:
-            return pdfium.PdfDocument(data, password=attempt)
+            document = pdfium.PdfDocument(data, password=attempt)
         except UnicodeEncodeError:
             raise LockedError("cannot be opened with a password that is not UTF-8") from None
         except pdfium.PdfiumError as error:
@@ -84,6 +85,10 @@ def _open(data: bytes, password: str | None) -> Any:
                 raise UnreadableError("is encrypted in a way that gemlet cannot open") from None
             if error.err_code != raw.FPDF_ERR_PASSWORD:
                 raise UnreadableError("is a damaged or incomplete PDF") from None
+        else:
+            if attempt is not None:
+                notes.append(PRIVATE)
+            return document
     raise LockedError("does not open with that password" if password else "is encrypted; give its --password")
 
 
@@ -124,7 +129,7 @@ def _read_page(page: Any) -> tuple[list[str], str, Any]:
         text = "".join(_characters(layer.raw))
         size = len("".join(text.split()))
         garbled = _nonsense(layer.raw, text) > 0.3 * size
-        lines = [] if garbled else _lines(layer.raw, text)
+        lines = [] if garbled else _lines(layer.raw, text, drawing.drawn_rules(page))
     if lines and (size > _STAMP or not _is_scan(page)):
         return lines, "", None
     if not raw.FPDFPage_CountObjects(page.raw) and not raw.FPDFPage_GetAnnotCount(page.raw):
@@ -152,7 +157,7 @@ def _nonsense(layer: Any, text: str) -> int:
     return max(len(_NONSENSE.findall(text)), unmapped * sample.step)
 
 
-def _lines(layer: Any, text: str) -> list[str]:
+def _lines(layer: Any, text: str, rules: list[Rule]) -> list[str]:
     """Text in each direction is turned upright and arranged by itself, the commonest direction first."""
     turned: dict[int, list[Piece]] = defaultdict(list)
     box = raw.FS_RECTF()
@@ -179,7 +184,8 @@ def _lines(layer: Any, text: str) -> list[str]:
             turned[turn].append(first)
         else:
             turned[turn] += join((place(at, turn) for at in range(start, end)), "")
-    lines = [line for words in sorted(turned.values(), key=len, reverse=True) for line in _texts(arrange(words))]
+    turns = sorted(turned, key=lambda turn: -len(turned[turn]))
+    lines = [line for turn in turns for line in _texts(arrange(turned[turn], drawing.turned(rules, turn)))]
     # Characters beyond the first plane arrive as two halves.
     joined = (line.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for line in lines)
     return [line.translate(_REPAIRS) for line in joined]
