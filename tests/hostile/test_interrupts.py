@@ -21,7 +21,7 @@ from tests.server.serving import KEY, in_process, wait_for
 
 STEP = "gemlet.backends.native.backend:NativeBackend.forward"
 RENAME = "os:replace"  # the last thing that a writer does
-PAGE = "gemlet.documents.readers.pdf:_read_page"
+PAGE = "gemlet.documents.readers.pdf.reading:_read_page"
 LONG = "word " * 1000
 
 

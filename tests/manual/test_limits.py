@@ -55,7 +55,7 @@ LIMITS = {
     "An Office file, unpacked": ("documents.readers.archive:_SMALL", "documents.readers.archive:_MOST_RATIO"),
     "Cells that a sheet spans": "documents.readers.xlsx:_MOST_CELLS",
     "Bytes in a passage": "documents.readers.passages:PASSAGE_BYTES",
-    "Characters of real text on a page that OCR reads": "documents.readers.pdf:_STAMP",
+    "Characters of real text on a page that OCR reads": "documents.readers.pdf.reading:_STAMP",
     "Tokens of documents in a prompt, --budget": (
         "documents.answering.material:BUDGET",
         "documents.answering.material:_RESERVE",

@@ -4,7 +4,7 @@ import os
 from pathlib import Path, PurePath
 
 from gemlet.documents.document import Document, Passage
-from gemlet.documents.readers import MOST_BYTES, Unread, UnreadableError, html, plain
+from gemlet.documents.readers import MOST_BYTES, PRIVATE, Unread, UnreadableError, html, plain
 from gemlet.errors import GemletError
 from gemlet.forking import unforked
 from gemlet.plaintext import decode
@@ -27,10 +27,12 @@ def read_bytes(data: bytes, name: str, password: str | None = None) -> Document:
         passages = _passages(data, PurePath(name).suffix.lower(), password, notes)
     except UnreadableError as error:
         raise type(error)(f"{name} {error}.") from None
+    if private := PRIVATE in notes:
+        notes.remove(PRIVATE)
     if not passages and not notes:
         notes.append("it holds no text")
     unread = [f"{name}: {note}." for note in notes if isinstance(note, Unread)]
-    return Document(name, passages, [f"{name}: {note}." for note in notes], unread)
+    return Document(name, passages, [f"{name}: {note}." for note in notes], unread, private)
 
 
 def label(name: str | os.PathLike[str]) -> str:

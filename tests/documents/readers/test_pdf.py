@@ -118,10 +118,16 @@ def test_ocr_reads_a_scan_with_no_network(turn, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    monkeypatch.setattr("gemlet.documents.readers.pdf._SCAN_PIXELS", 736)
+    monkeypatch.setattr("gemlet.documents.readers.pdf.reading._SCAN_PIXELS", 736)
     document = read_bytes(pdf(scan(turn), pagesize=(200, 200)), "a.pdf")
     assert [(passage.page, passage.text.split("\n")) for passage in document.passages] == [(1, SCAN)]
     assert "OCR read page 1" in document.warnings[0]
+
+
+def test_only_a_file_that_needed_its_password_is_private():
+    locked = read_bytes(pdf([(50, 700, "secret")], encrypt="sesame"), "a.pdf", "sesame")
+    assert locked.private and not locked.warnings
+    assert not read_bytes(pdf([(50, 700, "open")]), "a.pdf", "sesame").private
 
 
 def test_passwords():
@@ -138,7 +144,7 @@ def test_passwords():
 
 @pytest.mark.parametrize("layers", [1, 2])
 def test_a_hugely_expanding_stream_is_refused(layers, monkeypatch):
-    monkeypatch.setattr("gemlet.documents.readers.pdf.MOST_EXPANDED", 1 << 20)
+    monkeypatch.setattr("gemlet.documents.readers.pdf.reading.MOST_EXPANDED", 1 << 20)
     stream = b" " * (2 << 20)
     for _ in range(layers):
         stream = zlib.compress(stream)

@@ -4,6 +4,7 @@ from gemlet.errors import GemletError
 
 MOST_BYTES = 512 << 20  # of a file
 MOST_EXPANDED = 256 << 20  # of the XML in an Office file, or of one stream of a PDF
+PRIVATE = "it needed its password"  # a note that sets `Document.private`, and is no warning
 
 
 class Unread(str):
