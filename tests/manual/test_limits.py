@@ -32,6 +32,10 @@ LIMITS = {
     "logit_bias, either way": "api.options:MOST_BIAS",
     "top_k with the shortlisted head": "shortlist.search:Shortlist.max_top_k",
     "Penalised tokens with the shortlisted head": "engine.head:_MOST_PENALISED",
+    "top_k, and rows of a step, that a GPU ranks itself": (
+        "backends.cuda.memory:MOST_TOP_K",
+        "backends.cuda.memory:MOST_CHOSEN_ROWS",
+    ),
     "Tokens drafted in a step": "engine.drafts:MOST_DRAFTED",
     "Characters in a schema or a regex": "text.schemas:MOST_CHARACTERS",
     "Nesting of a schema": "text.schemas:MOST_DEPTH",
@@ -111,8 +115,8 @@ LIMITS = {
     "Least free space to leave on the disk": "engine.disk:_LEFT_FREE",
     "Seconds to wait for another process that stores a prompt": "engine.disk_format:_LOCK_SECONDS",
     "Fewest tokens that must fit in memory beside the weights": "planning.fit:MINIMAL_CONTEXT",
-    "Fewest tokens that must fit on GPUs, and working memory on each": (
-        "backends.torch.placement:LEAST_CONTEXT",
+    "Fewest tokens that must fit on GPUs, and the torch back end's working memory on each": (
+        "backends.base:LEAST_CONTEXT",
         "backends.torch.placement:WORKING_BYTES",
     ),
     "Layers, and the size of an attention head": ("checkpoint.families:MAX_LAYERS", "checkpoint.families:MAX_HEAD_DIM"),
@@ -134,6 +138,8 @@ LIMITS = {
 
 # Named like limits, but they only divide work or tune it: nothing that a user gives can pass them.
 INTERNAL = {
+    "backends.cuda.program:_MOST_SHAPES",
+    "backends.cuda.self_check:_MOST_ERROR",
     "backends.torch.attention:MAX_SCORES",
     "backends.torch.paged_attention:MAX_GATHERED",
     "cli.piped:_MOST_GATHERED",
