@@ -64,7 +64,9 @@ def candidates(chip) -> dict:
     """Kernel -> its traits."""
     found = {}
     for backend in _models(chip):
-        spec, type_at = backend.spec, {matrix.address: matrix.type for matrix in backend.weights.matrices.values()}
+        spec, matrices = backend.spec, backend.weights.matrices.values()
+        # A narrow matrix is read in one round, which takes far less shared memory.
+        type_at = {matrix.address: matrix.type for matrix in matrices if matrix.columns > 512}
         prompts = [reading(spec, rows) for rows in (8, 64, 256, backend.step_rows)]
         for shape in (decoding(spec), *prompts):
             (segment,) = backend.decoder.planner.plan(shape).segments
@@ -75,10 +77,10 @@ def candidates(chip) -> dict:
 
 
 def covering(found: dict) -> list:
-    """The longer a kernel's source, the longer it takes to compile."""
+    """The longer a kernel's source and the more warps its tile needs, the longer it takes to compile."""
     left, chosen = set().union(*found.values()), []
     while left:
-        chosen.append(max(found, key=lambda kernel: len(found[kernel] & left) / len(kernel.body)))
+        chosen.append(max(found, key=lambda each: len(found[each] & left) / (len(each.body) * max(each.warps, 4))))
         left -= found[chosen[-1]]
     return chosen
 

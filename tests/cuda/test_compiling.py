@@ -28,7 +28,7 @@ def test_kernels_compile_within_shared_memory(chip, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.cuda.compiling", chip],
         cwd=Path(__file__).parents[2],
-        env=variables | {"TRITON_CACHE_DIR": str(tmp_path)},
+        env=variables | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )
