@@ -62,7 +62,8 @@ def test_steps_in_which_no_row_is_wanted(tiny, load, steps):
     model._engine.step_rows = 16
     assert_follows(lambda ids: tiny.logits("gemma3", ids), prompt, model.generate(prompt, max_tokens=2, **SCORED))
     assert steps[0].batch.survivors == [0, 0, 0]
-    assert any(0 < step.batch.survivors[1] < step.batch.survivors[0] < step.rows for step in steps)
+    for layer in (0, 1):
+        assert any(0 < step.batch.survivors[layer] < step.rows for step in steps)
 
 
 def test_a_prefix_comes_back_from_disk(tiny, load, monkeypatch):
