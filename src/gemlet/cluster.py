@@ -11,8 +11,9 @@ import secrets
 import signal
 import socket
 import tempfile
+import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from gemlet.planning.machine import available_memory
 T = TypeVar("T")
 
 _OBJECT_STORE_BYTES = 1 << 30  # only requests and files in transit lie there; Ray would take 30% of the memory
+_KILL_SECONDS = 30  # a process that is stuck in the kernel never ends
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -81,10 +83,11 @@ class Cluster:
                 if handler == signal.SIG_DFL:
                     signal.signal(number, _exit)
             try:
-                if self.address is None:
-                    _start(self.replicas, stack)
-                else:
-                    _join(self.address, stack)
+                with _signals_held():
+                    if self.address is None:
+                        _start(self.replicas, stack)
+                    else:
+                        _join(self.address, stack)
                 signal.signal(signal.SIGTERM, _exit)  # Ray put in its own
                 yield Share(self._threads(threads), self._gpus(device), memory, paths)
             finally:
@@ -132,13 +135,38 @@ def _exit(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A first signal takes effect after the block, since an exception in the middle of `ray.init` can crash Ray.
+
+    A second does so at once: Ray tries for minutes to join something that accepts connections and is no cluster.
+    """
+    handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
+    held: list[signal.Signals] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append(signal.Signals(number))
+        if len(held) > 1:
+            handlers[held[0]](held[0], frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, hold)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            handlers[held[0]](held[0], None)
+
+
 def _init(failure: str, **options: Any) -> None:
     import ray
     from ray._private import worker
 
     worker._worker_logs_enabled = False  # or news of a dead worker goes to stdout, among the records
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), mock.patch("ray._private.utils.set_sigterm_handler"):
             ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
     except Exception as error:
         raise GemletError(f"{failure}: {last_line(error)}") from None
@@ -158,7 +186,7 @@ def _start(replicas: int, stack: ExitStack) -> None:
 
     # Not under TMPDIR, since Ray's sockets go inside and their paths are limited to about 100 bytes.
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gemlet-", dir="/tmp", ignore_cleanup_errors=True))
-    stack.enter_context(_reaping())
+    stack.enter_context(_reaping(folder))
     # Ray starts this process even with no dashboard and no usage statistics, and it asks the clouds' metadata
     # addresses where it is. No option turns it off.
     with mock.patch.object(Node, "start_api_server"):
@@ -174,7 +202,7 @@ def _start(replicas: int, stack: ExitStack) -> None:
 
 
 @contextmanager
-def _reaping() -> Iterator[None]:
+def _reaping(folder: str) -> Iterator[None]:
     """Ray waits neither for its workers nor for what an interrupted start leaves."""
     import psutil  # Ray carries its own
     import ray
@@ -185,9 +213,27 @@ def _reaping() -> Iterator[None]:
     finally:
         started = set(psutil.Process().children(recursive=True)) - earlier
         ray.shutdown()
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        _kill_all(started, folder)
+
+
+def _kill_all(known: Collection[object], folder: str) -> None:
+    """Returns when the `known` processes, and all that Ray started with this folder, have ended.
+
+    Ray goes on starting processes while it is stopped. They are nobody's descendants by then, and one that lived
+    would create the folder again.
+    """
+    import psutil
+
+    marks = {f"--temp-dir={folder}", f"--temp_dir={folder}"}
+    deadline, found = time.monotonic() + _KILL_SECONDS, True
+    while found and time.monotonic() < deadline:
+        time.sleep(0.02)
+        found = False
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if (process in known or marks & set(process.cmdline())) and process.status() != psutil.STATUS_ZOMBIE:
+                    found = True
+                    process.kill()
 
 
 def _join(address: str, stack: ExitStack) -> None:

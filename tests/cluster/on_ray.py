@@ -66,7 +66,15 @@ def started(parent, title=""):
 
 
 def listening(process):
-    return [one.laddr for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
+    with suppress(psutil.NoSuchProcess):  # Ray ends idle workers when it likes
+        return [one.laddr for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
+    return []
+
+
+def words_of(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            yield from process.cmdline()
 
 
 def replica(server, number):
@@ -77,6 +85,11 @@ def replica(server, number):
 def busy(server):
     """The replicas that are writing a reply."""
     return [number for number in (0, 1) if server.metric("gemlet_requests_running", replica=str(number))]
+
+
+def have_both_replied(server):
+    """To be waited for, like all of a replica's metrics: one that is slow to give them is left out."""
+    return all(server.metric("gemlet_replies_total", replica=number) for number in "01")
 
 
 def prose(seed, words):
@@ -113,8 +126,8 @@ def test_both_sdks_stream_what_python_gives(server):
         with server.anthropic.messages.stream(**request) as stream:
             assert "".join(stream.text_stream) == expected
     assert server.openai.responses.create(input=ASK, max_output_tokens=12, **GREEDY).output_text == plain
-    assert all(server.metric("gemlet_replies_total", replica=number) for number in "01")
-    assert server.metric("gemlet_http_requests_total", route="/v1/messages", status="200") == 2
+    wait_for(lambda: have_both_replied(server))
+    wait_for(lambda: server.metric("gemlet_http_requests_total", route="/v1/messages", status="200") == 2)
 
 
 def test_the_guards_the_page_and_errors_are_the_same(server):
@@ -134,7 +147,7 @@ def test_the_guards_the_page_and_errors_are_the_same(server):
 
 def test_ray_is_closed_to_the_network_and_has_no_dashboard(server):
     processes = [psutil.Process(server.process.pid), *started(server.process)]
-    assert not any(word.endswith("dashboard/dashboard.py") for process in processes for word in process.cmdline())
+    assert not any(word.endswith("dashboard/dashboard.py") for word in words_of(processes))
     places = [place for process in processes for place in listening(process)]
     open_ports = [one.port for one in places if not ipaddress.ip_address(one.ip.removeprefix("::ffff:")).is_loopback]
     assert len(places) > len(open_ports) and len(open_ports) <= 2  # Serve's own, one in each replica
@@ -154,8 +167,8 @@ def test_a_prefix_goes_to_its_replica_and_keys_share_none(server):
 def test_a_client_that_leaves_ends_its_work(server):
     with server.openai.chat.completions.create(stream=True, **ENDLESS):
         wait_for(lambda: busy(server))
+    assert wait_for(lambda: server.metric("gemlet_replies_total", reason="cancelled")) == 1
     wait_for(lambda: not busy(server))
-    assert server.metric("gemlet_replies_total", reason="cancelled") == 1
 
 
 def test_another_server_joins_without_routing_and_leaves_nothing(server, address):
@@ -199,15 +212,33 @@ def test_replicas_spread_over_two_nodes_and_outlive_one(server, address, tmp_pat
         with in_process(MODEL, *spread) as joined:
             assert len(started(node, "ServeReplica")) == 1
             assert hits(joined) == 3
-            assert all(joined.metric("gemlet_replies_total", replica=number) for number in "01")
+            wait_for(lambda: have_both_replied(joined))
             switch_off(node)
             for _ in range(2):
                 assert joined.openai.chat.completions.create(messages=ASK, max_tokens=2, **GREEDY).choices
             wait_for(lambda: joined.metric("gemlet_replica_up") == 1)
 
 
+@contextmanager
+def held_at_work(line, output):
+    """Yields an `extract` that has made a record and has taken a file that it had not done earlier, and its stderr.
+
+    It announces each file before it reads it. With long paths a small pipe holds only a few such lines, so it cannot
+    finish, however late the test acts.
+    """
+    with (
+        output.open("w") as out,
+        subprocess.Popen(line, stdout=out, stderr=subprocess.PIPE, text=True, pipesize=4096) as process,
+    ):
+        said = ""
+        while len(re.findall(r"\d/41\] .*\.txt\n", said)) < 3:  # one more than it works on at a time
+            said += (more := process.stderr.readline())
+            assert more, said
+        yield process, said
+
+
 def test_extract_gives_the_same_records_after_a_killed_worker_and_an_interruption(server, address, tmp_path):
-    (folder := tmp_path / "in").mkdir()
+    (folder := tmp_path.joinpath(*["in" * 100] * 4)).mkdir(parents=True)
     for number in range(40):
         (folder / f"{number:02}.txt").write_text(f"The fee is {number}. {prose(number, 20 + 300 * (number % 3))}.")
     (folder / "05.pdf").write_bytes(b"%PDF-1.7\n\0")
@@ -217,17 +248,15 @@ def test_extract_gives_the_same_records_after_a_killed_worker_and_an_interruptio
     expected = subprocess.run(alone, capture_output=True, text=True, env=os.environ | {"GEMLET_CACHE": "memory"})
     assert len(expected.stdout.splitlines()) == 40
 
-    with subprocess.Popen(spread, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as first:
-        first.stdout.readline()
+    with held_at_work(spread, out := tmp_path / "out.jsonl") as (first, err):
         first.terminate()
-        assert "Traceback" not in first.communicate()[1] and first.returncode == 143
+        assert "Traceback" not in err + first.stderr.read() and first.wait() == 143
     wait_for(lambda: not started(server.process, "ray::_Worker"))
-    with subprocess.Popen(spread, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as second:
-        out = second.stdout.readline()
+    with held_at_work(spread, out) as (second, err):
         started(server.process, "ray::_Worker")[0].kill()
-        out, err = out + second.stdout.read(), second.stderr.read()
-    assert out.splitlines() == expected.stdout.splitlines() and second.returncode == 1
-    assert "00.txt (done earlier)" in err and "another takes its place" in err and "1 of 41 files" in err
+        err += second.stderr.read()
+    assert out.read_text().splitlines() == expected.stdout.splitlines() and second.returncode == 1
+    assert ".txt (done earlier)" in err and "another takes its place" in err and "1 of 41 files" in err
     assert subprocess.run(alone, capture_output=True, text=True).stderr.count("(done earlier)") == 40
 
 
@@ -254,12 +283,12 @@ def test_a_reply_that_is_not_streamed_is_made_again(server):
         (number,) = wait_for(lambda: busy(server))
         replica(server, number).kill()
         assert reply.result().usage.completion_tokens == 3000
-    assert server.log().count("has ended") == 2
+    wait_for(lambda: server.log().count("has ended") == 2)
 
 
 def test_sigterm_ends_streams_and_every_process(server):
     processes = started(server.process)
-    (folder,) = {word for one in processes for word in one.cmdline() if word.startswith("--temp_dir=")}
+    (folder,) = {word for word in words_of(processes) if word.startswith("--temp_dir=")}
     stream = server.openai.chat.completions.create(stream=True, **ENDLESS)
     server.process.terminate()
     with pytest.raises(openai.APIError, match="stopping"):
@@ -276,10 +305,12 @@ def test_sigterm_ends_streams_and_every_process(server):
 def test_ctrl_c_while_a_cluster_starts_leaves_nothing(name, title, tmp_path):
     """As from a terminal, the signal goes to the whole process group."""
     (schema := tmp_path / "schema.json").write_text(json.dumps({"properties": {"fee": {"type": "string"}}}))
-    (tmp_path / "a.txt").write_text(prose(0, 2000))
-    own = {"serve": ["--port", 0], "extract": ["--schema", schema, tmp_path / "a.txt", "-o", tmp_path / "out.csv"]}
+    (many := tmp_path / ("in" * 100)).mkdir()
+    for number in range(40):  # more than can be announced before stderr is read, so that `extract` cannot finish first
+        (many / f"{number}.txt").write_text(prose(0, 2000))
+    own = {"serve": ["--port", 0], "extract": ["--schema", schema, many, "-o", tmp_path / "out.csv"]}
     line = command(name, *own[name], "-m", MODEL, *COMMON)
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, start_new_session=True, pipesize=4096) as process:
         wait_for(lambda: started(process, title))
         processes = started(process)
         (head,) = started(process, "gcs_server")

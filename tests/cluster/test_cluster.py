@@ -2,18 +2,21 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from gemlet import GemletError
 from gemlet.checkpoint import open_checkpoint
 from gemlet.checkpoint.adapter import write_adapter
 from gemlet.cli import main
-from gemlet.cluster import Share, threads_each
+from gemlet.cluster import Share, _kill_all, _signals_held, threads_each
 from gemlet.model.adapter import Adapter, LowRank
 from tests.cluster.sealing import sealed
 from tests.tiny import build
@@ -33,6 +36,30 @@ def test_on_a_cluster_of_two_replicas(tiny, smollm, tmp_path):
     options = "-v", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
     command = sealed("-m", "pytest", *options, Path(__file__).with_name("on_ray.py"))
     assert subprocess.run(command, cwd=ROOT, env=os.environ | given).returncode == 0
+
+
+def test_what_ray_starts_while_it_is_stopped_ends_too_and_nothing_else(tmp_path):
+    words = ["known", f"--temp-dir={tmp_path}", f"--temp_dir={tmp_path}", f"--temp-dir={tmp_path}2", str(tmp_path)]
+    waiting = [sys.executable, "-c", "print(flush=True); open(0).read()"]
+    with ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        children = [stack.enter_context(subprocess.Popen([*waiting, word], **pipes)) for word in words]
+        assert all(child.stdout.readline() for child in children)
+        _kill_all({psutil.Process(children[0].pid)}, str(tmp_path))
+        assert [child.poll() for child in children] == [-signal.SIGKILL] * 3 + [None] * 2
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_only_a_second_ctrl_c_interrupts_rays_start(presses):
+    passed, before = 0, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), _signals_held():
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+                passed += 1
+        assert passed == 1 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_a_clusters_free_cpus_are_divided_by_whole_nodes():
