@@ -8,25 +8,34 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_NARROW = ["gb18030", "cp950", "cp932", "cp1252"]
-_WIDE = ["utf_16_le", "utf_16_be"]
+from gemlet.errors import GemletError
+
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
-def decode(data: bytes, notes: list[str], declared: str | None = None) -> str | None:
-    """The text, with `\\n` for every line end. None if it is not text in a known encoding."""
-    text = _characters(data, declared)
+class EncodingError(GemletError):
+    """Bytes do not fit the encoding that was given for them. The words follow the file's name."""
+
+
+def codec_name(encoding: str) -> str:
+    """Python's own name for an encoding. Raises `GemletError` if there is none."""
+    try:
+        "a".encode(encoding)  # unlike `lookup`, this refuses codecs that are not for text
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError):
+        raise GemletError(f"{encoding!r} is not an encoding; give one such as utf-8, cp1252 or gb18030.") from None
+
+
+def decode(data: bytes, notes: list[str], encoding: str | None = None) -> str | None:
+    """The text, with `\\n` for every line end. None if it is not text. Without an `encoding`, that is guessed."""
+    try:
+        text = data.decode(encoding) if encoding else _guessed(data)
+    except UnicodeError as error:
+        line = data[: getattr(error, "start", 0)].count(b"\n") + 1
+        raise EncodingError(f"is not in the encoding {encoding}, which does not fit its line {line}") from None
     if text is None or len(_CONTROL.findall(text, 0, 1 << 16)) > min(len(text), 1 << 16) // 50 + 1:
         return None
     if damaged := text.count("\ufffd"):
@@ -34,26 +43,21 @@ def decode(data: bytes, notes: list[str], declared: str | None = None) -> str | 
     return re.sub(r"\r+\n|\r", "\n", text.rstrip("\x1a\0")).replace("\ufeff", "")
 
 
-def _characters(data: bytes, declared: str | None) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    # UTF-16 has a zero byte in every line end, space and digit. Other text has at most a stray one.
-    if data.rstrip(b"\0").count(0) <= 1 + len(data) // 1000:
-        text = data.decode(errors="replace")
-        # Other encodings seldom form UTF-8 by chance, so a few bad bytes are damage, as in a file cut short.
-        if text.count("\ufffd") * 10 <= len(text) - len(text.encode("ascii", "ignore")):
-            return text
-    if declared:
-        with suppress(LookupError, ValueError):
-            return data.decode(declared)
-    from charset_normalizer import from_bytes
+def _guessed(data: bytes) -> str | None:
+    # UTF-8 is not left to a guess, which one bad byte would turn into nonsense throughout. Other encodings seldom
+    # form it by chance, except UTF-16, with its many zeros, and ISO 2022, with its escapes.
+    text = data.decode(errors="replace")
+    damaged, beyond_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
+    is_narrow = data.rstrip(b"\0").count(0) <= 1 + len(data) // 1000 and b"\x1b$" not in data
+    if is_narrow and (damaged == data.count("\ufffd".encode()) or damaged * 4 <= beyond_ascii):
+        return text
+    import chardet
 
-    # Almost any bytes make plausible UTF-16, so without a zero among them it is the last resort.
-    for guesses in [_NARROW + _WIDE] if 0 in data else [_NARROW, _WIDE]:
-        if (match := from_bytes(data, cp_isolation=guesses, preemptive_behaviour=False).best()) is not None:
-            return str(match)
-    return None
+    # chardet weighs only the start of what it is given, and pages of plain English would tell it nothing.
+    telling = re.search(rb"[\0\x1b\x80-\xff]", data)
+    sample = data[:2048] + data[max(2048, telling.start() - 256 if telling else 0) :][: 1 << 20]
+    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)["encoding"]
+    return data.decode(found, "replace") if found else None
 
 
 def table_rows(text: str, separator: str | None = None) -> Iterator[tuple[range, list[str]]]:

@@ -58,6 +58,9 @@ LIMITS = {
     "An Office file's XML, or a stream of an unencrypted PDF, unpacked": "documents.readers:MOST_EXPANDED",
     "An Office file, unpacked": ("documents.readers.archive:_SMALL", "documents.readers.archive:_MOST_RATIO"),
     "Cells that a sheet spans": "documents.readers.xlsx:_MOST_CELLS",
+    "Bytes of a table's caption and header that a passage repeats": "documents.readers.bands:MOST_LEAD_BYTES",
+    "Columns that a merged cell spans": "documents.readers.tables:MOST_SPAN",
+    "Characters that merged cells add to a table": "documents.readers.tables:MOST_REPEATED",
     "Bytes in a passage": "documents.readers.passages:PASSAGE_BYTES",
     "Characters of real text on a page that OCR reads": "documents.readers.pdf.reading:_STAMP",
     "Tokens of documents in a prompt, --budget": (

@@ -1,6 +1,5 @@
 """HTML: the text that a browser would show, with each row of a table on one line."""
 
-import re
 from html.parser import HTMLParser
 
 from gemlet.documents.document import Passage
@@ -14,13 +13,6 @@ _BLOCKS = _HEADINGS | {
     *("footer", "form", "header", "hr", "li", "main", "nav", "ol", "option", "p", "pre", "section", "summary"),
     *("title", "ul"),
 }
-# Pages that name these are written in their supersets.
-_SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "big5": "cp950", "shift_jis": "cp932", "iso-8859-1": "cp1252"}
-
-
-def declared_encoding(data: bytes) -> str | None:
-    found = re.search(rb"""<meta[^>]+charset=["']?([\w-]+)""", data[:4096].lower())
-    return _SUPERSETS.get(found[1].decode(), found[1].decode()) if found else None
 
 
 def read(text: str) -> list[Passage]:

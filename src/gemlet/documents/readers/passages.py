@@ -1,84 +1,173 @@
 """Cuts lines into passages, at the most natural break that keeps each small."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from itertools import accumulate
 
-from gemlet.documents.document import Box, Passage
+from gemlet.documents.document import Passage
+from gemlet.documents.readers.bands import in_bands
+from gemlet.documents.readers.clauses import Clauses
+from gemlet.documents.readers.lines import Line, clipped, moved, row_text
+from gemlet.documents.readers.marks import STRUCK, joined_runs, raised, struck
+from gemlet.documents.readers.tables import Table, with_nested
+
+__all__ = ["Line", "cut", "joined_runs", "raised", "row_text", "span", "struck", "under_headings", "with_clauses"]
 
 # In UTF-8 bytes, which make about as many tokens in Chinese as in English.
 PASSAGE_BYTES = 1600
-_BREAKS = [
-    re.compile(pattern.encode()) for pattern in (r"\n\s*\n", r"(?:\.|。)\n", r"\n", r"[.!?] |。|！|？|；", r"[ \t]")
-]
+_BREAKS = [re.compile(pattern) for pattern in (r"\n\s*\n", r"[.。]\n", r"\n", r"\t", r"[.!?] |[。！？；]", r" ")]
+_VISIBLE = re.compile(r"\S")
 _EMPTY_CELLS = re.compile(r"\t{1,64}")  # at the start of a passage; without them, its first row would slip left
 
-
-class Line(NamedTuple):
-    number: int
-    text: str
-    lead: str = ""  # what a passage that starts here must repeat: a table's caption and header
-    boxes: tuple[Box, ...] = ()  # with places in `text`
+Locate = Callable[[int, int], str]
 
 
-def cut(lines: Iterable[Line], locate: Callable[[int, int], str], page: int | None = None) -> list[Passage]:
+def cut(lines: Iterable[Line | tuple[int, str]], locate: Locate, page: int | None = None) -> list[Passage]:
     """`locate` names the place from the first and last line numbers. Only white space is lost."""
-    numbered = [(number, part) for number, line, *_ in lines for part in line.split("\n")]
-    passages, at = [], 0
-    for piece in _pieces("\n".join(part for _, part in numbered).encode(errors="replace")):
-        if text := piece.strip():
-            space = piece[: len(piece) - len(piece.lstrip())]
-            first, indent = at + space.count("\n"), space.rpartition("\n")[2]
-            text = indent + text if _EMPTY_CELLS.fullmatch(indent) else text
-            passages.append(Passage(text, page, locate(numbered[first][0], numbered[first + text.count("\n")][0])))
-        at += piece.count("\n")
-    return passages
+    runs = in_bands(line if isinstance(line, Line) else Line(*line) for line in lines)
+    return [passage for run in runs for passage in _Cutter(run).passages(locate, page)]
 
 
 def span(noun: str, first: int, last: int) -> str:
     return f"{noun} {first}" if first == last else f"{noun}s {first}-{last}"
 
 
-def under_headings(lines: Iterable[tuple[str, str]], noun: str = "") -> list[Passage]:
-    """Takes each line with the heading that it is, or "". With a `noun`, locations also count the lines."""
+def with_clauses(lines: list[Line], noun: str, title: str = "") -> list[Passage]:
+    """Locations give the `title`, the clauses that it does not name, and with a `noun` the numbers of the lines."""
+    clauses = Clauses((line.number, line.text) for line in lines if not line.separator)
+
+    def locate(first: int, last: int) -> str:
+        named = clauses.between(first, last)
+        parts = title, "" if title.startswith(named) else named, noun and span(noun, first, last)
+        return ", ".join(filter(None, parts))
+
+    return cut(lines, locate)
+
+
+def under_headings(items: Iterable[tuple[str, str] | Table], noun: str = "") -> list[Passage]:
+    """Takes tables, and each other line with the heading that it is, or "". With a `noun`, locations count lines."""
+    return in_sections(_numbered(items), noun)
+
+
+def in_sections(lines: Iterable[tuple[Line, str]], noun: str) -> list[Passage]:
+    """Like `under_headings`, for lines that have their numbers."""
     sections: list[tuple[str, list[Line]]] = [("", [])]
     has_body = False
-    for number, (line, heading) in enumerate(lines, 1):
+    for line, heading in lines:
         if heading:  # one with nothing under it stays with the next
             title = " ".join(heading.split())
             sections.append((title[:79] + "…" if len(title) > 80 else title, [] if has_body else sections.pop()[1]))
-        has_body = not heading and (has_body or bool(line.strip()))
-        sections[-1][1].append(Line(number, line))
-    passages = []
-    for title, section in sections:
-
-        def locate(first: int, last: int, title: str = title) -> str:
-            return ", ".join(filter(None, (title, noun and span(noun, first, last))))
-
-        passages += cut(section, locate)
-    return passages
+        has_body = not heading and (has_body or bool(line.text.strip()))
+        sections[-1][1].append(line)
+    return [passage for title, section in sections for passage in with_clauses(section, noun, title)]
 
 
-def raised(before: str, text: str) -> str:
-    """A superscript's `text`, marked if it would otherwise pass for more digits of the number `before` it."""
-    return "^" * (before[-1:].isdecimal() and text[:1].isdecimal()) + text
+def _numbered(items: Iterable[tuple[str, str] | Table]) -> Iterator[tuple[Line, str]]:
+    number, before = 0, ""
+    for item in items:
+        if isinstance(item, Table):
+            for line in with_nested(item, before):
+                if line.text:
+                    number += 1
+                    yield line._replace(number=number), ""
+            before = ""
+        else:
+            number += 1
+            yield Line(number, item[0]), item[1]
+            before = item[0] if item[0].strip() else before
 
 
-def row_text(cells: Iterable[str]) -> str:
-    """A table's row on one line. Empty cells keep their tabs, so that columns can be counted."""
-    return "\t".join(" ".join(cell.split()) for cell in cells).rstrip()
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
 
-def _pieces(data: bytes) -> Iterator[str]:
-    start = 0
-    while len(data) - start > PASSAGE_BYTES:
-        end = start + PASSAGE_BYTES
+class _Cutter:
+    """Places are those of characters in the text of all the lines."""
+
+    def __init__(self, lines: list[Line]) -> None:
+        self._lines = lines
+        self._text = "\n".join(line.text for line in lines).encode(errors="replace").decode()
+        self._starts = list(accumulate((len(line.text) + 1 for line in lines), initial=0))
+        # Where marks open and close in turn, so that a place with an odd index lies inside one.
+        self._marks = [at for found in STRUCK.finditer(self._text) for at in (found.start() + 1, found.end())]
+        self._passed = self._counted = 0  # separators in so many characters of the row that is being cut
+        self._first_rows: dict[int, int] = {}  # a line of a caption or header -> the row that it must stay with
+        for index, line in enumerate(lines):
+            if line.lead and index and not lines[index - 1].lead:
+                parts = {"", *line.lead.split("\n")}
+                for above in reversed(range(max(index - len(parts) - 3, 0), index)):
+                    if lines[above].lead or not (lines[above].separator or lines[above].text in parts):
+                        break
+                    self._first_rows[above] = index
+
+    def passages(self, locate: Locate, page: int | None) -> Iterator[Passage]:
+        end = 0
+        while visible := _VISIBLE.search(self._text, end):
+            start = visible.start()
+            first = self._line_at(start)
+            line = self._lines[first]
+            lead = f"{line.lead}\n" if line.lead else ""
+            opening = lead + self._opening(first, end, start)
+            end = self._end(first, start, _size(opening))
+            stop = start + len(self._text[start:end].rstrip())
+            last = self._line_at(stop - 1)
+            boxes = []
+            for index in range(first, last + 1):
+                at = self._starts[index]
+                boxes += moved(self._lines[index].boxes, start - at, stop - at, len(opening))
+            text = opening + self._text[start:stop] + self._mark(stop)
+            yield Passage(text, page, locate(line.number, self._lines[last].number), len(lead), tuple(boxes))
+
+    def _line_at(self, place: int) -> int:
+        return bisect_right(self._starts, place) - 1
+
+    def _mark(self, place: int) -> str:
+        """Struck text that is cut in two is closed, and opened again."""
+        return "~~" if bisect_right(self._marks, place) % 2 else ""
+
+    def _opening(self, index: int, cut_at: int, start: int) -> str:
+        """What keeps the text from `start` in its column. The rest of a cut row also names the row again."""
+        line, column = self._lines[index], start - self._starts[index]
+        if not line.separator:
+            indent = self._text[cut_at:start].rpartition("\n")[2]
+            return (indent if _EMPTY_CELLS.fullmatch(indent) else "") + self._mark(start)
+        separator = line.separator
+        # Counted from the last cut, so that a row of many passages is gone through once.
+        if cut_at <= self._starts[index]:
+            self._passed, self._counted = 0, 0
+        self._passed += line.text.count(separator, self._counted, column)
+        self._passed -= line.text.count("\\|", self._counted, column) if separator == "|" else 0
+        self._counted = column
+        head = line.text[: min(column, 80)]
+        label = head[: head.rfind(separator, 0, head.find(separator, 1) + 1) + 1]
+        return label + separator * (self._passed - label.count(separator)) + self._mark(start)
+
+    def _end(self, first: int, start: int, used: int) -> int:
+        """Where the passage that starts at `start`, after `used` bytes of opening, should stop."""
+        if first in self._first_rows:
+            row = self._first_rows[first]
+            if (header := _size(self._text[start : self._starts[row]])) <= _size(self._lines[row].lead) + 64:
+                first, start, used = row, self._starts[row], header
+        room = max(PASSAGE_BYTES - used, PASSAGE_BYTES // 2)
+        end = start + len(clipped(self._text[start : start + room + 1], room).removesuffix("…"))
+        if not _VISIBLE.search(self._text, end):
+            return len(self._text)
+        last = self._line_at(end)
+        line = self._lines[last]
+        if line.separator and last > first:
+            end = self._starts[last]
+        elif line.separator and len(line.text) <= PASSAGE_BYTES and _size(line.text) <= PASSAGE_BYTES:
+            return self._starts[last + 1]
         for pattern in _BREAKS:
-            if breaks := list(pattern.finditer(data, start + PASSAGE_BYTES // 4, end)):
+            if breaks := list(pattern.finditer(self._text, start + (end - start) // 4, end)):
                 end = breaks[-1].end()
                 break
-        while data[end] & 0xC0 == 0x80:  # inside a character
-            end -= 1
-        yield data[start:end].decode()
-        start = end
-    yield data[start:].decode()
+        else:
+            while end > start + 1 and self._text[end - 1] == "~":  # a mark stays whole, and with its text
+                end -= 1
+        index = self._line_at(end)
+        while end == self._starts[index] and index - 1 in self._first_rows and index - 1 > first:
+            index -= 1
+            end = self._starts[index]
+        return end

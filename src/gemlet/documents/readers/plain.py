@@ -4,14 +4,16 @@ import csv
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 
 from gemlet.documents.document import Passage
-from gemlet.documents.readers.passages import cut, row_text, span, under_headings
+from gemlet.documents.readers.passages import Line, cut, span, under_headings, with_clauses
+from gemlet.documents.readers.tables import Table, table_lines
 from gemlet.plaintext import table_rows
 
 
 def read_text(text: str) -> list[Passage]:
-    return cut(enumerate(text.split("\n"), 1), partial(span, "line"))
+    return with_clauses(list(starmap(Line, enumerate(text.split("\n"), 1))), "line")
 
 
 def read_markdown(text: str) -> list[Passage]:
@@ -36,8 +38,8 @@ def _headed(lines: list[str]) -> Iterator[tuple[str, str]]:
 
 def read_table(text: str, notes: list[str]) -> list[Passage]:
     try:
-        rows = [row_text(cells) for _, cells in table_rows(text)]
+        rows = [cells for _, cells in table_rows(text)]
     except (csv.Error, ValueError) as error:
         notes.append(f"it was read as plain text, as it is not regular CSV ({error})")
         return read_text(text)
-    return cut(enumerate(rows, 1), partial(span, "row"))
+    return cut(table_lines(Table(rows), range(1, len(rows) + 1)), partial(span, "row"))
