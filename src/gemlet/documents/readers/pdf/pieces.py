@@ -62,14 +62,14 @@ def join(words: Iterable[Piece], space: str) -> list[Piece]:
     for word in words:
         last = phrases[-1] if phrases else None
         if last and -word.height < word.left - last.right < CELL_GAP * word.height and level(last, word):
-            last.text += ("^" if _is_raised(last, word) else space) + word.text
+            last.text += ("^" if is_raised(last, word) else space) + word.text
             last.right = max(last.right, word.right)
         else:
             phrases.append(word)
     return phrases
 
 
-def _is_raised(last: Piece, word: Piece) -> bool:
+def is_raised(last: Piece, word: Piece) -> bool:
     """Whether `word` is an exponent or a footnote's mark that would pass for more digits of a number."""
     small = word.height < 0.85 * last.height and last.bottom - word.bottom > 0.2 * last.height
     # Only the first raised digit is marked.
