@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from string import digits
 from typing import NamedTuple
 
+from gemlet.documents.readers.marks import raised
 from gemlet.documents.readers.tables import Table
 
 CELL_GAP = 0.8  # in line heights: a wider gap is more than a space
@@ -71,8 +72,14 @@ def join(words: Iterable[Piece], space: str) -> list[Piece]:
 
 def is_raised(last: Piece, word: Piece) -> bool:
     """Whether `word` is an exponent or a footnote's mark that would pass for more digits of a number."""
-    small = word.height < 0.85 * last.height and last.bottom - word.bottom > 0.2 * last.height
     # Only the first raised digit is marked.
     return (
-        small and word.text[0].isdecimal() and last.text[-1].isdecimal() and not last.text.rstrip(digits).endswith("^")
+        is_above(last, word)
+        and raised(last.text, word.text) != word.text
+        and not last.text.rstrip(digits).endswith("^")
     )
+
+
+def is_above(last: Piece, word: Piece) -> bool:
+    """Whether `word` is set small and high on the line of `last`."""
+    return word.height < 0.88 * last.height and 0.2 * last.height < last.bottom - word.bottom < 0.9 * last.height
