@@ -1,83 +1,141 @@
-"""Reading order for the words of a page: rows from top to bottom, but columns of prose one after another.
+"""Reading order and tables for the words of a page.
 
-A PDF says only where words lie. A table's cells must be read across, whatever order they are stored in, and prose
-in columns must not be. The two are told apart by the length of their lines and the order in which they are stored.
+A PDF says only where words and lines lie. Tables with lines down are taken out first (`ruled`), what is left is
+divided into columns of prose (`columns`), and in each of those the other tables are found by alignment (`aligned`).
 """
 
-from collections import Counter
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from functools import partial
-from itertools import groupby, pairwise
 
-from gemlet.documents.readers.pdf.cells import unwrap
-from gemlet.documents.readers.pdf.pieces import CELL_GAP, Grid, Piece, Row, Rule, TextLine, join, level
+from gemlet.documents.readers.pdf import aligned, ruled
+from gemlet.documents.readers.pdf.cells import unfolded
+from gemlet.documents.readers.pdf.columns import blocks_of
+from gemlet.documents.readers.pdf.frames import Frame, Stroke, frames, strokes
+from gemlet.documents.readers.pdf.phrases import Phrase, Strip, ends_sentence, phrases_of, strips_of
+from gemlet.documents.readers.pdf.pieces import Grid, Piece, Rule, TextLine
+
+_CAPTION_LINES = 5
+_LOOKS = 200  # at each word, by frames that may hold it: a page with more frames beside each other is a drawing
 
 
 def arrange(words: Iterable[Piece], rules: Sequence[Rule] = ()) -> list[TextLine | Grid]:
-    """In reading order."""
-    return [TextLine(_line(row), row) for row in unwrap(_untangle(_rows(join(words, " "))))]
+    """In reading order. A table that is nested in a cell follows the table that holds it."""
+    page = _Page([word for word in words if word.text])
+    drawn = strokes(rules)
+    if drawn.down:
+        # Shading marks out cells only where lines do not.
+        solid = strokes(rule for rule in rules if not rule.faint)
+        for some in [solid, drawn] if solid != drawn else [solid]:
+            for frame in sorted(frames(some), key=_area):
+                page.take(frame, drawn.across)
+    lines = strips_of(phrases_of(page.left_over()) + page.tables)
+    found = [item for block in blocks_of(lines) for item in aligned.read(block, drawn.across)] if lines else []
+    for index, item in enumerate(found):
+        if isinstance(item, Grid) and not item.table.caption:
+            item.table.caption = _caption(
+                item, found[max(0, index - _CAPTION_LINES) : index], found[index + 1 : index + 2]
+            )
+    return [table for item in found for table in page.with_nested(item)]
 
 
-def _rows(pieces: Iterable[Piece]) -> list[Row]:
-    rows: list[Row] = []
-    anchor = None  # a short piece replaces a very tall one, which would draw two lines together
-    for piece in sorted(pieces, key=lambda piece: piece.top + piece.bottom):
-        if anchor and level(anchor, piece):
-            rows[-1].append(piece)
-            anchor = piece if piece.height < 0.5 * anchor.height else anchor
-        else:
-            rows.append([anchor := piece])
-    return [sorted(row, key=lambda piece: piece.left) for row in rows]
+class _Page:
+    """Words, and the ruled tables that have taken some of them."""
+
+    def __init__(self, words: list[Piece]) -> None:
+        self.words = words
+        self.tables: list[Phrase] = []
+        self.nested: dict[int, list[Grid]] = {}  # by the id of the table that holds them
+        self.taken: set[int] = set()  # ids of words
+        self.places: list[tuple[float, int]] = []  # the middle height and index of each word, in order
+        self.looks = _LOOKS * len(words)
+
+    def left_over(self) -> list[Piece]:
+        return [word for word in self.words if id(word) not in self.taken] if self.taken else self.words
+
+    def within(self, left: float, top: float, right: float, bottom: float) -> list[Piece]:
+        if not self.places:
+            self.places = sorted(((word.top + word.bottom) / 2, at) for at, word in enumerate(self.words))
+        start, end = bisect_left(self.places, (top, 0)), bisect_right(self.places, (bottom, 0))
+        self.looks -= end - start
+        found = [self.words[at] for at in sorted(at for _, at in self.places[start:end])] if self.looks > 0 else []
+        return [word for word in found if left < (word.left + word.right) / 2 < right and id(word) not in self.taken]
+
+    def take(self, frame: Frame, across: list[Stroke]) -> None:
+        xs, ys = ruled.edges(frame)
+        if len(xs) < 3 or len(ys) < 2 or len(words := self.within(xs[0], ys[0], xs[-1], ys[-1])) < 2:
+            return
+        for upwards in (True, False):
+            for line in self._rows_outside(xs, ys, words[0].height, upwards):
+                if len(ys) < 4:
+                    return  # only a header or a stripe of a table is boxed, and its alignment says more
+                at = line.top - 0.01 if upwards else line.bottom + 0.01
+                low, high = sorted((at, ys[0] if upwards else ys[-1]))
+                sides = [Stroke(x, low, high) for x in (xs[0], xs[-1])]
+                frame = Frame([*frame.across, Stroke(at, xs[0], xs[-1])], frame.down + sides)
+                ys, words = sorted([*ys, at]), words + line.words
+        if not (grid := ruled.grid(frame, words, across)):
+            return
+        own = [word for row in grid.pieces for word in row]
+        self.taken.update(map(id, own))
+        inner = [one for one in self.tables if xs[0] <= one.left < one.right <= xs[-1] and ys[0] < one.top < ys[-1]]
+        self.nested[id(grid)] = [one.grid for one in sorted(inner, key=lambda one: one.top) if one.grid]
+        for one in inner:
+            self.tables.remove(one)
+            self._name(one, grid)
+        first = min(own, key=lambda word: word.top)
+        order = min(word.order for word in own)
+        self.tables.append(Phrase("", xs[0], first.top, xs[-1], first.bottom, order, grid=grid))
+
+    def _rows_outside(self, xs: list[float], ys: list[float], height: float, upwards: bool) -> list[Strip]:
+        """The lines right above or below a frame that have a phrase in each of several of its columns."""
+        edge = ys[0] if upwards else ys[-1]
+        top, bottom = (edge - 3 * height, edge) if upwards else (edge, edge + 8 * height)
+        lines = strips_of(phrases_of(self.within(xs[0] - 3 * height, top, xs[-1] + 3 * height, bottom)))
+        rows = []
+        for line in lines[::-1] if upwards else lines:
+            starts = [bisect_right(xs, phrase.left + 1) for phrase in line.phrases]
+            ends = [bisect_right(xs, phrase.right - 1) for phrase in line.phrases]
+            near = (edge - line.bottom if upwards else line.top - edge) < 0.8 * height
+            fits = starts[1:] == ends[1:] and starts[0] > 0 and ends[-1] < len(xs) and len(set(starts)) > 1
+            if not (near and fits and aligned.is_row(line)) or (upwards and starts[0] != ends[0]):
+                break
+            rows.append(line)
+            edge = line.top if upwards else line.bottom
+        return rows
+
+    @staticmethod
+    def _name(inner: Phrase, outer: Grid) -> None:
+        """A nested table takes the label of the row that holds it as its caption."""
+        for row, words in zip(outer.table.rows, outer.pieces, strict=True):
+            if inner.grid and words and min(word.top for word in words) < inner.bottom:
+                inner.grid.table.caption = next(filter(None, row), "")[:200]
+
+    def with_nested(self, item: TextLine | Grid) -> list[TextLine | Grid]:
+        own = unfolded(item) if isinstance(item, Grid) else item
+        return [own, *(table for inner in self.nested.get(id(item), ()) for table in self.with_nested(inner))]
 
 
-def _line(row: Row) -> str:
-    parts = [row[0].text]
-    for before, piece in pairwise(row):
-        parts += "\t" if piece.left - before.right > CELL_GAP * piece.height else " ", piece.text
-    return "".join(parts)
+def _area(frame: Frame) -> float:
+    xs, ys = ruled.edges(frame)
+    return (xs[-1] - xs[0]) * (ys[-1] - ys[0])
 
 
-def _is_prose(piece: Piece) -> bool:
-    return piece.right - piece.left > 7 * piece.height and sum(map(str.isalpha, piece.text)) > 0.5 * len(piece.text)
-
-
-def _untangle(rows: list[Row]) -> list[Row]:
-    """Finds a gutter and the rows along it, and reads its two sides apart if they are columns."""
-    starts = Counter(round(piece.left) for row in rows for piece in row if _is_prose(piece))
-    for gutter in sorted(start - 1.5 for start, count in starts.most_common(6) if count > 1):
-        bands = [(crossed, list(band)) for crossed, band in groupby(rows, partial(_crosses, gutter))]
-        sides = [None if crossed else _columns(band, gutter) for crossed, band in bands]
-        if any(sides):
-            blocks = [block for (_, band), side in zip(bands, sides, strict=True) for block in side or [band]]
-            return [row for block in blocks for row in _untangle(block)]
-    return rows
-
-
-def _crosses(gutter: float, row: Row) -> bool:
-    return any(piece.left < gutter < piece.right for piece in row)
-
-
-def _columns(band: list[Row], gutter: float) -> list[list[Row]] | None:
-    stored = sorted((piece for row in band for piece in row), key=lambda piece: piece.order)
-    sides = [_rows(piece for piece in stored if (piece.left > gutter) == right) for right in (False, True)]
-    for side in sides:
-        pieces = [piece for row in side for piece in row]
-        if len(side) < 3 or sum(map(_is_prose, pieces)) < 0.6 * len(pieces):
-            return None
-    runs = [list(run) for _, run in groupby(stored, lambda piece: piece.left > gutter)]
-    if len(runs) <= 2 or len(runs) > 1.5 * min(map(len, sides)):
-        # Stored side by side, or line by line across the page: either may still be a table with long cells.
-        paired = sum(len({piece.left > gutter for piece in row}) == 2 for row in band) == len(band)
-        return sides if all(map(_runs_on, sides)) or (len(runs) <= 2 and not paired) else None
-    return [_rows(run) for run in runs]  # whole paragraphs or wrapped cells, in their author's order
-
-
-def _runs_on(side: list[Row]) -> bool:
-    """Whether lines tend to continue the one above: in lower case or, in a script with no case, after a full line."""
-    edge = max(row[0].right for row in side)
-    carried = 0
-    for (above, *_), (below, *_) in pairwise(side):
-        first = below.text[0]
-        full = edge - above.right < 1.5 * above.height and not above.text.endswith(("。", "；"))
-        carried += first.islower() or (first.isalpha() and not first.isupper() and full)
-    return carried >= 0.4 * (len(side) - 1)
+def _caption(grid: Grid, before: list[TextLine | Grid], after: list[TextLine | Grid]) -> str:
+    """Lines beside a table that start as "Table 3" does, or else a short heading right above it."""
+    words = [word for row in grid.pieces for word in row]
+    top, bottom, height = min(word.top for word in words), max(word.bottom for word in words), words[0].height
+    lines: list[str] = []
+    for line in reversed(before):
+        if isinstance(line, Grid) or not -height < top - line.pieces[0].bottom < (1.5 if lines else 3) * height:
+            break
+        lines.insert(0, line.text.replace("\t", " "))
+        top = line.pieces[0].top
+        if aligned.CAPTION.match(line.text):
+            return " ".join(lines)
+    for line in after:
+        near = isinstance(line, TextLine) and 0 < line.pieces[0].top - bottom < 2.5 * height
+        if near and isinstance(line, TextLine) and aligned.CAPTION.match(line.text):
+            return line.text.replace("\t", " ")
+    heading = lines[-2:] if lines and lines[-1][0] in "([（" else lines[-1:]
+    short = all(len(text) < 80 and not text[0].islower() and not ends_sentence(text.rstrip(":：")) for text in heading)
+    return " ".join(heading) if short else ""

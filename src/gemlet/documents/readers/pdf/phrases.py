@@ -1,0 +1,141 @@
+"""Words gathered into phrases and lines, and what their text says about their part in a layout."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from gemlet.documents.folding import UNSPACED
+from gemlet.documents.readers.pdf.pieces import CELL_GAP, Grid, Piece, is_raised, level
+
+CURRENCY = "$€£¥￥₹₩₽"
+_CLAUSE = r"(?:\d{1,3}|[A-Za-z]|[ivxlc]{1,6}|[IVXLC]{1,6}|[一二三四五六七八九十]{1,3})"
+_MARKER = re.compile(
+    rf"[^\w\s{CURRENCY}#%]|[o①-⒛]|{_CLAUSE}[.)、．）]|[(（\[]{_CLAUSE}[)）\]]|[A-Z\d]\d?(?:\.\d{{1,2}}){{1,5}}\.?"
+    r"|(?i:article|section|clause|§) ?[\dIVX.]{1,8}|第.{1,7}[条條章节節款]"
+)
+_FIGURE = re.compile(
+    rf"(?:[A-Z]{{1,3}} ?(?=[{CURRENCY}\d]))?[\W_]*\d[\d\W_]*(?:[A-Za-z]{{1,2}}|[万亿元]{{1,2}})?\W*"
+    r"|[-–—−†‡*#]+|\(?(?i:n/a|n\.a\.|nil)\)?|\(?NA\)?|\(X\)"
+)
+_CLOSE = re.compile(rf"[-\x02{UNSPACED}，。、；：）]\n(?=[{UNSPACED}（])|\w[-–/\x02]\n|[，。、；：]\n")
+_KOREAN = re.compile("[\uac00-\ud7a3]")
+
+
+@dataclass(slots=True, eq=False)
+class Phrase(Piece):
+    """Words with only spaces between them, or the place of a table that is already read."""
+
+    words: list[Piece] = field(default_factory=list)
+    grid: Grid | None = None
+
+
+class Strip:
+    """The phrases that lie level with each other, from left to right."""
+
+    __slots__ = ("bottom", "height", "left", "phrases", "right", "top")
+
+    def __init__(self, phrases: list[Phrase]) -> None:
+        self.phrases = sorted(phrases, key=lambda phrase: phrase.left)
+        main = max(phrases, key=lambda phrase: len(phrase.text))
+        self.top, self.bottom, self.height = main.top, main.bottom, main.height
+        self.left, self.right = self.phrases[0].left, max(phrase.right for phrase in phrases)
+
+    @property
+    def words(self) -> list[Piece]:
+        return [word for phrase in self.phrases for word in phrase.words]
+
+    @property
+    def text(self) -> str:
+        return spaced(self.words)
+
+
+def phrase_of(words: list[Piece]) -> Phrase:
+    main = max(words, key=lambda word: len(word.text))  # not a bullet or a footnote's mark
+    right = max(words[0].right, words[-1].right)
+    return Phrase(spaced(words), words[0].left, main.top, right, main.bottom, words[0].order, words=words)
+
+
+def phrases_of(words: Iterable[Piece]) -> list[Phrase]:
+    """A phrase goes on for as long as the word that is stored next lies right after it."""
+    runs: list[list[Piece]] = []
+    last = None
+    for word in words:
+        height = word.bottom - word.top
+        near = last and -height < word.left - last.right < CELL_GAP * max(height, last.bottom - last.top)
+        if near and last and (word.top == last.top or level(last, word)):
+            runs[-1].append(word)
+        else:
+            runs.append([word])
+        last = word
+    return list(map(phrase_of, runs))
+
+
+def strips_of(phrases: Iterable[Phrase]) -> list[Strip]:
+    """From top to bottom."""
+    rows: list[list[Phrase]] = []
+    anchor = None  # a short phrase replaces a very tall one, which would draw two lines together
+    for phrase in sorted(phrases, key=lambda phrase: phrase.top + phrase.bottom):
+        if anchor and _shares_line(anchor, phrase):
+            rows[-1].append(phrase)
+            anchor = phrase if phrase.height < 0.5 * anchor.height else anchor
+        else:
+            rows.append([anchor := phrase])
+    return list(map(Strip, rows))
+
+
+def _shares_line(above: Phrase, below: Phrase) -> bool:
+    """Text of one size that is half a line lower is centred beside two lines, and belongs to neither."""
+    small, large = sorted((above.height, below.height))
+    shared = min(above.bottom, below.bottom) - max(above.top, below.top)
+    return shared >= (0.65 if small > 0.85 * large else 0.45) * small
+
+
+def spaced(words: list[Piece]) -> str:
+    if len(words) == 1:
+        return words[0].text
+    parts = [word.text for word in words[:1]]
+    for last, word in pairwise(words):
+        parts += "^" if word.text[0].isdecimal() and is_raised(last, word) else " ", word.text
+    return "".join(parts)
+
+
+def unwrapped(lines: Iterable[str]) -> str:
+    """The lines of a cell as one. No space follows a hyphen, or goes into Chinese or Japanese."""
+    text = "\n".join(filter(None, lines))
+    if "\n" in text and not _KOREAN.search(text):
+        text = _CLOSE.sub(lambda found: found[0][:-1], text)
+    return text.replace("\n", " ")
+
+
+def is_marker(text: str) -> bool:
+    """Whether it is a bullet or the number of a clause."""
+    return len(text) < 17 and bool(_MARKER.fullmatch(text))
+
+
+def is_figure(text: str) -> bool:
+    """Whether it is a number, with any sign or short unit, or what a table puts in place of one."""
+    return len(text) < 40 and bool(_FIGURE.fullmatch(text))
+
+
+def is_wordy(text: str) -> bool:
+    sample = text[:40]
+    return 2 * sum(map(str.isalpha, sample)) > len(sample)
+
+
+def is_prose(phrase: Phrase) -> bool:
+    text = phrase.text
+    long = phrase.right - phrase.left > 7 * (phrase.bottom - phrase.top)
+    return long and (text.count(" ") > 1 or max(text, default="") > "\u0e00") and is_wordy(text)
+
+
+def ends_sentence(text: str) -> bool:
+    return text.rstrip("\"'”’)0123456789^").endswith((".", "。", "!", "?", "！", "？", ":", "：", "；"))
+
+
+def is_justified(words: list[Piece]) -> bool:
+    """Whether the wide gaps of a line are all one stretched space."""
+    gaps = [word.left - last.right for last, word in pairwise(words) if last.text[-1] not in ".:?!"]
+    if len(gaps) < 2 or max(gaps) - min(gaps) > 0.12 * min(gaps):
+        return False
+    return 2 * sum(word.text[0].islower() for word in words) >= len(words)
