@@ -118,7 +118,7 @@ def test_ocr_reads_a_scan_with_no_network(turn, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    monkeypatch.setattr("gemlet.documents.readers.pdf.reading._SCAN_PIXELS", 736)
+    monkeypatch.setattr("gemlet.documents.readers.pdf.pictures._SCAN_PIXELS", 736)
     document = read_bytes(pdf(scan(turn), pagesize=(200, 200)), "a.pdf")
     assert [(passage.page, passage.text.split("\n")) for passage in document.passages] == [(1, SCAN)]
     assert "OCR read page 1" in document.warnings[0]
@@ -175,7 +175,7 @@ def test_a_row_whose_cells_wrap_is_one_line(align):
 
 def test_rows_under_one_label_are_not_taken_for_a_wrapped_cell():
     cells = [(50, 700, "Year"), (150, 700, "Paid"), (50, 688, "Both"), (150, 688, "100"), (150, 676, "200")]
-    assert text_of(pdf(cells)) == "Year\tPaid\nBoth\t100\n200"
+    assert text_of(pdf(cells)) == "Year\tPaid\nBoth\t100\n\t200"
 
 
 def test_a_footnote_mark_does_not_lengthen_a_number():
