@@ -6,11 +6,15 @@ Readers are imported when their format is met, since some load large libraries.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import PurePath
+from typing import TYPE_CHECKING, NamedTuple
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import MOST_BYTES, UnreadableError, plain
 from gemlet.plaintext import EncodingError, decode
+
+if TYPE_CHECKING:
+    from gemlet.documents.readers.office.reading import Opened
 
 
 @dataclass
@@ -22,17 +26,15 @@ class Source:
     notes: list[str]
     password: str | None = None
     encoding: str | None = None
-    depth: int = 0  # how many messages it is attached inside
 
     @cached_property
-    def members(self) -> frozenset[str]:
-        """The names in a ZIP archive. Other files have none."""
-        if not self.data.startswith(b"PK\x03\x04"):
-            return frozenset()
-        from gemlet.documents.readers import archive
+    def office(self) -> "Opened | None":
+        """The file opened, if it is a ZIP archive, a compound file or RTF."""
+        if not self.data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
+            return None
+        from gemlet.documents.readers.office.reading import Opened
 
-        with archive.opened(self.data) as package:
-            return frozenset(package.namelist())
+        return Opened(self.data)
 
     def text(self) -> str:
         try:
@@ -61,51 +63,56 @@ def _pdf(source: Source) -> list[Passage]:
     return reading.read(source.data, source.password, source.notes)
 
 
-def _is_docx(source: Source) -> bool:
-    if not source.members:
-        return False
-    from gemlet.documents.readers import archive, docx
-
-    with archive.opened(source.data) as package:
-        return bool(docx.main_part(package))
-
-
-def _docx(source: Source) -> list[Passage]:
-    from gemlet.documents.readers import archive, docx
-
-    with archive.opened(source.data) as package:
-        return docx.read(package, docx.main_part(package) or "", source.notes)
-
-
-def _xlsx(source: Source) -> list[Passage]:
-    from gemlet.documents.readers import archive, xlsx
-
-    with archive.opened(source.data) as package:
-        return xlsx.read(source.data, package, source.notes)
+def _office(name: str, *suffixes: str) -> Format:
+    return Format(
+        name,
+        suffixes,
+        lambda source: source.office.read(source.notes) if source.office else [],
+        lambda source: source.office and source.office.suffix == suffixes[0],
+    )
 
 
 def _html(source: Source) -> list[Passage]:
     from gemlet.documents.readers import html
 
-    return html.read(source.text())
+    return html.read(source.text(), source.notes)
+
+
+def _markdown(source: Source) -> list[Passage]:
+    from gemlet.documents.readers import markdown
+
+    return markdown.read(source.text(), source.notes)
+
+
+def _mail(source: Source) -> list[Passage]:
+    from gemlet.documents.readers import mail
+
+    def read_file(data: bytes, name: str, notes: list[str]) -> list[Passage]:
+        return passages_of(Source(data, PurePath(name).suffix.lower(), notes, source.password))
+
+    return mail.read(source.data, source.encoding, source.notes, read_file)
 
 
 # The first to recognise a file takes it.
 FORMATS = (
     Format("a PDF", (".pdf",), _pdf, _is_pdf),
-    Format("a DOCX", (".docx",), _docx, _is_docx),
-    Format("an XLSX", (".xlsx", ".xlsm"), _xlsx, lambda source: "xl/workbook.xml" in source.members),
+    _office("a DOCX", ".docx", ".docm", ".dotx"),
+    _office("an XLSX", ".xlsx", ".xlsm", ".xltx"),
+    _office("a PPTX", ".pptx", ".pptm", ".ppsx"),
+    _office("a DOC", ".doc"),
+    _office("an XLS", ".xls"),
+    _office("a PPT", ".ppt", ".pps"),
+    _office("an RTF", ".rtf"),
+    _office("an ODT", ".odt"),
+    _office("an ODS", ".ods"),
+    _office("an ODP", ".odp"),
+    _office("an EPUB", ".epub"),
     Format("an HTML", (".html", ".htm", ".xhtml"), _html),
-    Format("a Markdown", (".md", ".markdown"), lambda source: plain.read_markdown(source.text())),
+    Format("a Markdown", (".md", ".markdown"), _markdown),
+    Format("an EML", (".eml",), _mail),
     Format("a CSV", (".csv", ".tsv"), lambda source: plain.read_table(source.text(), source.notes)),
     Format("a text", (".txt",), lambda source: plain.read_text(source.text())),
 )
-# How the files begin that no format above has recognised, and that must not be taken for text.
-_REFUSED = {
-    b"PK\x03\x04": "is a ZIP archive, but not a document that gemlet reads",
-    b"\xd0\xcf\x11\xe0": "is an encrypted or old-format Office file; save it as DOCX or XLSX with no password",
-    b"{\\rtf": "is an RTF file; save it as DOCX",
-}
 _BY_SUFFIX = {suffix: one for one in FORMATS for suffix in one.suffixes}
 _NAMES = " or".join(", ".join(one.name.partition(" ")[2] for one in FORMATS if one.recognises).rsplit(",", 1))
 SUFFIXES = tuple(_BY_SUFFIX)
@@ -126,9 +133,6 @@ def _format_of(source: Source) -> Format:
             if named and source.suffix not in one.suffixes:
                 source.notes.append(f"it is {one.name} file despite its name, and was read as one")
             return one
-    for start, cause in _REFUSED.items():
-        if source.data.startswith(start):
-            raise UnreadableError(cause)
     opening = source.data[:512].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n").lower()
     # Many programs export a web page under the name of an old Office file. Under any other, it is a failed download.
     if named and named.recognises and not (source.suffix in (".doc", ".xls") and opening.startswith(b"<")):

@@ -3,19 +3,22 @@
 import re
 from xml.etree.ElementTree import Element
 
+from gemlet.documents.readers.office.archive import value
+from gemlet.documents.readers.symbols import as_drawn
+
 _DIGITS = "零一二三四五六七八九"
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
-
-
-def value(element: Element | None, path: str) -> str:
-    found = None if element is None else element.find(path)
-    return "" if found is None else found.get("val", "")
+_SERIES = {"decimalEnclosedCircle": "①②③④⑤⑥⑦⑧⑨⑩⑪⑫⑬⑭⑮⑯⑰⑱⑲⑳", "ideographTraditional": "甲乙丙丁戊己庚辛壬癸"}
+_SERIES["decimalEnclosedCircleChinese"] = _SERIES["decimalEnclosedCircle"]
 
 
 class Numbering:
     def __init__(self, definitions: Element) -> None:
         self._shapes = {shape.get("abstractNumId"): shape for shape in definitions.findall("abstractNum")}
+        # A shape may only name a list style, which another defines.
+        styled = {value(shape, "styleLink"): shape for shape in self._shapes.values() if value(shape, "styleLink")}
+        self._shapes = {key: styled.get(value(shape, "numStyleLink"), shape) for key, shape in self._shapes.items()}
         self._lists = {item.get("numId"): item for item in definitions.findall("num")}
         self._counts: dict[str, dict[int, int]] = {}  # lists of one shape go on from each other
         self._begun: set[tuple[str, int]] = set()
@@ -33,14 +36,15 @@ class Numbering:
         for deeper in [other for other in counts if other > level]:
             del counts[deeper]
         if value(own, "numFmt") == "bullet":
-            return "•"
+            font = own.find("rPr/rFonts")
+            return bullet(value(own, "lvlText"), "" if font is None else font.get("ascii", ""))
 
-        def spell(match: re.Match[str]) -> str:
+        def part(match: re.Match[str]) -> str:
             shown = self._level(item, at := int(match[1]) - 1)
             count = counts.setdefault(at, int(value(shown, "start") or 1))
-            return _spell(count, value(shown, "numFmt") if own.find("isLgl") is None else "decimal")
+            return spell(count, value(shown, "numFmt") if own.find("isLgl") is None else "decimal")
 
-        return re.sub(r"%([1-9])", spell, value(own, "lvlText"))
+        return re.sub(r"%([1-9])", part, value(own, "lvlText"))
 
     def _level(self, item: Element, level: int) -> Element | None:
         if (own := item.find(f"lvlOverride[@ilvl='{level}']/lvl")) is not None:
@@ -49,13 +53,21 @@ class Numbering:
         return None if shape is None else shape.find(f"lvl[@ilvl='{level}']")
 
 
-def _spell(number: int, form: str) -> str:
+def bullet(sign: str, font: str) -> str:
+    """Boxes and ticks say something. Other bullets are all alike."""
+    sign = as_drawn(sign, font).strip()
+    return sign if sign in ("☐", "☑", "☒", "✓", "✗") else "•"
+
+
+def spell(number: int, form: str) -> str:
     if form == "none":
         return ""
     if not 0 < number < 1000:
         return str(number)
     text = f"{number:02}" if form == "decimalZero" else str(number)
-    if form.endswith("Letter"):
+    if number <= len(_SERIES.get(form, "")):
+        text = _SERIES[form][number - 1]
+    elif form.endswith("Letter"):
         text = chr(ord("a") + (number - 1) % 26) * ((number + 25) // 26)
     elif form.endswith("Roman"):
         text = ""

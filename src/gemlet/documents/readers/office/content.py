@@ -1,0 +1,159 @@
+"""What the readers of this package build on: runs of text, blocks, grids, and a count of what was not read."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from gemlet.documents.document import Passage
+from gemlet.documents.readers import Unread
+from gemlet.documents.readers.passages import Line, cut, joined_runs, raised
+from gemlet.documents.readers.tables import Cell, Table, table_of, with_nested
+
+ENCRYPTED = "is encrypted; save it with no password"
+_ICON = 54  # points; a picture that is smaller both ways is taken to hold no text
+_RULE = 5  # and so is one that is thinner than this
+_SLACK = 120  # twentieths of a point
+_PLACES = 10  # that a note names; it counts the rest
+
+Block = tuple[str, str] | Table  # a paragraph, with the heading that it is or "", or a table
+
+
+class Run(NamedTuple):
+    text: str
+    struck: bool = False
+    height: int = 0  # 1 for a superscript, -1 for a subscript
+
+
+class Place(NamedTuple):
+    """A cell as word processors store it: one that spans rows has a place in each."""
+
+    text: str
+    tables: tuple[Table, ...]
+    left: int
+    right: int
+    continues: bool = False  # the cell above it
+
+
+class Omissions:
+    """Counts what a file shows and its passages lack."""
+
+    def __init__(self) -> None:
+        self.place = ""  # where the reader is now, such as "slide 3"
+        self._counts: dict[str, Counter[str]] = {}
+
+    def add(self, noun: str) -> None:
+        self._counts.setdefault(noun, Counter())[self.place] += 1
+
+    def add_picture(self, width: float = 0, height: float = 0) -> None:
+        """Sizes are in points, and 0 if they are not known."""
+        if not width or not height or (max(width, height) >= _ICON and min(width, height) >= _RULE):
+            self.add("picture")
+
+    def notes(self) -> list[Unread]:
+        notes = []
+        for noun, counts in self._counts.items():
+            places = list(filter(None, counts))
+            if len(places) > _PLACES:
+                places[_PLACES:] = [f"{len(places) - _PLACES} more"]
+            what = f"1 {noun} was" if counts.total() == 1 else f"{counts.total()} {noun}s were"
+            notes.append(Unread(f"{what} not read" + (f" ({'; '.join(places)})" if places else "")))
+        return notes
+
+
+def text_of(runs: Iterable[Run]) -> str:
+    parts: list[tuple[str, bool]] = []
+    for (struck, height), group in groupby((run for run in runs if run.text), lambda run: run[1:]):
+        text, before = "".join(run.text for run in group), parts[-1][0] if parts else ""
+        if height > 0:
+            text = raised(before, text)
+        elif height < 0 and before[-1:].isdecimal() and text[0].isdecimal():
+            text = f"_{text}"
+        parts.append((text, bool(struck)))
+    return joined_runs(parts)
+
+
+def cell_content(blocks: list[Block]) -> tuple[str, tuple[Table, ...]]:
+    text = " ".join(block[0] for block in blocks if not isinstance(block, Table))
+    return text, tuple(block for block in blocks if isinstance(block, Table))
+
+
+def in_columns(rows: list[list[Place]], slack: int = _SLACK) -> list[list[Place]]:
+    """Turns the edges of cells from lengths into numbers of columns. Edges that nearly line up are one."""
+    starts: dict[int, int] = {}  # an edge -> the nearest start of a cell that ends there and holds anything
+    edges = set()
+    for place in (place for row in rows for place in row):
+        edges |= {place.left, place.right}
+        if (place.text or place.tables) and place.left < place.right:
+            starts[place.right] = max(starts.get(place.right, place.left), place.left)
+    columns: dict[int, int] = {}
+    first, column = min(edges, default=0), 0
+    for edge in sorted(edges):
+        if edge - first > slack or starts.get(edge, first - 1) >= first:
+            first, column = edge, column + 1
+        columns[edge] = column
+    # Rows with as many cells as each other, from the same margin, are in step however their edges were dragged.
+    in_step = len({(len(row), columns[row[0].left], columns[row[-1].right]) for row in rows if row}) == 1
+    in_step = in_step and all(_overlap(upper, lower) for upper, lower in pairwise(rows))
+    for row in rows:
+        for at, (text, tables, left, right, continues) in enumerate(row):
+            left, right = (at, at + 1) if in_step else (columns[left], columns[right])
+            row[at] = Place(text, tables, left, right, continues)
+    return rows
+
+
+def _overlap(upper: list[Place], lower: list[Place]) -> bool:
+    """Whether each cell shares most of its width with the one below it."""
+    return all(
+        3 * (min(a.right, b.right) - max(a.left, b.left)) > 2 * (max(a.right, b.right) - min(a.left, b.left))
+        for a, b in zip(upper, lower, strict=False)
+    )
+
+
+def grid(rows: list[list[Place]], header_rows: int = 0) -> Table:
+    """`header_rows` is 0 if the file marks none."""
+    table: list[list[Cell]] = []
+    above: dict[int, tuple[list[Cell], int]] = {}  # a column -> the row and index of the cell that ends there so far
+    for row in rows:
+        cells: list[Cell] = []
+        here, column = {}, 0
+        for place in row:
+            if place.left > column:
+                cells.append(Cell("", 1, place.left - column))
+                column = place.left
+            if place.continues and place.left == column and column in above:
+                origin, index = here[column] = above[column]
+                origin[index] = origin[index]._replace(rows=origin[index].rows + 1)
+                column += origin[index].columns
+            elif place.right > column or place.text or place.tables:
+                here[column] = cells, len(cells)
+                cells.append(Cell(place.text, 1, max(place.right - column, 1), place.tables))
+                column += cells[-1].columns
+        table.append(cells)
+        above = here
+    return table_of(table, header_rows or None)
+
+
+def passages_at(location: str, blocks: Iterable[Block], page: int | None = None) -> list[Passage]:
+    """For a part that is small enough to need only one location, such as a slide or a footer."""
+    lines: list[Line] = []
+    for block in blocks:
+        if isinstance(block, Table):
+            before = lines[-1].text if lines and not lines[-1].separator else ""
+            lines += [line for line in with_nested(block, before) if line.text]
+        else:
+            lines.append(Line(0, block[0]))
+    return cut(lines, lambda first, last: location, page)
+
+
+def without_repeats(blocks: Iterable[Block]) -> list[Block]:
+    """Sections often have the same header."""
+    return list({repr(block): block for block in blocks}.values())
+
+
+def slide_passages(
+    number: int, hidden: bool, body: list[Block], notes: list[Block], comments: list[Block]
+) -> list[Passage]:
+    slide = f"slide {number} (hidden)" if hidden else f"slide {number}"
+    parts = {slide: body, f"{slide}, notes": notes, f"{slide}, comments": comments}
+    return [passage for location, blocks in parts.items() for passage in passages_at(location, blocks, number)]

@@ -1,0 +1,306 @@
+"""OpenDocument text, spreadsheets and presentations. A cell stores its text as shown, so no format is applied here."""
+
+import re
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from gemlet.documents.document import Passage
+from gemlet.documents.readers import Unread, UnreadableError
+from gemlet.documents.readers.office.archive import Events, Package, events_in, resolve, whole, within
+from gemlet.documents.readers.office.content import (
+    ENCRYPTED,
+    Block,
+    Omissions,
+    Run,
+    cell_content,
+    passages_at,
+    slide_passages,
+    text_of,
+    without_repeats,
+)
+from gemlet.documents.readers.office.drawings import chart_blocks
+from gemlet.documents.readers.office.equations import from_mathml
+from gemlet.documents.readers.office.odf_styles import Look, Styles
+from gemlet.documents.readers.office.sheets import Room, Sheet, cell_name
+from gemlet.documents.readers.passages import under_headings
+from gemlet.documents.readers.symbols import as_drawn
+from gemlet.documents.readers.tables import Cell, Table, table_of
+
+_SHAPES = {"frame", "custom-shape", "g", "rect", "ellipse", "circle", "polygon", "path", "line", "connector", "caption"}
+_BLOCKS = {"p", "h", "list", "table", "section", "annotation", "tracked-changes", "forms", "notes", "control", *_SHAPES}
+_CELLS = ("table-cell", "covered-table-cell")
+_UNSEEN = {"title", "desc", "ruby-text", "number", "script", "page-number", "hidden-paragraph", "note-citation"}
+_MARKS = {"s": " ", "tab": "\t", "line-break": "\n"}
+_POINTS = {"cm": 28.35, "mm": 2.835, "in": 72, "pt": 1}
+_AMBIGUOUS_DATE = re.compile(r"(?<!\d)\d\d?[-./]\d\d?[-./]\d\d(?:\d\d)?(?!\d)")
+
+
+def read(package: Package, notes: list[str]) -> list[Passage]:
+    if package.xml("META-INF/manifest.xml").find("*/encryption-data") is not None:
+        raise UnreadableError(ENCRYPTED)
+    common, events = package.xml("styles.xml"), package.events("content.xml")
+    reader = _Reader(package, Styles(common))
+    # Each file has automatic styles of its own, under the same names.
+    margins = {
+        part: [
+            block
+            for area in common.findall("master-styles/*/*")
+            if area.tag.startswith(part)
+            for block in reader.of(area)
+        ]
+        for part in ("header", "footer")
+        if b"opendocument.text" in package.read("mimetype")
+    }
+    passages: list[Passage] = []
+    for element in within(events, ("font-face-decls", "automatic-styles", "text", "spreadsheet", "presentation")):
+        if element.tag == "text":
+            passages += under_headings(reader.blocks(events), "paragraph")
+            for name, blocks in (reader.extras | {part: without_repeats(margins[part]) for part in margins}).items():
+                passages += passages_at(name, blocks)
+        elif element.tag == "spreadsheet":
+            for table in within(events, ("table",), ("tracked-changes", "dde-links")):
+                passages += reader.sheet(table, events).passages()
+        elif element.tag == "presentation":
+            for number, page in enumerate(within(events, ("page",)), 1):
+                passages += reader.slide(number, page, events)
+        else:
+            reader.styles.add(whole(events, element))
+    if reader.uncalculated:
+        advice = "open it in a spreadsheet and save it"
+        notes.append(Unread(f"no result is stored for {reader.uncalculated} of its formulas; {advice}"))
+    notes += reader.omissions.notes()
+    return passages
+
+
+def _count(element: Element, what: str) -> int:
+    return max(int(element.get(f"number-{what}", 1)), 1)
+
+
+class _Reader:
+    def __init__(self, package: Package, styles: Styles) -> None:
+        self._package, self.styles, self._room = package, styles, Room()
+        self.omissions, self.uncalculated = Omissions(), 0
+        self.extras: dict[str, list[Block]] = {}  # notes and comments, by their location
+        self._deleted: dict[str, str] = {}  # by the id of a tracked change
+        self._controls: dict[str, str] = {}
+
+    def of(self, parent: Element, look: Look = Look()) -> list[Block]:  # noqa: B008 (it cannot be changed)
+        return self.blocks(events_in(parent), look)
+
+    def blocks(self, events: Events, look: Look = Look()) -> list[Block]:  # noqa: B008
+        """Up to the end of the element that `events` are in."""
+        blocks: list[Block] = []
+        for element in within(events, _BLOCKS, _UNSEEN):
+            if element.tag == "table":
+                blocks.append(self._table(events))
+            elif element.tag == "section" and element.get("display") != "none" and element.get("is-hidden") != "true":
+                blocks += self.blocks(events)
+            else:
+                blocks += self._block(whole(events, element), look)
+        return blocks
+
+    def sheet(self, table: Element, events: Events) -> Sheet:
+        sheet = Sheet(table.get("name", ""), self._room, self.styles.is_hidden(table.get("style-name", "")))
+        self.omissions.place = f"sheet {sheet.name}"
+        if table.get("name", "").startswith("'file:"):  # a copy of the cells that formulas take from another file
+            whole(events, table)
+            return sheet
+        row = 0
+        columns: list[str] = []  # the style of each
+        for element in within(events, ("table-row", "table-column", "shapes", "forms")):
+            hidden = whole(events, element).get("visibility", "visible") != "visible"
+            if element.tag == "table-column":
+                count = min(_count(element, "columns-repeated"), max(16384 - len(columns), 0))
+                if hidden:
+                    sheet.hidden_columns.append((len(columns), len(columns) + count - 1))
+                self._room.take(count // 64, 0)
+                columns += [element.get("default-cell-style-name", "")] * count
+            elif element.tag == "table-row":
+                count = _count(element, "rows-repeated")
+                texts = list(self._cells(sheet, row, element, columns))
+                for number in range(row, row + count) if texts else ():
+                    for column, text in texts:
+                        sheet.put(number, column, text)
+                    if hidden:
+                        sheet.hidden_rows.add(number)
+                row += count
+            else:
+                sheet.drawings += self.of(element) if element.tag == "shapes" else self._block(element, Look())
+        return sheet
+
+    def slide(self, number: int, page: Element, events: Events) -> list[Passage]:
+        self.omissions.place = f"slide {number}"
+        hidden = self.styles.is_hidden(page.get("style-name", ""))
+        body = self.blocks(events)
+        return slide_passages(number, hidden, body, self.extras.pop("notes", []), self.extras.pop("comments", []))
+
+    def _cells(self, sheet: Sheet, row: int, cells: Element, styles: list[str]) -> Iterator[tuple[int, str]]:
+        column = 0
+        for cell in cells:
+            count = _count(cell, "columns-repeated")
+            style = cell.get("style-name") or (styles[column] if column < len(styles) else "")
+            look = self.styles.look("table-cell", style, Look())
+            lines: list[Block] = []
+            for child in cell:
+                blocks = self._block(child, look if child.tag == "p" else Look())
+                (lines if child.tag == "p" else sheet.drawings).extend(blocks)
+            if comments := self.extras.pop("comments", None):
+                sheet.comments.append((cell_name(row, column), cell_content(comments)[0]))
+            text = cell_content(lines)[0]
+            if cell.find("p") is None or not text.strip("#"):  # some programs store only the value
+                text = next(
+                    (cell.attrib[key] for key in ("value", "date-value", "string-value") if key in cell.attrib), text
+                )
+                self.uncalculated += "formula" in cell.attrib and not text and cell.find("p") is None
+            if "date-value" in cell.attrib:
+                text = _AMBIGUOUS_DATE.sub(cell.attrib["date-value"][:10].replace("\\", ""), text, 1)
+            if text and cell.tag == "table-cell":
+                self._room.take(count - 1, 0)
+                yield from ((at, text) for at in range(column, column + count))
+                rows, columns = _count(cell, "rows-spanned"), _count(cell, "columns-spanned")
+                if rows > 1 or columns > 1:
+                    sheet.merges.append((row, column, row + rows - 1, column + columns - 1))
+            column += count
+
+    def _block(self, element: Element, look: Look) -> list[Block]:
+        match element.tag:
+            case "p" | "h":
+                return self._paragraph(element, look, self.styles.outline(element) if element.tag == "h" else "")
+            case "list":
+                return list(self._list(element, look, "", 1))
+            case "annotation" | "notes":
+                self.extras.setdefault("notes" if element.tag == "notes" else "comments", []).extend(self.of(element))
+            case "tracked-changes":
+                for change in element.findall("changed-region[deletion]"):
+                    lines = change.findall("deletion/*")
+                    blocks = [block for line in lines if line.tag != "change-info" for block in self._block(line, look)]
+                    self._deleted[change.get("id", "")] = cell_content(blocks)[0]
+            case "forms":
+                for box in (box for box in element.iter() if box.tag in ("checkbox", "radio")):
+                    ticked = box.get("current-state") == "checked" or box.get("current-selected") == "true"
+                    self._controls[box.get("id", "")] = f"{'☒' if ticked else '☐'} {box.get('label', '')}".strip()
+            case "control" if element.get("control") in self._controls:
+                return [(self._controls.pop(element.attrib["control"]), "")]
+            case "control":
+                self.omissions.add("form control")
+            case tag if (
+                tag in _SHAPES and element.get("class") != "page-number" and element.get("placeholder") != "true"
+            ):
+                return self._shape(element)
+        return []
+
+    def _shape(self, shape: Element) -> list[Block]:
+        """A frame holds one thing, and then pictures of it for programs that cannot show it."""
+        first = shape[0].tag if shape.tag == "frame" and len(shape) else ""
+        if first == "object":
+            inner = shape[0] if len(shape[0]) else self._package.xml(resolve("", f"{shape[0].get('href')}/content.xml"))
+            if (math := next(inner.iter("math"), None)) is not None:
+                return [(from_mathml(math), "")]
+            if (chart := inner.find("body/chart/chart")) is not None and chart.find("table") is not None:
+                return self._chart(chart)
+        if first in ("object", "object-ole"):
+            self.omissions.add("embedded object")
+        elif first == "image":
+            sizes = (shape.get(side, "") for side in ("width", "height"))
+            self.omissions.add_picture(*(float(s[:-2]) * _POINTS[s[-2:]] if s[-2:] in _POINTS else 0 for s in sizes))
+        return self.of(shape, self.styles.look("graphic", shape.get("style-name", ""), Look()))
+
+    def _chart(self, chart: Element) -> list[Block]:
+        title, axes = (
+            [cell_content(self.of(title))[0] for title in chart.findall(path)]
+            for path in ("title", "plot-area/axis/title")
+        )
+        rows = [[cell.findtext("p", "").replace("NaN", "") for cell in row] for row in chart.iter("table-row")]
+        return chart_blocks(" ".join(title), axes, [rows])
+
+    def _list(self, items: Element, look: Look, style: str, level: int) -> Iterator[Block]:
+        style = items.get("style-name", style)
+        if level == 1:
+            self.styles.start_list(items, style)
+        for item in items:
+            is_first = item.tag == "list-item"
+            for child in item:
+                if child.tag == "list":
+                    yield from self._list(child, look, style, level + 1)
+                elif child.tag in ("p", "h") and is_first:
+                    label = self.styles.label(style, level, item.get("start-value"))
+                    yield from self._paragraph(child, look, label or self.styles.outline(child))
+                else:
+                    yield from self._block(child, look)
+                is_first = False
+
+    def _table(self, events: Events) -> Table:
+        rows: list[list[Cell]] = []
+        header_rows = self._rows(events, rows)
+        return table_of(rows, header_rows or None)
+
+    def _rows(self, events: Events, rows: list[list[Cell]]) -> int:
+        """Adds to `rows`, and returns how many head the table."""
+        header_rows = 0
+        for row in within(events, ("table-row", "table-header-rows")):
+            if row.tag == "table-header-rows":
+                is_first = not rows
+                self._rows(events, rows)
+                header_rows = len(rows) if is_first else header_rows
+                continue
+            cells: list[Cell] = []
+            for cell in within(events, ("table-cell",), _CELLS):
+                text, tables = cell_content(self.blocks(events))
+                count = _count(cell, "columns-repeated")
+                self._room.take(count, count * len(text))
+                cells.append(Cell(text, _count(cell, "rows-spanned"), _count(cell, "columns-spanned"), tables))
+                cells += [cells[-1]._replace(tables=())] * (count - 1)
+            more = _count(row, "rows-repeated") - 1
+            self._room.take(more * (len(cells) + 1), more * sum(len(cell.text) for cell in cells))
+            rows += [cells, *[[cell._replace(tables=()) for cell in cells] if more else []] * more]
+        return header_rows
+
+    def _paragraph(self, paragraph: Element, look: Look, label: str) -> list[Block]:
+        if any(field.get("is-hidden") == "true" for field in paragraph.findall("hidden-paragraph")):
+            return []
+        after: list[Block] = []
+        look = self.styles.look("paragraph", paragraph.get("style-name", ""), look)
+        text = text_of(self._runs(paragraph, look, after)).strip()
+        if not text:
+            return after
+        text = f"{label} {text}".lstrip()
+        return [(text, text if paragraph.tag == "h" or look.is_title else ""), *after]
+
+    def _runs(self, parent: Element, look: Look, after: list[Block]) -> Iterator[Run]:
+        """What is anchored in the paragraph, and is not part of its line, goes to `after`."""
+
+        def run(text: str | None) -> Run:
+            text = "" if look.hidden or not text else as_drawn(re.sub(r"[ \t\r\n]+", " ", text), look.font)
+            return Run(text, look.struck, look.height)
+
+        yield run(parent.text)
+        for child in parent:
+            tag = child.tag
+            if tag in _MARKS:
+                yield Run("" if look.hidden else _MARKS[tag], look.struck)
+            elif tag == "change":
+                yield Run(self._deleted.pop(child.get("change-id", ""), ""), struck=True)
+            elif tag == "note":
+                self.extras.setdefault(f"{child.get('note-class', 'footnote')}s", []).extend(self.of(child))
+            elif tag == "fieldmark":
+                yield Run(_form_field(child))
+            elif tag in _BLOCKS:
+                blocks = [] if look.hidden else self._block(child, Look())
+                is_inline = tag == "control" or (child.find("object") is not None and len(blocks) == 1)
+                if is_inline:  # a check box or an equation
+                    yield Run(cell_content(blocks)[0], look.struck)
+                else:
+                    after += blocks
+            elif tag not in _UNSEEN and child.get("is-hidden") != "true":
+                yield from self._runs(child, self.styles.look("text", child.get("style-name", ""), look), after)
+            yield run(child.tail)
+
+
+def _form_field(mark: Element) -> str:
+    """One that came from Word."""
+    settings = [(setting.get("name"), setting.get("value", "")) for setting in mark]
+    if mark.get("type", "").endswith("FORMCHECKBOX"):
+        return "☒" if ("Checkbox_Checked", "true") in settings else "☐"
+    choices = [text for name, text in settings if name == "Dropdown_ListEntry"]
+    chosen = int(dict(settings).get("Dropdown_Selected", 0))
+    return choices[chosen] if 0 <= chosen < len(choices) else ""

@@ -1,0 +1,77 @@
+"""XLS: every sheet, with each value as Excel shows it."""
+
+import io
+import struct
+from itertools import pairwise
+from typing import Any
+
+import xlrd
+
+from gemlet.documents.document import Passage
+from gemlet.documents.readers import UnreadableError
+from gemlet.documents.readers.office.compound import Compound, number
+from gemlet.documents.readers.office.content import ENCRYPTED, Omissions, text_of
+from gemlet.documents.readers.office.number_formats import BUILT_IN, shown_number, shown_text
+from gemlet.documents.readers.office.sheets import Font, Room, Sheet, cell_name
+
+_PASSWORD, _OBJECT = 0x002F, 0x005D  # kinds of record
+_OBJECTS = {5: "chart", 6: "text box", 8: "picture", 11: "form control", 12: "form control"}
+
+
+def read(file: Compound, notes: list[str]) -> list[Passage]:
+    stream = file.read("Workbook") or file.read("Book")
+    notes += _omissions(stream).notes()
+    book = xlrd.open_workbook(
+        file_contents=stream, logfile=io.StringIO(), formatting_info=True, on_demand=True, ragged_rows=True
+    )
+    heights = {1: 1, 2: -1}
+    fonts = [Font(font.name, bool(font.struck_out), heights.get(font.escapement, 0)) for font in book.font_list]
+    styles = []
+    for form in book.xf_list:
+        code = book.format_map[form.format_key].format_str or BUILT_IN.get(form.format_key, "General")
+        styles.append((code, fonts[form.font_index] if form.font_index < len(fonts) else Font()))
+    passages, room = [], Room()
+    for index in range(book.nsheets):
+        stored = book.sheet_by_index(index)
+        sheet = Sheet(stored.name, room, bool(stored.visibility))
+        for row in range(stored.nrows):
+            for column, cell in enumerate(stored.row(row)):
+                if cell.value != "":
+                    code, font = styles[cell.xf_index]
+                    changes = [(at, fonts[own]) for at, own in stored.rich_text_runlist_map.get((row, column), ())]
+                    sheet.put(row, column, _shown(cell, code, [(0, font), *changes], bool(book.datemode)))
+        sheet.merges = [(top, left, bottom - 1, right - 1) for top, bottom, left, right in stored.merged_cells]
+        sheet.hidden_rows = {row for row, about in stored.rowinfo_map.items() if about.hidden}
+        sheet.hidden_columns = [(column, column) for column, about in stored.colinfo_map.items() if about.hidden]
+        sheet.comments = [(cell_name(*cell), note.text) for cell, note in sorted(stored.cell_note_map.items())]
+        passages += sheet.passages()
+        book.unload_sheet(index)
+    return passages
+
+
+def _shown(cell: Any, code: str, fonts: list[tuple[int, Font]], from_1904: bool) -> str:
+    """Each of `fonts` comes with the character from which it holds."""
+    font = fonts[0][1]
+    if cell.ctype == xlrd.XL_CELL_TEXT:
+        if len(fonts) == 1:
+            return shown_text(font.show(cell.value), code)
+        parts = pairwise([*fonts, (len(cell.value), font)])
+        return shown_text(text_of(own.run(cell.value[start:end]) for (start, own), (end, _) in parts), code)
+    if cell.ctype == xlrd.XL_CELL_BOOLEAN:
+        return font.show("TRUE" if cell.value else "FALSE")
+    if cell.ctype == xlrd.XL_CELL_ERROR:
+        return str(xlrd.error_text_from_code.get(cell.value, "#N/A"))
+    return font.show(shown_number(cell.value, code, from_1904))
+
+
+def _omissions(stream: bytes) -> Omissions:
+    """What floats over the sheets, which the library passes over."""
+    omissions, at = Omissions(), 0
+    while at + 4 <= len(stream):
+        kind, size = struct.unpack_from("<HH", stream, at)
+        if kind == _PASSWORD:
+            raise UnreadableError(ENCRYPTED)
+        if kind == _OBJECT and number(stream, at + 8) in _OBJECTS:
+            omissions.add(_OBJECTS[number(stream, at + 8)])
+        at += 4 + size
+    return omissions
