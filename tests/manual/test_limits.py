@@ -68,7 +68,7 @@ LIMITS = {
         "documents.readers.mail:MOST_NESTING",
     ),
     "Bytes in a passage": "documents.readers.passages:PASSAGE_BYTES",
-    "Characters of real text on a page that OCR reads": "documents.readers.pdf.reading:_STAMP",
+    "Pixels along the longer side of a page that OCR reads": "documents.readers.pdf.pictures:_SCAN_PIXELS",
     "Tokens of documents in a prompt, --budget": (
         "documents.answering.material:BUDGET",
         "documents.answering.material:_RESERVE",

@@ -199,4 +199,5 @@ def test_no_layout_loses_or_repeats_a_word(seed):
         pages.append(
             [(50 + 90 * x, 700 - 36 * y - 12 * line, f"{chance.choice('aB7')}{x}{y}{line}") for x, y, line in cells]
         )
-    assert sorted(text_of(pdf(*pages)).split()) == sorted(word for page in pages for _, _, word in page)
+    text = "\n".join(passage.text[passage.repeated :] for passage in read_bytes(pdf(*pages), "a.pdf").passages)
+    assert sorted(text.split()) == sorted(word for page in pages for _, _, word in page)

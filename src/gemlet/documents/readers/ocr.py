@@ -1,43 +1,71 @@
-"""Text from the picture of a page, with the models inside RapidOCR's wheel."""
+"""Text from a picture, with the models inside RapidOCR's wheel."""
 
 import os
 import threading
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemlet.documents.readers import UnreadableError
 from gemlet.documents.readers.pdf.pieces import Piece
 
 _LOCK = threading.Lock()  # the engine keeps state between its stages
+_SIDE = 2000  # pixels: the engine shrinks a larger picture
+
+
+class Reading(NamedTuple):
+    pieces: list[Piece]  # in the pixels of the picture, once that is turned back
+    turn: int  # of the text, in quarters clockwise
+    share: float  # of the picture's ink that lies in the pieces
 
 
 def installed() -> bool:
     return all(find_spec(name) for name in ("rapidocr", "onnxruntime"))
 
 
-def recognise(picture: Any) -> list[Piece]:
-    """`picture` is [height, width, 3], blue first. A page that was scanned on its side or upside down is turned."""
+def recognise(picture: Any, likely: int = 0) -> Reading:
+    """`picture` is [height, width, 3], blue first. Text on its side or upside down is found too."""
     import numpy as np
 
-    with _LOCK:
-        tries = []
-        for turns in (0, 1, 3, 2):
-            found = _engine()(np.ascontiguousarray(np.rot90(picture, turns)))
-            if getattr(found, "txts", None) is None:
-                if not turns:
-                    return []
-                continue
-            pieces, sure = [], 0.0
-            for order, (text, corners, score) in enumerate(zip(found.txts, found.boxes, found.scores, strict=True)):
-                (left, top), (right, bottom) = corners.min(0).tolist(), corners.max(0).tolist()
-                if text.strip():
-                    pieces.append(Piece(text.strip(), left, top, right, bottom, order))
-                    sure += len(text) * (score > 0.9 and right - left > bottom - top)
-            if sure > 0.6 * sum(len(piece.text) for piece in pieces):
-                return pieces
-            tries.append((sure, pieces))
+    tries: list[tuple[float, Reading]] = []
+    for turn in ((likely + more) % 4 for more in (0, 1, 3, 2)):
+        upright = np.ascontiguousarray(np.rot90(picture, turn))
+        pieces, sure = _pieces(upright)
+        if not pieces and not tries:
+            return Reading([], turn, 0)
+        tries.append((sure, Reading(pieces, turn, _share(upright, pieces))))
+        if sure > 0.6 * sum(len(piece.text) for piece in pieces):
+            return tries[-1][1]
     return max(tries, key=lambda attempt: attempt[0])[1]
+
+
+def _pieces(picture: Any) -> tuple[list[Piece], float]:
+    """With how many of their characters were read surely, and across."""
+    import numpy as np
+
+    # The engine scales a thin strip up until it is thick enough, whatever its length, and misses text at an edge.
+    pad = max(16, max(picture.shape[:2]) // 60) if min(picture.shape[:2]) < _SIDE // 4 else 0
+    with _LOCK:
+        found = _engine()(np.pad(picture, ((pad, pad), (pad, pad), (0, 0)), "edge"))
+    pieces, sure = [], 0.0
+    if getattr(found, "txts", None) is not None:
+        for order, (text, corners, score) in enumerate(zip(found.txts, found.boxes - pad, found.scores, strict=True)):
+            (left, top), (right, bottom) = corners.min(0).tolist(), corners.max(0).tolist()
+            if text.strip():
+                pieces.append(Piece(text.strip(), left, top, right, bottom, order))
+                sure += len(text) * (score > 0.9 and (right - left > bottom - top or len(text) < 3))
+    return pieces, sure
+
+
+def _share(picture: Any, pieces: list[Piece]) -> float:
+    import numpy as np
+
+    grey = picture.min(2).astype(np.int16)
+    ink = abs(grey - int(np.median(grey[::4, ::4]))) > 64
+    total = np.count_nonzero(ink)
+    for piece in pieces:
+        ink[max(int(piece.top), 0) : int(piece.bottom) + 1, max(int(piece.left), 0) : int(piece.right) + 1] = False
+    return float(1 - np.count_nonzero(ink) / total) if total else float(bool(pieces))
 
 
 @cache
@@ -50,4 +78,5 @@ def _engine() -> Any:
         raise UnreadableError(f"needs OCR, whose installation is broken ({error})") from None
     onnxruntime.disable_telemetry_events()
     # Turning single lines would hide that the whole page is upside down, and leave its lines in reverse order.
-    return RapidOCR(params={"Global.log_level": "critical", "Global.use_cls": False})
+    # Callers choose the scale, so that a small picture costs little.
+    return RapidOCR(params={"Global.log_level": "critical", "Global.use_cls": False, "Det.limit_side_len": 32})

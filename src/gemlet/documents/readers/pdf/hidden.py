@@ -1,0 +1,122 @@
+"""Takes out the text that a page holds but does not show, and the copies of text that is drawn twice."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from pypdfium2 import raw
+
+from gemlet.documents.readers.pdf.areas import Area, Finder, Placed, around, centre, extent, grown, shared
+from gemlet.documents.readers.pdf.objects import Colour, Contents, Drawn, Path, Run, without
+
+WHITE = (255, 255, 255, 255)
+_PIXELS = 2000  # along the longer side of what is rendered, at most
+_ALIKE = 12  # of 255: tones that differ by no more cannot be told apart
+
+
+def remove_unseen(contents: Contents, pictures: list[Area]) -> list[Area]:
+    """Invisible text stays if it is what OCR found in one of `pictures`. Returns those that have such text."""
+    contents.remove(run for run in contents.runs if not shared(run, contents.area))
+    transcribed, kept = [], set()
+    finder = Finder(contents.runs if pictures else [])
+    for picture in pictures:
+        runs = list(finder.within(picture))
+        invisible = [run for run in runs if not run.colour[3]]
+        if _amount(invisible) > _amount(runs) / 4 and (len(invisible) == len(runs) or len(invisible) > 1):
+            transcribed.append(picture)
+            kept.update(invisible)
+    contents.remove(run for run in contents.runs if not run.colour[3] and run not in kept)
+    _remove_covered(contents)
+    return transcribed
+
+
+def remove_copies(contents: Contents) -> None:
+    """Of runs of one size in nearly one place, the last stays: the others are its shadow, or make it look bold."""
+    kept: dict[tuple[int, int, int], list[Run]] = defaultdict(list)
+    copies = []
+    for run in reversed(contents.runs):
+        width, height = run.right - run.left, run.bottom - run.top
+        if not width:
+            continue
+        # No narrow letter is so near to the next.
+        reach = run.size * (0.3 if min(width, height) > 0.4 * run.size and max(width, height) > run.size else 0.14)
+        size, cell = round(run.size), max(round(run.size), 1)
+        x0, x1, y0, y1 = ((at + way * reach) // cell for at in (run.left, run.top) for way in (-1, 1))
+        near = (other for x in {x0, x1} for y in {y0, y1} for other in kept.get((size, int(x), int(y)), ())[-8:])
+        if any(_is_copy(run, other, reach) for other in near):
+            copies.append(run)
+        else:
+            kept[size, int(run.left // cell), int(run.top // cell)].append(run)
+    contents.remove(copies)
+
+
+def grounds(contents: Contents) -> dict[Run, Colour | None]:
+    """The colour that each run is written on, if that is not bare paper. A picture has None."""
+    finder, found = Finder(contents.runs), dict[Run, Colour | None]()
+    for item in sorted([*_fills(contents), *contents.images, *contents.shadings], key=lambda item: item.order):
+        for run in finder.within(item):
+            if item.order < run.order and item.left < centre(run) < item.right:
+                found[run] = item.fill if isinstance(item, Path) else None
+    return found
+
+
+def _amount(runs: list[Run]) -> float:
+    return sum(max(run.right - run.left, run.bottom - run.top) / run.size for run in runs)
+
+
+def _is_copy(run: Run, other: Run, reach: float) -> bool:
+    across, down = run.left - other.left, run.top - other.top
+    if abs(across) > reach or abs(down) > reach or run.font != other.font:
+        return False
+    return abs(run.right - other.right - across) < 0.02 and abs(run.bottom - other.bottom - down) < 0.02
+
+
+def _fills(contents: Contents) -> list[Path]:
+    return [path for path in contents.paths if path.fill and min(path.right - path.left, path.bottom - path.top) > 3]
+
+
+def _alike(one: Colour, other: Colour | None) -> bool:
+    return other is not None and max(abs(one[0] - other[0]), abs(one[1] - other[1]), abs(one[2] - other[2])) <= _ALIKE
+
+
+def _suspects(contents: Contents) -> Iterator[tuple[Run, Placed]]:
+    """Each run that may not show, with where: under a box, on its own colour, or in a layer."""
+    under = grounds(contents)
+    finder = Finder(run for run in contents.runs if run.colour[3])
+    for run in contents.runs:
+        # A font that this machine lacks paints nothing, and would always seem hidden.
+        if run.colour[3] and extent(run) > 0.01 and (run.layered or _alike(run.colour, under.get(run, WHITE))):
+            yield run, run
+    for fill in _fills(contents):
+        for run in finder.within(fill):
+            if fill.order > run.order:
+                hides = not raw.FPDFPageObj_HasTransparency(fill.handle)
+            else:
+                hides = _alike(run.colour, fill.fill) and extent(run) > 0.01 and not _alike(run.colour, WHITE)
+            if hides and min(fill.bottom, run.bottom) - max(fill.top, run.top) >= 0.65 * (run.bottom - run.top):
+                yield run, fill
+
+
+def _remove_covered(contents: Contents) -> None:
+    """Text is hidden only if the page looks the same without it, which is tried only where that seems likely."""
+    suspects = [(run, part) for run, cover in _suspects(contents) if (part := shared(run, cover))]
+    area = suspects and shared(grown(around(part for _, part in suspects), 2, 2), contents.area)
+    if not area:
+        return
+    scale = min(3, _PIXELS / max(area.right - area.left, area.bottom - area.top, 1))
+    before = contents.render(area, scale)
+    with without(list[Drawn]({run for run, _ in suspects})):
+        changed = abs(before.astype("int16") - contents.render(area, scale)) > _ALIKE
+    hidden = []
+    for run, part in suspects:
+        whole = extent(part) >= extent(run) and part.right - part.left >= run.right - run.left
+        # The edge of a box is blurred, and a glyph may stick out from under it.
+        inner = part if whole else grown(part, -1.5 / scale, -1.5 / scale)
+        left, right = (max(round((x - area.left) * scale), 0) for x in (inner.left, inner.right))
+        top, bottom = (max(round((y - area.top) * scale), 0) for y in (inner.top, inner.bottom))
+        if changed[top : bottom + 1, left : right + 1].any():
+            continue
+        if whole:
+            hidden.append(run)
+        elif left < right:
+            run.covered += (grown(part, 0, 0.3 * run.size),)
+    contents.remove(hidden)

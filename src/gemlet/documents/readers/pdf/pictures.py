@@ -1,0 +1,135 @@
+"""The parts of a page that show something which its text lacks: scans, pictures, outlines and garbled fonts."""
+
+import zlib
+from collections.abc import Hashable, Iterator, Sequence
+from ctypes import create_string_buffer
+from dataclasses import dataclass, field
+from typing import Any
+
+from pypdfium2 import raw
+
+from gemlet.documents.readers import ocr
+from gemlet.documents.readers.pdf.areas import Area, Finder, around, clusters, extent, grown, middle, shared
+from gemlet.documents.readers.pdf.drawing import turned
+from gemlet.documents.readers.pdf.objects import Contents, Drawn, Run, without
+from gemlet.documents.readers.pdf.pieces import Piece
+from gemlet.documents.readers.pdf.shapes import outlines
+
+_SCAN_PIXELS = 2000  # along a page's longer side
+_APART = 12  # pictures on a page that OCR reads one by one; more are read together
+
+Group = Sequence[Drawn]
+
+
+@dataclass
+class Picture:
+    area: Area
+    scale: float
+    is_scan: bool  # it is most of the page, or all that the page has
+    pixels: Any  # until OCR has read them; None without OCR
+    pieces: list[Piece] = field(default_factory=list)
+    turn: int = 0  # of `pieces`
+    shows_more: bool = True  # than `pieces`
+
+    def read(self, turn: int) -> None:
+        """`turn` is the likeliest."""
+        if self.pixels is None:
+            return
+        found, self.pixels = ocr.recognise(self.pixels, turn), None
+        self.turn, self.shows_more = found.turn, found.share < (0.25 if self.is_scan else 0.6)
+        (corner,), scale = turned([self.area], found.turn), self.scale
+        for piece in found.pieces:
+            left, right = (corner.left + x / scale for x in (piece.left, piece.right))
+            top, bottom = (corner.top + y / scale for y in (piece.top, piece.bottom))
+            self.pieces.append(Piece(piece.text, left, top, right, bottom, piece.order))
+
+
+Known = dict[Hashable, Picture | None]  # so that a letterhead or a background is looked at once in a document
+
+
+def groups_of(contents: Contents) -> list[Group]:
+    """Printer drivers cut a picture into strips."""
+    return [*clusters(contents.images, 1, 1), *outlines(contents)]
+
+
+def pictures_of(contents: Contents, groups: list[Group], garbled: list[Run], known: Known) -> list[Picture]:
+    """Logos, icons and backgrounds are left out."""
+    if not groups and not garbled:
+        return []
+    unreadable = set(garbled)
+    typed = [run for run in contents.runs if run not in unreadable]
+    finder = Finder(typed)
+    wanted = [
+        group for group in groups if not _is_ornament(contents, around(group), typed) and not _is_over(group, finder)
+    ]
+    wanted += clusters(garbled, 60, 30)
+    pictures: list[Picture] = []
+    for group in _merged(wanted):
+        if area := shared(grown(around(group), 2, 2), contents.area):
+            key = tuple(map(_identity, group)) if unreadable.isdisjoint(group) else object()
+            if key not in known:
+                members = set(group)
+                with without([item for item in (*typed, *contents.paths) if item not in members]):
+                    shows = not unreadable.isdisjoint(group) or _has_detail(contents, area, finder)
+                    known[key] = picture_of(contents, area) if shows else None
+            pictures += filter(None, [known[key]])
+    return pictures
+
+
+def picture_of(contents: Contents, area: Area) -> Picture:
+    whole = contents.area
+    scale = _SCAN_PIXELS / max(whole.right - whole.left, whole.bottom - whole.top, 1)
+    pixels = contents.render(area, scale) if ocr.installed() else None
+    return Picture(area, scale, extent(area) > 0.4 * extent(whole), pixels)
+
+
+def _merged(groups: list[Group]) -> Iterator[Group]:
+    """Those that overlap become one, so that nothing is read twice."""
+    if len(groups) > _APART:
+        yield [item for group in groups for item in group]
+        return
+    areas = {Drawn(None, 0, *grown(around(group), 2, 2)[:4]): group for group in groups}
+    for cluster in clusters(areas, 0, 0):
+        yield [item for area in cluster for item in areas[area]]
+
+
+def _is_ornament(contents: Contents, area: Area, typed: list[Run]) -> bool:
+    """An icon, a rule, or a logo, which is small and squat, or in the top or bottom margin."""
+    page = contents.area
+    width, height, page_height = area.right - area.left, area.bottom - area.top, page.bottom - page.top
+    if width < 24 or height < 6 or (width < 90 and height > 0.5 * width and height < 90):
+        return True
+    if width > 0.45 * (page.right - page.left) or height > 0.12 * page_height:
+        return False
+    if middle(area) < page.top + 0.15 * page_height:
+        return not any(run.bottom < area.top for run in typed)
+    return middle(area) > page.bottom - 0.1 * page_height
+
+
+def _is_over(group: Group, finder: Finder[Run]) -> bool:
+    """Some programs put the text that their OCR found behind the scan."""
+    last = max(item.order for item in group)
+    behind = {round(run.bottom) for run in finder.within(around(group)) if run.order < last}
+    return len(group) < 4 and len(behind) > 8
+
+
+def _identity(item: Drawn) -> Hashable:
+    place = round(item.left), round(item.top), round(item.right), round(item.bottom)
+    size = raw.FPDFImageObj_GetImageDataRaw(item.handle, None, 0)
+    if not size:
+        return place, raw.FPDFPath_CountSegments(item.handle), object()
+    raw.FPDFImageObj_GetImageDataRaw(item.handle, data := create_string_buffer(size), size)
+    return place, size, zlib.crc32(data)
+
+
+def _has_detail(contents: Contents, area: Area, finder: Finder[Run]) -> bool:
+    """Whether it has the many sharp edges of writing. A photograph with text typed over it is a background."""
+    import numpy as np
+
+    scale = min(2, 1200 / max(area.right - area.left, area.bottom - area.top, 1))
+    grey = contents.render(area, scale)[..., 1].astype(np.int16)
+    edges = np.diff((abs(np.diff(grey)) > 32).astype(np.int8)) > 0
+    if np.count_nonzero(edges.sum(1) >= 7) < 4:
+        return False
+    paper = np.mean(abs(grey - np.median(grey)) < 32) > 0.6
+    return bool(paper or len(list(finder.within(area))) < 5)

@@ -1,0 +1,93 @@
+"""What a page's paths draw other than rules: letters turned into outlines, charts, and slanted strokes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from ctypes import c_float
+
+from pypdfium2 import raw
+
+from gemlet.documents.readers.pdf.areas import Area, Finder, around, clusters, grown, middle
+from gemlet.documents.readers.pdf.objects import Contents, Path
+from gemlet.documents.readers.pdf.pieces import Piece, Rule
+
+_NUMBER = re.compile(r"\W{0,2}\d[\d.,]*\S{0,2}")
+
+
+def outlines(contents: Contents) -> list[list[Path]]:
+    """Groups of filled paths that may be words. Unlike dots and boxes, letters differ in how many curves they have."""
+    letters = [
+        path
+        for path in contents.paths
+        if path.fill and path.segments > 8 and (2 < path.bottom - path.top < 50 or path.segments > 300)
+    ]
+    return [
+        group
+        for group in clusters(letters, 40, 24)
+        if (len({path.segments for path in group}) > 3 or max(path.segments for path in group) > 100)
+        and any(_sides(path)[0] for path in group)
+    ]
+
+
+def slanted_strokes(contents: Contents) -> list[Rule]:
+    """Single strokes that rise or fall by about a line of text, as level rules through their middle."""
+    return [
+        Rule(path.left, middle(path), path.right, middle(path))
+        for path in contents.paths
+        if path.segments == 2 and not path.fill and path.bottom - path.top < min(24, 0.7 * (path.right - path.left))
+        if path.right - path.left < 150 and _sides(path)[1]
+    ]
+
+
+def has_chart(contents: Contents, words: list[Piece]) -> bool:
+    """Bars, lines or slices with figures near them. `words` are upright."""
+    areas = [*_bars(contents), *_plots(contents)]
+    figures = Finder(word for word in words if areas and _NUMBER.fullmatch(word.text))
+    return any(len(list(figures.within(grown(area, 70, 40)))) > 1 for area in areas)
+
+
+def _bars(contents: Contents) -> Iterator[Area]:
+    """Boxes of one thickness that start level and differ in length. Shading is the same, but filled with text."""
+    groups: dict[tuple[bool, int, int], list[Path]] = defaultdict(list)
+    for path in contents.paths:
+        width, height = path.right - path.left, path.bottom - path.top
+        if path.fill and min(path.fill[:3]) < 240 and 4 <= path.segments <= 6 and min(width, height) > 3.5:
+            groups[True, round(path.bottom), round(width)].append(path)
+            groups[False, round(path.left), round(height)].append(path)
+    finder = None
+    for (upright, _, _), bars in groups.items():
+        if len({round((bar.top if upright else bar.right) / 2) for bar in bars}) > 2:
+            finder = finder or Finder(contents.runs)
+            if sum(any(finder.within(grown(bar, -1, 0))) for bar in bars) < len(bars) / 2:
+                yield around(bars)
+
+
+def _plots(contents: Contents) -> Iterator[Area]:
+    slices, strokes = [], []
+    for path in contents.paths:
+        width, height = path.right - path.left, path.bottom - path.top
+        if path.segments > 2 and width > 25 and height > 12:
+            curves, slants, moves = _sides(path)
+            if not path.fill and width > 80 and (slants > 2 or (curves > 12 and not slants and moves == 1)):
+                yield around([path])
+            elif path.fill and slants and (curves or slants > 8) and moves == 1 and height > 25:
+                slices.append(path)
+        elif path.segments == 2 and not path.fill and width > 8 and height > 3 and _sides(path)[1]:
+            strokes.append(path)
+    yield from (around(group) for group in clusters(slices, 4, 4) if len(group) > 1)
+    yield from (around(group) for group in clusters(strokes, 1, 1) if len(group) > 3)
+
+
+def _sides(path: Path) -> tuple[int, int, int]:
+    """Among its first segments: the points of curves, the straight sides that slant, and the subpaths."""
+    curves = slants = moves = 0
+    x, y = c_float(), c_float()
+    for index in range(min(path.segments, 60)):
+        segment, before = raw.FPDFPath_GetPathSegment(path.handle, index), (x.value, y.value)
+        raw.FPDFPathSegment_GetPoint(segment, x, y)
+        kind = raw.FPDFPathSegment_GetType(segment)
+        short, long = sorted((abs(x.value - before[0]), abs(y.value - before[1])))
+        curves += kind == raw.FPDF_SEGMENT_BEZIERTO
+        slants += kind == raw.FPDF_SEGMENT_LINETO and short > 0.02 * long
+        moves += kind == raw.FPDF_SEGMENT_MOVETO
+    return curves, slants, moves
