@@ -56,7 +56,9 @@ def _guessed(data: bytes) -> str | None:
     # chardet weighs only the start of what it is given, and pages of plain English would tell it nothing.
     telling = re.search(rb"[\0\x1b\x80-\xff]", data)
     sample = data[:2048] + data[max(2048, telling.start() - 256 if telling else 0) :][: 1 << 20]
-    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)["encoding"]
+    # Rare encodings win by chance on a sign such as ½, so they compete only where a page may have declared one.
+    era = chardet.EncodingEra.ALL if b"charset=" in sample[:2048].lower() else chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(sample, encoding_era=era, prefer_superset=True)["encoding"]
     return data.decode(found, "replace") if found else None
 
 

@@ -110,9 +110,9 @@ def _kind(cell: str) -> str:
 def _votes(row: Row, below: Sequence[Row]) -> int:
     """Columns in which `row` differs from the figures below it, less those in which it is like them."""
     steps = [int(cell) for cell in row[1:_SAMPLE_COLUMNS] if cell.isdecimal() and len(cell) < 5]
-    counts_up = len(steps) > 2 and all(after - before == 1 for before, after in pairwise(steps))
-    if counts_up and len(steps) == len(row[1:_SAMPLE_COLUMNS]) and _kind(row[0]) in ("text", "blank"):
-        return len(steps) if below and _kind(below[0][-1]) != _kind(row[-1]) or steps[0] == 1 else -1
+    counts_up = all(after - before == 1 for before, after in pairwise(steps))
+    if counts_up and len(steps) == len(row[1:_SAMPLE_COLUMNS]) > 3 and _kind(row[0]) in ("text", "blank"):
+        return len(steps)  # months, weeks or sizes
     votes = 0
     for column, cell in enumerate(row[:_SAMPLE_COLUMNS]):
         if (kind := _kind(cell)) == "blank":

@@ -23,7 +23,10 @@ def joined_runs(runs: Iterable[tuple[str, bool]]) -> str:
 
 
 def raised(before: str, text: str) -> str:
-    """A superscript's `text`, marked if it would otherwise change the number `before` it, or subtract from it."""
-    if before[-1:].isdecimal() and re.match(r"[-−–+]?\d", text):
-        return f"^{text}"
+    """A superscript's `text`, marked if it is a power or could change a figure `before` it: 10^-3, m^2, 2^n."""
+    if not before[-1:].strip():
+        return text
+    # The letters are those of exponents. Others are more often the end of an ordinal or a title: 2d, 3e, No, Mr.
+    if re.match(r"[-−–+]?\d", text) or re.fullmatch(r"[-−]?[ijkmnptxyz](?:[-−+]\d)?", text):
+        return f"^({text})" if re.fullmatch(r"\w+[-−+/]\w+", text) else f"^{text}"
     return text

@@ -47,7 +47,7 @@ def with_clauses(lines: list[Line], noun: str, title: str = "") -> list[Passage]
 
 def under_headings(items: Iterable[tuple[str, str] | Table], noun: str = "") -> list[Passage]:
     """Takes tables, and each other line with the heading that it is, or "". With a `noun`, locations count lines."""
-    return in_sections(_numbered(items), noun)
+    return in_sections(numbered(items), noun)
 
 
 def in_sections(lines: Iterable[tuple[Line, str]], noun: str) -> list[Passage]:
@@ -63,8 +63,9 @@ def in_sections(lines: Iterable[tuple[Line, str]], noun: str) -> list[Passage]:
     return [passage for title, section in sections for passage in with_clauses(section, noun, title)]
 
 
-def _numbered(items: Iterable[tuple[str, str] | Table]) -> Iterator[tuple[Line, str]]:
-    number, before = 0, ""
+def numbered(items: Iterable[tuple[str, str] | Table], before: str = "") -> Iterator[tuple[Line, str]]:
+    """Each line or row that has text, with its heading. `before` is the line above the first."""
+    number = 0
     for item in items:
         if isinstance(item, Table):
             for line in with_nested(item, before):

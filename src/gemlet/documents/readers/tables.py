@@ -87,7 +87,7 @@ def table_lines(table: Table, numbers: Sequence[int], before: str = "") -> Itera
 
     `before` is the line above the table, which stands in for a missing caption if it looks like one.
     """
-    caption = clipped(table.caption or (before if _is_caption(before) else ""), _CAPTION_BYTES)
+    caption = clipped(table.caption, _CAPTION_BYTES) or as_caption(before)
     if table.header_rows is None or table.header_rows > HEADER_ROWS:  # some programs mark every row as a header
         heads = guess_heads(table.rows, table.spans)
     else:
@@ -129,11 +129,13 @@ def _spread(table: Table, index: int) -> list[str]:
     return row
 
 
-def _is_caption(line: str) -> bool:
+def as_caption(line: str) -> str:
+    """The line above a table if it looks like its caption, and otherwise ""."""
     line = line.strip()
-    if "\n" in line or "\t" in line:
-        return False
-    return bool(_NUMBERED_CAPTION.match(line)) or (len(line) <= 120 and not line.endswith((".", "。", "!", "?")))
+    is_label = len(line) <= 120 and not line.endswith((".", "。", "!", "?", "|"))
+    if "\n" in line or "\t" in line or not (is_label or _NUMBERED_CAPTION.match(line)):
+        return ""
+    return clipped(line, _CAPTION_BYTES)
 
 
 def _check(added: int) -> None:
