@@ -23,6 +23,7 @@ from gemlet.cli import cache as cache_command
 from gemlet.cli.terminal import json_text, printable
 from gemlet.documents import index, search
 from gemlet.documents.answering import batch
+from gemlet.documents.journal import Journal
 from gemlet.engine.disk_format import Folder, digest
 from gemlet.shortlist import store
 from gemlet.shortlist.build import ensure_shortlist
@@ -60,7 +61,7 @@ def _run_prefixes(case: Case, files: Path, scratch: Path) -> None:
         keys = np.array(case.value["keys"], "<i8").tobytes()
         header = case.value["header"]
         text = _json(case, header | {"keys": digest(keys)} if isinstance(header, dict) and "keys" in header else header)
-        lead = struct.pack("<8sII32s", b"GEMLETKV", 1, len(text), digest(text).encode())
+        lead = struct.pack("<8sII32s", b"GEMLETKV", 2, len(text), digest(text).encode())
         (folder.points / case.value["name"].replace("/", "_")).write_bytes(lead + text + keys)
     with contextlib.redirect_stdout(io.StringIO()):
         cache_command.command("list")
@@ -108,8 +109,9 @@ def _index_seeds(tiny: Any, files: Path) -> Iterator[Any]:
     size, count = header.pop("text_bytes"), header["passages"]
     rows = np.frombuffer(body, "<u8, <u4, <u4", offset=size + 4 * count).tolist()
     lengths = np.frombuffer(body, "<u4", count, size).tolist()
-    passages, _ = json.loads(body[:size])
-    yield {"header": header, "text": [passages, ["a.md: a warning."]], "lengths": lengths, "rows": rows}
+    passages, *_ = json.loads(body[:size])
+    passages[0][-1] = [[1, 0.1, 0.1, 0.5, 0.2, 0, 6]]  # a box
+    yield {"header": header, "text": [passages, ["a.md: a warning."], [0]], "lengths": lengths, "rows": rows}
 
 
 def _run_index(case: Case, files: Path, scratch: Path) -> None:
@@ -127,14 +129,15 @@ def _run_index(case: Case, files: Path, scratch: Path) -> None:
 
 
 def _journal_seeds(tiny: Any, files: Path) -> Iterator[Any]:
-    yield json.loads((FIXTURES / "documents/answering/journal-v1.jsonl").read_bytes()) | {"check": "sound"}
+    for fixture in sorted(FIXTURES.glob("documents/answering/journal-v*.jsonl")):
+        yield json.loads(fixture.read_bytes()) | {"check": "sound"}
 
 
 def _run_journal(case: Case, files: Path, scratch: Path) -> None:
     with writing():
         check = hashlib.sha256(json.dumps(case.value.get("record")).encode()).hexdigest()[:32]
     (path := home() / "journal").write_bytes(_json(case, case.value).replace(b'"sound"', f'"{check}"'.encode()))
-    if row := batch.Journal(path).find("a.txt", "ab" * 32):
+    if row := Journal(path).find("a.txt", "ab" * 32):
         batch.csv_record(row)
         json_text([row, row["coverage"]["method"]])
 

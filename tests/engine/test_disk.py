@@ -286,12 +286,14 @@ class PlainPages:
         return data
 
 
-def test_format_1_still_opens(gemlet_home):
+@pytest.mark.parametrize(("version", "files"), [(1, []), (2, ["/papers/lease.pdf"])])
+def test_each_format_still_opens(gemlet_home, version, files):
     """It holds the tokens 0 to 599 in the scope "tenant". Page `n` is filled with `n`, or `100 + n` if it is local."""
-    with tarfile.open(Path(__file__).with_name("prefixes-v1.tar.gz")) as archive:
+    with tarfile.open(Path(__file__).with_name(f"prefixes-v{version}.tar.gz")) as archive:
         archive.extractall(gemlet_home, filter="data")
     store = disk.DiskStore(Pages(PlainPages()), "weights", "tiny", PLENTY)
     match = store.match(Search(np.arange(590, dtype=np.int64), 16, "tenant"), Match())
     assert (match.length, match.point.local_first, match.point.sound_from) == (590, 5, 300)
     assert [page.data.tolist() for page in match.point.pages[GLOBAL]] == [[n] * 16 for n in range(10)]
     assert [page.data.tolist() for page in match.point.pages[LOCAL]] == [[100 + n] * 8 for n in range(5, 10)]
+    assert [entry.header.files for entry in Folder().entries()] == [files]

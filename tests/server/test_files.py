@@ -11,7 +11,7 @@ import pytest
 
 import gemlet
 from gemlet.documents import Document, Passage, Reader, read_bytes
-from gemlet.server.files import file_text
+from gemlet.server.files import Parser, file_text
 from gemlet.server.refusals import Refusal
 from gemlet.server.uploads import Uploads
 from tests.homes import stored_files
@@ -65,14 +65,18 @@ def chat(http, *parts: dict):
     return http.post("/v1/chat/completions", json=body)
 
 
+def text_of(file: dict) -> str:
+    return file_text(asyncio.run(Parser().read(file, lambda: False)))
+
+
 def test_a_file_becomes_its_text_with_its_pages():
-    text = file_text({"filename": "a\nb.pdf", "file_data": encoded(pdf("Rent is due monthly.", "Pets are allowed."))})
+    text = text_of({"filename": "a\nb.pdf", "file_data": encoded(pdf("Rent is due monthly.", "Pets are allowed."))})
     wanted = ["Document: a b.pdf", "[Page 1]", "Rent is due monthly.", "[Page 2]", "Pets are allowed."]
     assert text.split("\n\n") == [*wanted, "[End of document]", ""]
 
 
 def test_a_nameless_file_is_known_by_its_media_type_and_may_be_in_any_encoding():
-    text = file_text({"file_data": encoded("<p>违约金<b>5000</b>元</p>".encode("utf-16"), "text/html")})
+    text = text_of({"file_data": encoded("<p>违约金<b>5000</b>元</p>".encode("utf-16"), "text/html")})
     assert "\n违约金5000元\n" in text
 
 

@@ -1,8 +1,7 @@
 """The model that Python users hold."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -23,6 +22,7 @@ from gemlet.api.reply import Logprob, Reply
 from gemlet.api.stream import Stream, Transcript, logprob_of
 from gemlet.checkpoint import Checkpoint
 from gemlet.engine import Adaptation, Engine, Prompt, Request, Thought, View
+from gemlet.engine.store import OFF_DISK
 from gemlet.errors import CheckpointError
 from gemlet.forking import unforked
 from gemlet.images import Vision
@@ -42,7 +42,9 @@ class Model:
         self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
         self._grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
         self._scope = ""
+        self._files: tuple[str, ...] = ()
         self._adapter: Adaptation | None = None
+        self._formats: list[ChatFormat] = []  # one, made on first use and shared with this model's copies
 
     def __repr__(self) -> str:
         return f"<gemlet.Model {self._checkpoint.path.name}: {self.description}>"
@@ -165,6 +167,7 @@ class Model:
             on_token=transcript.take,
             on_progress=options.get("on_progress"),
             adapter=self._adapter,
+            files=self._files,
         )
         job = self._engine.submit(request, prompt if isinstance(prompt, Prompt) else None)
         stream = Stream(self._engine, job, transcript)
@@ -176,6 +179,16 @@ class Model:
         """The same model and engine, for one tenant: its prompts share prefixes with no other scope's."""
         other = copy.copy(self)
         other._scope = scope
+        return other
+
+    def _off_disk(self) -> "Model":
+        """The same model, whose prompts are never written to the disk nor share pages with any that are."""
+        return self if self._scope.startswith(OFF_DISK) else self._scoped(OFF_DISK + self._scope)
+
+    def _about(self, files: Iterable[str]) -> "Model":
+        """The same model, whose stored prompts go when one of these files is found deleted."""
+        other = copy.copy(self)
+        other._files = tuple(files)
         return other
 
     def _adapted(self, adapter: Adaptation | None, tokenizer: Tokenizer | None) -> "Model":
@@ -198,9 +211,11 @@ class Model:
             raise CheckpointError(f"{self._checkpoint.path} has no tokenizer, so the model takes only token ids.")
         return self._tokenizer
 
-    @cached_property
+    @property
     def _chat_format(self) -> ChatFormat:
-        return ChatFormat(self._vocabulary, self._checkpoint.spec.family)
+        if not self._formats:
+            self._formats.append(ChatFormat(self._vocabulary, self._checkpoint.spec.family))
+        return self._formats[0]
 
 
 def _complete(stream: Stream) -> Reply:

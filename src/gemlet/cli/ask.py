@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from contextlib import closing, suppress
-from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,6 +21,7 @@ from gemlet.errors import ContextError, GemletError
 
 if TYPE_CHECKING:
     from gemlet.documents import Answer, Document, Reader
+    from gemlet.documents.parsing import Run
 
 Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The most tokens of documents in a prompt.")]
 Whole = Annotated[bool, typer.Option("--whole", help="Read everything, in parts if need be, instead of searching.")]
@@ -34,6 +35,7 @@ def command(
     budget: Budget = 8192,
     whole: Whole = False,
     password: options.PasswordOption = None,
+    encoding: options.EncodingOption = None,
     max_tokens: reply.MaxTokens = None,
     as_json: options.JsonOption = False,
     loading: options.Loading,
@@ -43,9 +45,12 @@ def command(
     \b
         gemlet ask "Who pays for repairs?" lease.pdf
     """
+    from gemlet.documents.stored import forget_deleted
+
+    forget_deleted()
     question, paths = _split(arguments)
     with explained_if_slow("Taking the text out of the documents..."):
-        documents = _read_all(paths, password, loading.uses_disk)  # before a model is downloaded for them
+        documents = _read_all(paths, password, encoding, loading.uses_disk)  # before a model is downloaded for them
 
     from gemlet.documents import Reader
 
@@ -55,7 +60,8 @@ def command(
     reader = Reader(loaded, documents, budget=budget, whole=whole)
     limit = reply.given(max_tokens=max_tokens)
     if question is None:
-        _converse(reader, limit, as_json, keep_history=not loading.no_cache)
+        private = any(document.private for document in documents)  # questions tell of what they are about
+        _converse(reader, limit, as_json, keep_history=not loading.no_cache and not private)
     else:
         _answer(reader, question, limit, as_json)
 
@@ -78,24 +84,30 @@ def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
     return question, others
 
 
-def _read_all(paths: list[str], password: str | None, indexed: bool) -> list[Document]:
-    """A bad file among good ones is named and left out."""
-    from gemlet.documents import index, read
+def _read_all(paths: list[str], password: str | None, encoding: str | None, indexed: bool) -> list[Document]:
+    """A bad file among good ones is named, here and with each answer."""
+    from gemlet.cli.read import failure
+    from gemlet.documents import index
     from gemlet.documents.files import find_files
+    from gemlet.documents.parsing import each_file, read_file
+
+    def read(file: Path, run: Run) -> Document:
+        if indexed:
+            return index.entry_for(file, run, password, encoding).document
+        return read_file(file, run, password, encoding)
 
     files, documents = find_files(paths), []
-    if indexed:
-        index.sweep()
-    for file in files:
-        try:
-            documents.append(index.entry_for(file, password).document if indexed else read(file, password=password))
-        except (GemletError, OSError) as error:
-            if len(files) == 1:
-                raise
-            notice(f"Warning: left out of the answer: {describe(error)}")
-    for document in documents:
-        for warning in document.warnings:
-            notice(f"Warning: {warning}")
+    with each_file(files, read) as outcomes:
+        for file, document in zip(files, outcomes, strict=True):
+            if isinstance(document, Exception):
+                if len(files) == 1:
+                    raise document
+                notice(f"Warning: left out of the answer: {describe(document)}")
+                document = failure(file, document)
+            else:
+                for warning in document.warnings:
+                    notice(f"Warning: {warning}")
+            documents.append(document)
     if not any(document.passages for document in documents):
         raise GemletError("The documents hold no text to read.")
     return documents
@@ -135,6 +147,8 @@ def _warm(reader: Reader, stop: threading.Event) -> None:
 
 
 def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool) -> None:
+    from gemlet.documents.answering.results import answer_json
+
     progress, line_open = Progress(sys.stderr), False
 
     def report(stage: str, done: int, total: int | None) -> None:
@@ -154,10 +168,9 @@ def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool)
         progress.clear()
         if line_open:
             print(flush=True)
-    print(json_text(asdict(answer)) + "\n" if as_json else _evidence(answer), end="", flush=True)
+    print(json_text(answer_json(answer)) + "\n" if as_json else _evidence(answer), end="", flush=True)
     more = " --whole reads everything." * (answer.coverage.method == "search")
-    read = answer.coverage if answer.coverage.passages else "No passage has the question's words, so none was read."
-    notice(f"{read}{more}")
+    notice(f"{answer.coverage}{more}")
     if answer.cut:
         notice("The answer was cut at its token limit; --max-tokens sets that.")
 
@@ -169,5 +182,6 @@ def _evidence(answer: Answer) -> str:
         place = ", ".join(dict.fromkeys(filter(None, (citation.file, page, citation.location))))
         lines += ["", f'  "{unwrapped(citation.quote)}"', f"  {' '.join(place.split())}"]
     if checks := [value if len(value) <= 60 else f"{value[:57]}..." for value in answer.check]:
-        lines += ["", f"Check these, which appear in nothing that was read: {'; '.join(checks)}"]
+        aside = " (struck text aside)" if any("~~" in citation.passage for citation in answer.citations) else ""
+        lines += ["", f"Check these, which appear in nothing that was read{aside}: {'; '.join(checks)}"]
     return printable("".join(f"{line}\n" for line in lines))

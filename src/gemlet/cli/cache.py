@@ -1,52 +1,77 @@
-"""`gemlet cache`: the prompts stored on disk."""
+"""`gemlet cache`: what is stored on disk of prompts and documents."""
 
 import json
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from gemlet.cli.options import JsonOption
 from gemlet.cli.terminal import notice, printable
-from gemlet.documents import index
-from gemlet.engine.disk_format import Folder
+from gemlet.documents import index, journal, stored
+from gemlet.engine.disk_format import Entry, Folder
 from gemlet.planning.sizes import format_size
+
+Listing = dict[str, Any]
 
 
 def command(
     action: Annotated[Literal["list", "clear"], typer.Argument(metavar="ACTION", help="list or clear.")] = "list",
     as_json: JsonOption = False,
 ) -> None:
-    """List the points from which stored prompts can be resumed, or delete them and the search index."""
-    folder = Folder()
-    size = folder.size()
+    """List or delete the stored prompts, the search index and the records of unfinished extractions."""
+    prompts = Folder()
     if action == "clear":
-        folder.clear()
-        size += index.clear()
+        size = prompts.size()
+        prompts.clear()
+        for folder in (index.folder(), journal.folder()):
+            size += stored.size_of(folder)
+            stored.empty(folder)
         if as_json:
-            print(json.dumps({"folder": str(folder.root), "freed_bytes": size}))
+            print(json.dumps({"folder": str(prompts.root), "freed_bytes": size}))
         else:
             notice(f"Freed {format_size(size)}.")
         return
-    rows = [
-        (
-            entry.header.model,
-            entry.header.tokens,
-            entry.status.st_size + sum(entry.header.sizes().values()),
-            datetime.fromtimestamp(entry.status.st_mtime).astimezone(),
-        )
-        for entry in reversed(folder.entries())
-    ]
+    stored.forget_deleted()
+    points = [_point(entry) for entry in reversed(prompts.entries())]
+    listing: Listing = {"folder": str(prompts.root), "bytes": prompts.size(), "entries": points}
+    extracted = [file for batch in journal.journals() for file in batch.files]
+    for name, folder, files in (("index", index.folder(), index.files()), ("extractions", journal.folder(), extracted)):
+        listing[name] = {"folder": str(folder), "bytes": stored.size_of(folder), "files": sorted(set(files))}
     if as_json:
-        entries = [
-            {"model": model, "tokens": tokens, "bytes": held, "last_used": used.isoformat(timespec="seconds")}
-            for model, tokens, held, used in rows
-        ]
-        print(json.dumps({"folder": str(folder.root), "bytes": size, "entries": entries}))
-    elif rows:
-        print(f"{'Last used':<16}  {'Tokens':>8}  {'Size':>9}  Model")
-        for model, tokens, held, used in rows:
-            print(f"{used:%Y-%m-%d %H:%M}  {tokens:>8,}  {format_size(held):>9}  {printable(model)}")
-        print(f"{format_size(size)} in {folder.root} (entries share what their prompts have in common)")
-    else:
-        print(f"No prompts are stored in {folder.root}.")
+        print(json.dumps(listing))
+        return
+    _print_prompts(listing)
+    _print_files("Text in the search index", listing["index"])
+    _print_files("Extracted values of unfinished batches", listing["extractions"])
+
+
+def _point(entry: Entry) -> Listing:
+    return {
+        "model": entry.header.model,
+        "tokens": entry.header.tokens,
+        "bytes": entry.status.st_size + sum(entry.header.sizes().values()),
+        "last_used": datetime.fromtimestamp(entry.status.st_mtime).astimezone().isoformat(timespec="seconds"),
+        "files": entry.header.files,
+    }
+
+
+def _print_prompts(listing: Listing) -> None:
+    if not listing["entries"]:
+        print(f"No prompts are stored in {listing['folder']}.")
+        return
+    print(f"{'Last used':<16}  {'Tokens':>8}  {'Size':>9}  Model")
+    for point in listing["entries"]:
+        line = f"{datetime.fromisoformat(point['last_used']):%Y-%m-%d %H:%M}  {point['tokens']:>8,}"
+        line += f"  {format_size(point['bytes']):>9}  {point['model']}"
+        if files := point["files"]:
+            line += f", about {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else "")
+        print(printable(line))
+    print(f"{format_size(listing['bytes'])} in {listing['folder']} (entries share what their prompts have in common)")
+
+
+def _print_files(title: str, listing: Listing) -> None:
+    if listing["bytes"]:
+        print(f"\n{title}: {format_size(listing['bytes'])} in {listing['folder']}")
+        for file in listing["files"]:
+            print(printable(f"  {file}"))

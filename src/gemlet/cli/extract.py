@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
@@ -24,7 +26,11 @@ from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
     from gemlet.api import Model
-    from gemlet.documents.answering.batch import Extractor, Identity, Journal, Row
+    from gemlet.documents import Document
+    from gemlet.documents.answering.batch import Extractor, Made
+    from gemlet.documents.answering.workers import Workers
+    from gemlet.documents.journal import Journal, Row
+    from gemlet.documents.parsing import Run
 
 
 @with_groups
@@ -42,6 +48,7 @@ def command(
     budget: Budget = 8192,
     whole: Whole = False,
     password: options.PasswordOption = None,
+    encoding: options.EncodingOption = None,
     max_tokens: Annotated[int, typer.Option("--max-tokens", min=1, metavar="N", help="The most in a value.")] = 256,
     spreading: Spreading,
     loading: options.Loading,
@@ -54,28 +61,35 @@ def command(
     from gemlet.documents.answering import batch
     from gemlet.documents.answering.extracting import wanted_fields
     from gemlet.documents.files import find_files
+    from gemlet.documents.journal import Journal
+    from gemlet.documents.stored import forget_deleted, is_gone
 
     if as_json and form == "csv":
         raise GemletError("Give either --json or --format csv, not both.")
     as_csv = form == "csv" or bool(not form and not as_json and output and output.suffix.lower() == ".csv")
     schema = reply.read_schema(schema_file)
     fields = wanted_fields(schema)
+    forget_deleted()
     files = find_files(paths)
     if output:
         check_output(output, [schema_file, *map(Path, paths)])
         files = [file for file in files if file.resolve() != output.resolve()]  # an earlier run's, in a folder
 
     def extractor(loaded: Model) -> Extractor:
-        return batch.Extractor(loaded, schema, budget, whole, password, max_tokens)
+        return batch.Extractor(loaded, schema, budget, whole, max_tokens)
 
-    with _working(model, loading, spreading, extractor) as work, writing(output, as_csv) as write:
+    with ExitStack() as stack:
+        maker = stack.enter_context(_working(model, loading, spreading, extractor))
+        write, identity, failures = stack.enter_context(writing(output, as_csv)), maker.identity(), 0
         reading: list[object] = [budget, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
-        reading += filter(None, [work.identity.adapter])
-        journal = batch.Journal.of([work.identity.weights, schema, reading, [str(Path(p).resolve()) for p in paths]])
-        settle, failures = _Settling(files, journal, loading.uses_disk, work.row), 0
+        reading += filter(None, [identity.adapter, encoding])
+        journal = Journal.of([identity.weights, schema, reading, [str(Path(p).resolve()) for p in paths]])
+        journal.drop(is_gone)  # now also those of version 1, whose names are from where this batch is run
+        settling = _Settling(files, journal, loading.uses_disk, password, encoding)
+        rows = settling.here(maker) if isinstance(maker, batch.Extractor) else settling.spread(maker)
         if as_csv:
             write(batch.csv_header(field.name for field in fields))
-        for file, row in zip(files, work.map(settle, range(len(files))), strict=True):
+        for file, row in zip(files, stack.enter_context(closing(rows)), strict=True):
             if isinstance(row, Exception):
                 notice(f"No record for {file}: {describe(row)}")
                 failures += 1
@@ -91,26 +105,12 @@ def command(
     journal.remove()
 
 
-class _Work(NamedTuple):
-    identity: Identity
-    row: Callable[[str, bytes], Row]
-    map: Callable[[Callable[[int], Row | Exception], Iterable[int]], Iterator[Row | Exception]]  # keeps the order
-
-
 @contextmanager
 def _working(
     model: str | None, loading: options.Loading, spreading: Spreading, extractor: Callable[[Model], Extractor]
-) -> Iterator[_Work]:
+) -> Iterator[Extractor | Workers]:
     if not spreading.replicas:
-        here, progress = extractor(loading.load(model)), Progress(sys.stderr)
-
-        def row(name: str, data: bytes) -> Row:
-            try:
-                return here.row(name, data, progress)
-            finally:
-                progress.clear()
-
-        yield _Work(here.identity(), row, map)
+        yield extractor(loading.load(model))
         return
     model = options.model_for(model, [loading.adapter])
     adapter = loading.adapter and absolute(loading.adapter)
@@ -121,34 +121,91 @@ def _working(
             return extractor(replace(remote.loading, threads=threads).load(remote.model))
 
         with closing(Workers(spreading.replicas, remote.share, build)) as workers:
-            yield _Work(workers.identity(), workers.row, workers.map)
+            yield workers
+
+
+class _Opened(NamedTuple):
+    digest: str
+    document: Document | None  # None if the journal has its record
 
 
 class _Settling:
-    """Gives a file's row, or why it has none. Several threads may call it; a row is journalled as it is made."""
+    """Gives each file's row, or why it has none, in order. A row is journalled as it is made."""
 
-    def __init__(self, files: list[Path], journal: Journal, keeps: bool, row: Callable[[str, bytes], Row]) -> None:
-        self._files, self._journal, self._keeps, self._row = files, journal, keeps, row
+    def __init__(
+        self, files: list[Path], journal: Journal, keeps: bool, password: str | None, encoding: str | None
+    ) -> None:
+        self._files, self._journal, self._keeps, self._reading = files, journal, keeps, (password, encoding)
         self._lock = threading.Lock()
 
-    def __call__(self, index: int) -> Row | Exception:
+    def here(self, extractor: Extractor) -> Generator[Row | Exception, None, None]:
+        """Later files are parsed while the model works."""
+        from gemlet.documents.parsing import each_file
+
+        progress = Progress(sys.stderr)
+
+        def make(document: Document | None, older: Row | None) -> Made:
+            assert document
+            try:
+                return extractor.row(document, older, progress)
+            finally:
+                progress.clear()
+
+        with each_file(self._files, self._open) as outcomes:
+            for index, opened in enumerate(outcomes):
+                if isinstance(opened, Exception):
+                    self._announce(index, done=False)
+                    yield opened
+                else:
+                    yield self._settle(index, opened.digest, partial(make, opened.document))
+
+    def spread(self, workers: Workers) -> Generator[Row | Exception, None, None]:
         from gemlet.documents.answering.batch import contents
+
+        def settle(index: int) -> Row | Exception:
+            file = self._files[index]
+            try:
+                data, digest = contents(file)
+            except (GemletError, OSError) as error:
+                return error
+            path = os.path.realpath(file)
+            return self._settle(index, digest, lambda older: workers.row(path, older, data, str(file), *self._reading))
+
+        yield from workers.map(settle, range(len(self._files)))
+
+    def _open(self, file: Path, run: Run) -> _Opened:
+        from gemlet.documents.answering.batch import contents
+        from gemlet.documents.document import on_disk
+        from gemlet.documents.reading import label, read_bytes
+
+        data, digest = contents(file)
+        if self._journal.is_current(label(file), digest):
+            return _Opened(digest, None)
+        return _Opened(digest, on_disk(run(read_bytes, data, str(file), *self._reading), file))
+
+    def _settle(self, index: int, digest: str, make: Callable[[Row | None], Made]) -> Row | Exception:
         from gemlet.documents.reading import label
 
         file = self._files[index]
+        earlier, done = self._journal.find(label(file), digest), self._journal.is_current(label(file), digest)
+        self._announce(index, done=done)
+        if earlier and done:
+            return earlier
         try:
-            data, digest = contents(file)
-            earlier = self._journal.find(label(file), digest)
-            with self._lock:
-                notice(f"[{index + 1}/{len(self._files)}] {file}{' (done earlier)' * bool(earlier)}")
-            row = earlier or self._row(str(file), data)
+            row, private = make(earlier)
         except (GemletError, OSError) as error:
             return error
         with self._lock:
-            if self._keeps and not earlier:
+            if private:  # an earlier release, or the file before it was encrypted, may have left a record
+                self._journal.drop({label(file), os.path.realpath(file)}.__contains__)
+            elif self._keeps:
                 try:
-                    self._journal.add(digest, row)
+                    self._journal.add(digest, row, file)
                 except OSError as error:
                     notice(f"Warning: this batch cannot be resumed. {describe(error)}")
                     self._keeps = False
         return row
+
+    def _announce(self, index: int, *, done: bool) -> None:
+        with self._lock:
+            notice(f"[{index + 1}/{len(self._files)}] {self._files[index]}{' (done earlier)' if done else ''}")

@@ -53,6 +53,19 @@ PromptColumnOption = Annotated[str | None, typer.Option("--prompt-column", metav
 ResponseColumnOption = Annotated[str | None, typer.Option("--response-column", metavar="NAME", help="The right reply.")]
 SystemColumnOption = Annotated[str | None, typer.Option("--system-column", metavar="NAME", help="A system message.")]
 PasswordOption = Annotated[str | None, typer.Option("--password", metavar="TEXT", help="Opens encrypted PDFs.")]
+
+
+def _encoding(name: str | None) -> str | None:
+    """A mistake is one error, not one for each file."""
+    from gemlet.plaintext import codec_name
+
+    return None if name is None else codec_name(name)
+
+
+EncodingOption = Annotated[
+    str | None,
+    typer.Option("--encoding", metavar="NAME", help="Of text files.  [default: guessed]", callback=_encoding),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

@@ -29,4 +29,6 @@ def writing(output: Path | None, as_csv: bool = False) -> Iterator[Callable[[str
         return
     with atomic_writer(output.resolve()) as file:
         file.write("\ufeff".encode() * as_csv)  # without it, Excel takes the locale's encoding
-        yield lambda text: file.write(text.encode(errors="replace"))
+        texts: list[str] = []  # a killed process leaves its temporary file, which must not hold private records
+        yield texts.append
+        file.write("".join(texts).encode(errors="replace"))

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from gemlet.cli.mistakes import check_order
-from gemlet.cli.options import JsonOption, PasswordOption
+from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption
 from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.documents.folding import fold, offsets, terms
+from gemlet.documents.readers.marks import STRUCK
 from gemlet.documents.searching import search
 
 _SHOWN = 240  # characters of a passage
@@ -20,12 +21,13 @@ def command(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders.")],
     limit: Annotated[int, typer.Option("--limit", min=1, metavar="N", help="The most passages to show.")] = 10,
     password: PasswordOption = None,
+    encoding: EncodingOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Find the passages that best match QUERY. No model is needed."""
     check_order([query, *paths], "the query")
     with explained_if_slow("Indexing the documents, which makes later searches quick..."):
-        hits = search(query, paths, limit, password)
+        hits = search(query, paths, limit, password, encoding)
     if as_json:
         print(json_text([asdict(hit) for hit in hits]))
         return
@@ -41,4 +43,8 @@ def _excerpt(text: str, query: str) -> str:
     folded, origins = fold(text), offsets(text)
     starts = [0, *sorted(max(0, origins[at] - _LEAD) for term in wanted if (at := folded.find(term)) >= 0)]
     start = max(starts, key=lambda start: len(wanted.intersection(terms(text[start : start + _SHOWN]))))
-    return "…" * (start > 0) + text[start : start + _SHOWN] + "…" * (start + _SHOWN < len(text))
+    end = start + _SHOWN
+    for found in STRUCK.finditer(text):  # struck text is never shown without its marks
+        start = found.start() if found.start() < start < found.end() else start
+        end = found.end() if found.start() < end < found.end() else end
+    return ("…" if start else "") + text[start:end] + ("…" if end < len(text) else "")

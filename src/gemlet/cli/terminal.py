@@ -36,8 +36,8 @@ def printable(text: str) -> str:
 
 
 def unwrapped(text: str) -> str:
-    """A document's text on one line."""
-    return " ".join(_WRAP.sub("", text).split())
+    """A document's text on one line, with a bar between cells so that the empty ones can be seen."""
+    return " ".join(_WRAP.sub("", text).replace("\t", " | ").split())
 
 
 def json_text(value: object) -> str:

@@ -1,6 +1,7 @@
 """What reading and searching return."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -26,6 +27,11 @@ class Passage:
     repeated: int = 0  # its first so many characters repeat the caption and header of the table that it goes on with
     boxes: tuple[Box, ...] = ()  # for a PDF
 
+    def needless_after(self, before: str) -> int:
+        """How many of its first characters need not be shown, if the passage before it has the text `before`."""
+        header = self.text[: self.repeated].rstrip("\n").rpartition("\n")[2]
+        return self.repeated if header in before else 0
+
 
 @dataclass(frozen=True)
 class Document:
@@ -36,6 +42,12 @@ class Document:
     warnings: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # those of the warnings that name something left out
     private: bool = False  # it needed a password, so nothing made from it may reach the disk
+    # What is stored about the document goes when nothing is found there any more. Empty if it was read from memory.
+    path: str = field(default="", compare=False, repr=False)
+
+
+def on_disk(document: Document, path: str | os.PathLike[str]) -> Document:
+    return replace(document, path=os.path.realpath(path))
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The search index: an entry for each document, in a file of its own.
 
 An entry is replaced in one step and carries a checksum, so two processes need no lock and a crash leaves nothing
-half written. It is a line of JSON (`Header`), the passages and warnings as JSON, each passage's number of terms
-(uint32), the postings (`ranking.POSTING`), and the CRC-32 of all that; numbers are little-endian.
+half written. It is a line of JSON (`Header`); as JSON the passages, the warnings, and the numbers of the warnings that
+name something unread; each passage's number of terms (uint32); the postings (`ranking.POSTING`); and the CRC-32 of all
+that. Numbers are little-endian.
 """
 
 import hashlib
@@ -11,20 +12,22 @@ import os
 import time
 import warnings
 import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from gemlet.checkpoint.home import atomic_writer, home
-from gemlet.documents.document import Document, Passage
+from gemlet.documents.document import Box, Document, Passage
+from gemlet.documents.parsing import Run
 from gemlet.documents.ranking import POSTING, Postings
-from gemlet.documents.readers import LockedError, ocr
+from gemlet.documents.readers import ocr
 from gemlet.documents.reading import label, load, read_bytes
 
-VERSION = 1
+VERSION = 2
 _SETTLED_NS = 3 * 10**9  # a file this new could change again without its times changing
 _ABANDONED_S = 3600
 
@@ -36,6 +39,7 @@ class Header(NamedTuple):
     stamp: list[int] | None  # if it still matches, the file need not be opened
     digest: str
     ocr: bool
+    encoding: str | None  # as the user gave it; None if it was guessed
     text_bytes: int
     passages: int
 
@@ -49,14 +53,14 @@ def folder() -> Path:
     return home() / "index"
 
 
-def entry_for(path: Path, password: str | None) -> Entry:
+def entry_for(path: Path, run: Run, password: str | None, encoding: str | None) -> Entry:
     """From the index, which is brought up to date first. A file that needs its password is never stored."""
     real, status = os.path.realpath(path), path.stat()
     place = folder() / hashlib.sha256(os.fsencode(real) + os.fsencode(path.suffix)).hexdigest()[:32]
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
     settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
     name = label(path)
-    header, entry = _load(place, name) or (None, None)
+    header, entry = _load(place, name, encoding) or (None, None)
     if header and entry and header.stamp == stamp:
         return entry
     data = load(path)
@@ -64,50 +68,44 @@ def entry_for(path: Path, password: str | None) -> Entry:
     if not (header and entry and header.digest == digest):
         with suppress(OSError):
             place.unlink()
-        try:
-            entry = _entry(read_bytes(data, name))
-        except LockedError:
-            return _entry(read_bytes(data, name, password))
+        document, postings = run(_parse, data, name, password, encoding)
+        entry = Entry(replace(document, path=real), postings)
+        if document.private:
+            return entry
     elif not settled:
         return entry
     if path.is_file():  # not a pipe
         try:
             with atomic_writer(place, durable=False) as file:
-                file.write(encode(entry, real, stamp if settled else None, digest))
+                file.write(encode(entry, real, stamp if settled else None, digest, encoding))
         except OSError as error:
             warnings.warn(f"The index in {folder()} was not updated: {error.strerror}.", stacklevel=3)
     return entry
 
 
-def sweep() -> None:
-    """Deletes the entries of files that are gone, and what a killed process left."""
-    for place in _places():
+def sweep(gone: Callable[[str], bool]) -> None:
+    """Deletes the entries of files that are `gone`, those of another version, and what a killed process left."""
+    for place, header in _headers():
         with suppress(OSError):
             if place.suffix == ".tmp":
                 stale = time.time() - place.stat().st_mtime > _ABANDONED_S
             else:
-                with place.open("rb") as file:
-                    header = _header(file.readline())
-                stale = header is None or not Path(header.path).exists()
+                stale = header is None or gone(header.path)
             if stale:
                 place.unlink()
 
 
-def clear() -> int:
-    """Deletes every entry, and returns the bytes freed."""
-    freed = 0
-    for place in _places():
-        with suppress(FileNotFoundError):
-            freed += place.stat().st_size
-            place.unlink()
-    return freed
+def files() -> list[str]:
+    return [header.path for _, header in _headers() if header]
 
 
-def encode(entry: Entry, path: str, stamp: list[int] | None, digest: str) -> bytes:
+def encode(entry: Entry, path: str, stamp: list[int] | None, digest: str, encoding: str | None) -> bytes:
     document, postings = entry
-    content = json.dumps([[astuple(each)[:3] for each in document.passages], document.warnings], ensure_ascii=False)
+    passages = [[each.text, each.page, each.location, each.repeated, each.boxes] for each in document.passages]
+    unread = [number for number, warning in enumerate(document.warnings) if warning in document.unread]
+    content = json.dumps([passages, document.warnings, unread], ensure_ascii=False, separators=(",", ":"))
     text = content.encode(errors="surrogatepass")  # as `json.loads` reads it
-    header = Header(VERSION, path, document.file, stamp, digest, ocr.installed(), len(text), len(document.passages))
+    header = Header(VERSION, path, document.file, stamp, digest, ocr.installed(), encoding, len(text), len(passages))
     data = b"".join([json.dumps(header._asdict()).encode(), b"\n", text, *(part.tobytes() for part in postings)])
     return data + zlib.crc32(data).to_bytes(4, "little")
 
@@ -118,32 +116,41 @@ def decode(data: bytes, name: str) -> tuple[Header, Entry] | None:
     if zlib.crc32(data[:-4]).to_bytes(4, "little") != data[-4:] or (header := _header(line)) is None:
         return None
     try:
-        stored, notes = json.loads(body[: header.text_bytes])
+        stored, notes, unread = json.loads(body[: header.text_bytes])
         passages = [_passage(fields) for fields in stored]
         notes = [name + str.removeprefix(note, header.name) for note in notes]
+        document = Document(name, passages, notes, [notes[number] for number in unread], path=header.path)
         lengths = np.frombuffer(body, "<u4", len(passages), header.text_bytes).copy()
         rows = np.frombuffer(body, POSTING, offset=header.text_bytes + lengths.nbytes)
         counted = (rows["count"] <= lengths[rows["passage"]]).all() and rows["count"].all()
-    except (ValueError, TypeError, IndexError, RecursionError):
+    except (ValueError, TypeError, IndexError, OverflowError, RecursionError):
         return None
     sound = counted and len(passages) == header.passages
-    return (header, Entry(Document(name, passages, notes), Postings(lengths, rows))) if sound else None
+    return (header, Entry(document, Postings(lengths, rows))) if sound else None
 
 
 def _passage(fields: object) -> Passage:
     match fields:
-        case [str(text), int() | None as page, str(location)]:
-            return Passage(text, page, location)
+        case [str(text), int() | None as page, str(location), int(repeated), list(boxes)] if repeated >= 0:
+            return Passage(text, page, location, repeated, tuple(map(_box, boxes)))
     raise ValueError
 
 
-def _entry(document: Document) -> Entry:
+def _box(fields: list[float]) -> Box:
+    page, left, top, right, bottom, start, end = fields
+    return Box(int(page), float(left), float(top), float(right), float(bottom), int(start), int(end))
+
+
+def _parse(data: bytes, name: str, password: str | None, encoding: str | None) -> Entry:
+    document = read_bytes(data, name, password, encoding)
     return Entry(document, Postings.of(passage.text for passage in document.passages))
 
 
-def _load(place: Path, name: str) -> tuple[Header, Entry] | None:
+def _load(place: Path, name: str, encoding: str | None) -> tuple[Header, Entry] | None:
     with suppress(OSError):
         stored = decode(place.read_bytes(), name)
+        if stored and stored[0].encoding != encoding:
+            return None
         # Pages that were left unread get another chance once OCR is installed.
         if stored and (stored[0].ocr or not stored[1].document.warnings or not ocr.installed()):
             return stored
@@ -158,7 +165,7 @@ def _header(line: bytes) -> Header | None:
     return None
 
 
-def _places() -> list[Path]:
-    with suppress(OSError):
-        return list(folder().iterdir())
-    return []
+def _headers() -> Iterator[tuple[Path, Header | None]]:
+    for place in list(folder().glob("*")):
+        with suppress(OSError), place.open("rb") as file:
+            yield place, _header(file.readline())

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path, PurePath
 
-from gemlet.documents.document import Document
+from gemlet.documents.document import Document, on_disk
 from gemlet.documents.formats import SUFFIXES, Source, passages_of
 from gemlet.documents.readers import MOST_BYTES, PRIVATE, Unread, UnreadableError
 from gemlet.errors import GemletError
@@ -18,7 +18,7 @@ def read(path: str | os.PathLike[str], password: str | None = None, encoding: st
 
     `password` opens an encrypted PDF. `encoding` is that of a text file, which is otherwise guessed.
     """
-    return read_bytes(load(Path(path)), os.fspath(path), password, encoding)
+    return on_disk(read_bytes(load(Path(path)), os.fspath(path), password, encoding), path)
 
 
 @unforked()

@@ -2,16 +2,26 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import partial
 
 from gemlet.documents import index
 from gemlet.documents.document import Hit
 from gemlet.documents.files import PathName, find_files
 from gemlet.documents.folding import terms
+from gemlet.documents.parsing import each_file
 from gemlet.documents.ranking import rank
+from gemlet.documents.stored import forget_deleted
 from gemlet.errors import GemletError
+from gemlet.plaintext import codec_name
 
 
-def search(query: str, paths: PathName | Iterable[PathName], limit: int = 10, password: str | None = None) -> list[Hit]:
+def search(
+    query: str,
+    paths: PathName | Iterable[PathName],
+    limit: int = 10,
+    password: str | None = None,
+    encoding: str | None = None,
+) -> list[Hit]:
     """The passages of these files and folders that best match `query`, which is plain text and has no operators.
 
     Files and pages that cannot be read are named with `warnings.warn`; if no file can be read, that is an error.
@@ -20,20 +30,20 @@ def search(query: str, paths: PathName | Iterable[PathName], limit: int = 10, pa
         raise GemletError(f"limit must be a whole number of at least 1, not {limit!r}.")
     if not terms(query):
         raise GemletError("The query has no letters or digits to search for.")
-    index.sweep()
+    encoding = None if encoding is None else codec_name(encoding)
+    forget_deleted()
     files, documents, matches = find_files(paths), [], []
-    for file in files:
-        try:
-            document, postings = index.entry_for(file, password)
-        except (GemletError, OSError) as error:
-            if len(files) == 1:
-                raise
-            warnings.warn(f"Not searched: {error}", stacklevel=2)
-            continue
-        for warning in document.warnings:
-            warnings.warn(warning, stacklevel=2)
-        documents.append(document)
-        matches.append(postings.matching(query))
+    with each_file(files, partial(index.entry_for, password=password, encoding=encoding)) as entries:
+        for entry in entries:
+            if isinstance(entry, Exception):
+                if len(files) == 1:
+                    raise entry
+                warnings.warn(f"Not searched: {entry}", stacklevel=2)
+                continue
+            for warning in entry.document.warnings:
+                warnings.warn(warning, stacklevel=2)
+            documents.append(entry.document)
+            matches.append(entry.postings.matching(query))
     if not documents:
         raise GemletError(f"None of the {len(files)} files could be read.")
     hits = []

@@ -73,6 +73,7 @@ class DiskStore:
         names = [[page.digest or f"{id(page):032x}" for page in pages] for pages in point.pages]
         sizes = self._pages.backend.page_bytes
         header = Header(self._label, len(point.keys), digest(keys), point.local_first, point.sound_from, names, sizes)
+        header = replace(header, files=list(point.files))
         record_bytes = len(header.encode()) + len(keys)
         if record_bytes + sum(header.sizes().values()) > self._budget:
             return

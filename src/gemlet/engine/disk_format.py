@@ -6,18 +6,19 @@ import json
 import os
 import re
 import struct
+import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from gemlet.backends.base import Bytes
 from gemlet.checkpoint.home import home, private_folder
 
-VERSION = 1
+VERSION = 2  # of a point's file. One of version 1 is the same without `files`, and lies in the same folder.
 
 _MAGIC = b"GEMLETKV"
 _LEAD = struct.Struct("<8sII32s")  # magic, version, the header's length and its digest
@@ -43,6 +44,7 @@ class Header:
     sound_from: int
     pages: list[list[str]]  # by kind: the digests that name their files
     page_bytes: list[int]
+    files: list[str] = field(default_factory=list)  # the documents whose text is among its tokens
 
     def encode(self) -> bytes:
         text = json.dumps(asdict(self)).encode()
@@ -63,7 +65,7 @@ def read_point(path: Path, *, with_keys: bool = True) -> tuple[Header, bytes]:
         try:
             magic, version, length, expected = _LEAD.unpack(file.read(_LEAD.size))
             text = file.read(min(length, _MOST_HEADER_BYTES))
-            if (magic, version, expected) != (_MAGIC, VERSION, digest(text).encode()):
+            if (magic, expected) != (_MAGIC, digest(text).encode()) or version not in (1, VERSION):
                 raise DamagedError
             header = Header(**json.loads(text))
             if not _is_sound(header) or 8 * header.tokens > os.fstat(file.fileno()).st_size:
@@ -80,7 +82,8 @@ def _is_sound(header: Header) -> bool:
     """A checksum shows only that a file is as it was written. Page names become paths, so they must be digests."""
     numbers = [header.tokens, header.local_first, header.sound_from, *header.page_bytes]
     return (
-        isinstance(header.model, str)
+        type(header.files) is list
+        and all(isinstance(text, str) for text in [header.model, *header.files])
         and all(type(number) is int and 0 <= number < 1 << 48 for number in numbers)
         and len(header.pages) == len(header.page_bytes) == 2
         and all(type(names) is list and _NAMES.fullmatch(" ".join([*names, ""])) for names in header.pages)
@@ -91,7 +94,7 @@ class Folder:
     """Readers take no lock, since any file may be missing. Writers hold it, so that they can tell what is garbage."""
 
     def __init__(self, root: Path | None = None) -> None:
-        self.root = root or home() / "prefixes" / f"v{VERSION}"
+        self.root = root or home() / "prefixes" / "v1"
         self.points, self.pages = self.root / "points", self.root / "pages"
 
     @contextmanager
@@ -142,6 +145,14 @@ class Folder:
         for name in (garbage := present - set(+holders)):
             (self.pages / name).unlink(missing_ok=True)
         return present - garbage
+
+    def forget_files(self, gone: Callable[[str], bool]) -> None:
+        """Deletes the points about any file that is `gone`, and the pages that only they hold."""
+        if stale := [entry.path for entry in self.entries() if any(map(gone, entry.header.files))]:
+            with suppress(OSError), self.locked():
+                for path in stale:
+                    path.unlink(missing_ok=True)
+                self.sweep(sys.maxsize)
 
     def size(self) -> int:
         total = 0

@@ -49,7 +49,7 @@ class Job:
         self._masks: list[Mask | None] = [None]  # for each wanted row
         self._request, self._context, self._drafter = request, context, drafter
         self._tape = Tape(pages, REWIND if store else PAGE_TOKENS, request.adapter)
-        self._keeper = Keeper(store, self._tape, request.prefix_scope, pages.backend.step_rows)
+        self._keeper = Keeper(store, self._tape, request.prefix_scope, pages.backend.step_rows, request.files)
         self._taken: Arrival | None = None
         self._sampler: Sampler | None = None  # once the prompt is complete
         self._hidden: Floats | None = None  # that the newest token was sampled from

@@ -29,8 +29,15 @@ def interval_for(step_rows: int) -> int:
 
 
 class Keeper:
-    def __init__(self, store: PrefixStore | None, tape: Tape, scope: str, step_rows: int = SMALL_STEP) -> None:
-        self._step_rows = step_rows
+    def __init__(
+        self,
+        store: PrefixStore | None,
+        tape: Tape,
+        scope: str,
+        step_rows: int = SMALL_STEP,
+        files: tuple[str, ...] = (),
+    ) -> None:
+        self._step_rows, self._files = step_rows, files
         self._store, self._tape, self._scope = store, tape, scope
         self._marks: list[int] = []  # positions, besides the prompt's end, where other prompts will probably branch off
         self._intervals: list[Point] = []
@@ -96,7 +103,7 @@ class Keeper:
             self._store.forget([*self._touched, *self._intervals])
 
     def _take(self, store: PrefixStore) -> Point:
-        point = self._tape.point(self._scope)
+        point = replace(self._tape.point(self._scope), files=self._files)
         if self._step_rows > SMALL_STEP:
             point = _trimmed(point, self._tape.search().window)
         store.add(point)

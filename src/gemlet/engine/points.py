@@ -49,6 +49,7 @@ class Point(Extent):
 
     pages: tuple[tuple[Page, ...], ...]  # by kind
     source: str | None = None  # the file that it was read from
+    files: tuple[str, ...] = ()  # see `Request.files`; it is deleted from the disk when one of them is gone
 
 
 class Match(NamedTuple):

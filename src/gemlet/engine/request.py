@@ -67,6 +67,7 @@ class Request:
     on_token: Callable[[Token], bool] = lambda token: False  # True ends the reply
     on_progress: Progress | None = None
     adapter: Adaptation | None = None
+    files: tuple[str, ...] = ()  # the paths of those whose text is in the prompt
 
     @property
     def prefix_scope(self) -> str:

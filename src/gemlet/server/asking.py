@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict
 
 from fastapi import APIRouter, Request
 from pydantic import Field
@@ -14,11 +13,10 @@ from starlette.types import Receive, Scope, Send
 from gemlet.documents.answering import Reader
 from gemlet.documents.answering.prompts import OnProgress
 from gemlet.documents.answering.reader import ANSWER_TOKENS
-from gemlet.engine.store import OFF_DISK
+from gemlet.documents.answering.results import answer_json
 from gemlet.server.answering import STREAM_HEADERS, event
-from gemlet.server.files import read_file
 from gemlet.server.refusals import Json, Refusal, json_response
-from gemlet.server.service import Served, Service
+from gemlet.server.service import Served, Service, watching
 from gemlet.server.shapes import Shape
 from gemlet.server.uploads import Uploads
 
@@ -44,10 +42,10 @@ class AskRequest(ReadRequest):
 
 @router.post("/documents")
 async def upload(body: UploadRequest, request: Request, service: Served) -> Response:
-    with service.admit():
-        document = await asyncio.to_thread(read_file, body.model_dump())
+    with service.admit(), watching(request) as left:
+        document = await service.parser.read(body.model_dump(), left)
     held = _uploads(request).add(request.state.tenant, document)
-    return json_response({"id": held, "file": document.file, "warnings": document.warnings})
+    return json_response({"id": held, "file": document.file, "warnings": document.warnings, "unread": document.unread})
 
 
 @router.delete("/documents/{upload}")
@@ -77,7 +75,7 @@ async def ask(body: AskRequest, request: Request, service: Served) -> Response:
                 if isinstance(item, str):
                     emit({"text": item})
                 else:
-                    emit({"result": asdict(item), "summary": str(item.coverage)})
+                    emit({"result": answer_json(item), "summary": str(item.coverage)})
 
     return _Events(service, work)
 
@@ -93,7 +91,7 @@ def _opener(body: ReadRequest, request: Request, service: Service) -> Callable[[
     tenant = request.state.tenant
     documents = [_uploads(request).use(tenant, upload) for upload in dict.fromkeys(body.documents)]
     _, model = service.find(body.model)
-    return lambda: Reader(model._scoped(OFF_DISK + tenant), documents)
+    return lambda: Reader(model._scoped(tenant)._off_disk(), documents)
 
 
 def _progress(emit: Emit) -> OnProgress:

@@ -1,42 +1,87 @@
 """Files in requests. They come as data: the server opens no path and fetches no URL."""
 
+import asyncio
 import base64
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import PurePath
 
 from gemlet.documents.document import Document
+from gemlet.documents.parsing import Cancelled, Pool
 from gemlet.documents.reading import read_bytes
 from gemlet.errors import GemletError
-from gemlet.server.refusals import Json
+from gemlet.server.refusals import Json, Refusal
 from gemlet.text.tokenizer import check_text
+
+# More than most machines have cores, so that a short file need not wait for a few long ones.
+MOST_PARSES = 8
+_NICENESS = 10  # replies come first
+_POLL_SECONDS = 0.1
 
 _DATA_URL = re.compile(r"data:(?P<media_type>[^,;]{0,128})[^,]{0,128};base64,", re.IGNORECASE)
 _LONGEST_NAME = 255
-# For a name with no suffix. PDF, DOCX and XLSX are known by their contents.
-_SUFFIXES = {"text/html": ".html", "text/markdown": ".md", "text/csv": ".csv", "text/tab-separated-values": ".tsv"}
+# For a name with no suffix. The other formats are known by their contents.
+_SUFFIXES = {
+    "application/xhtml+xml": ".xhtml",
+    "message/rfc822": ".eml",
+    "text/csv": ".csv",
+    "text/html": ".html",
+    "text/markdown": ".md",
+    "text/tab-separated-values": ".tsv",
+}
 
 
-def has_files(messages: Iterable[Json]) -> bool:
-    contents = (message.get("content") for message in messages)
-    return any(part.get("type") == "file" for parts in contents if isinstance(parts, list) for part in parts)
+class Parser:
+    """Reads files in worker processes, and waits for those on threads that nothing else needs."""
+
+    def __init__(self) -> None:
+        self._pool, self._threads = Pool(1, _NICENESS), ThreadPoolExecutor(MOST_PARSES, "gemlet-parsing")
+        self._stopped = False
+
+    async def read(self, file: Json, left: Callable[[], bool]) -> Document:
+        """From OpenAI's fields: `file_data`, as base64 or a data: URL, and `filename`. It ends once `left()`."""
+        ended = False
+
+        def work() -> Document:
+            return self._pool.run(read_bytes, *_contents(file), cancelled=lambda: ended)
+
+        parse = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        try:
+            while not (parse.done() or left() or self._stopped):
+                await asyncio.wait([parse], timeout=_POLL_SECONDS)
+            if parse.done():
+                with suppress(Cancelled):
+                    if not (document := parse.result()).passages:
+                        raise GemletError(" ".join(document.warnings))
+                    return document
+        finally:
+            ended = True
+            parse.cancel()
+        raise Refusal(503, "The server is stopping.") if self._stopped else Refusal(499, "The client has left.")
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._pool.close()
 
 
-def file_text(file: Json) -> str:
-    """What the model reads in place of a file part: all of it, and which pages could not be read."""
-    document = read_file(file)
-    blocks, page = [f"Document: {document.file}"], None
+def file_text(document: Document) -> str:
+    """What the model reads in place of a file part: all of it, and what could not be read."""
+    blocks, page, before = [[f"Document: {document.file}"]], None, ""
     for passage in document.passages:
-        if passage.page != page:
+        if turned := passage.page != page:
             page = passage.page
-            blocks.append(f"[Page {page}]")
-        blocks.append(passage.text)
-    blocks += [f"[Warning: {warning}]" for warning in document.warnings]
-    return "\n\n".join([*blocks, "[End of document]", ""])
+            blocks.append([f"[Page {page}]"])
+        needless, before = passage.needless_after(before), passage.text
+        if turned or not needless:
+            blocks.append([])
+        blocks[-1].append(passage.text[needless:])
+    notes = [f"[Warning: {warning}]" for warning in document.warnings]
+    return "\n\n".join([*map("\n".join, blocks), *notes, "[End of document]", ""])
 
 
-def read_file(file: Json) -> Document:
-    """From OpenAI's fields: `file_data`, as base64 or a data: URL, and `filename`."""
+def _contents(file: Json) -> tuple[bytes, str]:
     encoded, name = file.get("file_data"), _name(file.get("filename") or "")
     if not isinstance(encoded, str):
         raise GemletError("gemlet takes no file by id or URL; send the file itself, as base64 in file_data.")
@@ -44,13 +89,9 @@ def read_file(file: Json) -> Document:
         encoded = encoded[header.end() :]
         name += "" if PurePath(name).suffix else _SUFFIXES.get(header["media_type"].lower(), "")
     try:
-        data = base64.b64decode("".join(encoded.split()), validate=True)
+        return base64.b64decode("".join(encoded.split()), validate=True), name
     except ValueError:
         raise GemletError(f"{name} is not valid base64; send the file's contents, never a path or a URL.") from None
-    document = read_bytes(data, name)
-    if not document.passages:
-        raise GemletError(" ".join(document.warnings))
-    return document
 
 
 def _name(given: object) -> str:

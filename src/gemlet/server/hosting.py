@@ -52,7 +52,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=4 * GRACE_SECONDS,
         )
         super().__init__(config)
-        self._runner = app.state.service.runner
+        self._service = app.state.service
         self._interrupted = False
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
@@ -71,13 +71,17 @@ class Server(uvicorn.Server):
             await super().shutdown(sockets)
         finally:
             ending.cancel()
-            self._runner.stop()
+            self._stop_work()
+
+    def _stop_work(self) -> None:
+        self._service.runner.stop()
+        self._service.parser.stop()
 
     async def _end_replies(self) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
         while not self._interrupted and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
-        self._runner.stop()
+        self._stop_work()
         await asyncio.sleep(_HANG_UP_SECONDS if self._interrupted else 2 * GRACE_SECONDS)
         # Handlers then end as when a client leaves. Cancelling them, as uvicorn would, logs a traceback for each.
         for connection in list(self.server_state.connections):

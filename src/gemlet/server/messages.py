@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
 
@@ -12,7 +12,7 @@ from gemlet.api import Reply
 from gemlet.server.answering import Answer, event, new_id
 from gemlet.server.blocks import Block, BlockWriter, blocks_of
 from gemlet.server.refusals import Json, Refusal, json_response
-from gemlet.server.service import Served, Service, Task
+from gemlet.server.service import Served, Service, Task, watching
 from gemlet.server.shapes import (
     Format,
     Generation,
@@ -114,9 +114,10 @@ async def messages(body: MessagesRequest, service: Served) -> Answer:
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: CountRequest, service: Served) -> Response:
+async def count_tokens(body: CountRequest, request: Request, service: Served) -> Response:
     _, model = service.find(body.model)
-    return json_response({"input_tokens": await service.count_tokens(model, _task(body))})
+    with watching(request) as left:
+        return json_response({"input_tokens": await service.count_tokens(model, _task(body), left)})
 
 
 def without_billing(text: str) -> str:

@@ -2,17 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from gemlet.api import Model, Stream
-from gemlet.engine.store import OFF_DISK
-from gemlet.server.files import file_text, has_files
+from gemlet.server.files import Parser, file_text
 from gemlet.server.metrics import Metrics
 from gemlet.server.refusals import Json, Refusal
 from gemlet.server.runner import Run, Runner
@@ -27,11 +26,12 @@ class Task:
     options: Json
     messages: Sequence[Json] | None = None
     prompt: str | list[int] = ""
+    had_files: bool = False  # their text has taken their place, and must stay off the disk
 
 
 class Admission:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.parser = settings, Parser()
         self._admitted = 0  # only the event loop touches it
 
     @contextmanager
@@ -62,6 +62,7 @@ class Service(Admission):
 
     async def start(self, run: Run, model: Model, tasks: Sequence[Task], scope: str) -> None:
         """On a worker thread, since templates, images and grammars take time."""
+        tasks = await self._read_files(tasks, lambda: run.cancelled)
 
         def work() -> None:
             for task in tasks:
@@ -70,12 +71,32 @@ class Service(Admission):
 
         await asyncio.to_thread(work)
 
-    async def count_tokens(self, model: Model, task: Task) -> int:
+    async def count_tokens(self, model: Model, task: Task, left: Callable[[], bool]) -> int:
         with self.admit():
+            (task,) = await self._read_files([task], left)
             return await asyncio.to_thread(lambda: model._count_tokens(self._messages(task), **_options(model, task)))
 
+    async def _read_files(self, tasks: Sequence[Task], left: Callable[[], bool]) -> list[Task]:
+        texts: dict[int, Json] = {}  # by the identity of the file's part, which the replies to a request share
+        read = []
+        for task in tasks:
+            if files := [part for message in task.messages or () for part in _parts(message) if _is_file(part)]:
+                for part in files:
+                    if id(part) not in texts:
+                        document = await self.parser.read(part["file"], left)
+                        texts[id(part)] = {"type": "text", "text": file_text(document)}
+                messages = [
+                    message | {"content": [texts.get(id(part), part) for part in parts]}
+                    if (parts := _parts(message))
+                    else message
+                    for message in task.messages or ()
+                ]
+                task = replace(task, messages=messages, had_files=True)
+            read.append(task)
+        return read
+
     def _open(self, model: Model, task: Task, scope: str) -> Stream:
-        model = model._scoped(OFF_DISK + scope if has_files(task.messages or ()) else scope)
+        model = model._scoped(scope)._off_disk() if task.had_files else model._scoped(scope)
         if task.messages is None:
             return model.generate_stream(task.prompt, **_options(model, task))
         return model.chat_stream(self._messages(task), **_options(model, task))
@@ -99,15 +120,31 @@ class Service(Admission):
             return {"type": kind, kind: part.get(kind)}
         if kind == "refusal":
             return {"type": "text", "text": part.get(kind)}
-        if kind == "file" and isinstance(part.get(kind), dict):
-            return {"type": "text", "text": file_text(part[kind])}
         raise Refusal(400, f"A part of the type {kind!r:.40} is not supported; send text, or images as data: URLs.")
+
+
+def _parts(message: Json) -> list[Json]:
+    return content if isinstance(content := message.get("content"), list) else []
+
+
+def _is_file(part: Json) -> bool:
+    return part.get("type") == "file" and isinstance(part.get("file"), dict)
 
 
 def _options(model: Model, task: Task) -> Json:
     # Agents ask every model to think, so one that cannot is not an error here.
     ignored = () if thought_markers(model._vocabulary) else ("thinking", "thinking_budget")
     return {name: value for name, value in task.options.items() if value is not None and name not in ignored}
+
+
+@contextmanager
+def watching(request: Request) -> Iterator[Callable[[], bool]]:
+    """Tells whether the client has left, which is all that can be received once the body has been."""
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        yield leaving.done
+    finally:
+        leaving.cancel()
 
 
 async def _service(request: Request) -> Service:

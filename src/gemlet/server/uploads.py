@@ -10,6 +10,7 @@ from gemlet.server.answering import new_id
 from gemlet.server.refusals import Refusal
 
 _PASSAGE_BYTES = 128  # the object that holds a passage's strings
+_BOX_BYTES = 200
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Uploads:
 
     def add(self, tenant: str, document: Document) -> str:
         size = sum(sys.getsizeof(one.text) + sys.getsizeof(one.location) + _PASSAGE_BYTES for one in document.passages)
+        size += _BOX_BYTES * sum(len(one.boxes) for one in document.passages)
         if size > self._most_bytes:
             raise Refusal(413, f"The text of {document.file} is over the limit of {self._most_bytes:,} bytes.")
         held, upload = self._held[tenant], new_id("doc-")

@@ -8,11 +8,11 @@ import jsonschema
 import llguidance
 import pytest
 
-import gemlet.documents
 from gemlet import GemletError
-from gemlet.documents import extract
+from gemlet.documents import extract, reading
 from gemlet.documents.answering import batch
 from gemlet.documents.answering.quotes import Stretch, span_grammar
+from gemlet.documents.journal import Journal
 from tests.documents.answering.conftest import EXAMPLES, paged
 
 PAGES = ("违约金为5000元，逾期\n30 days 的加倍。", "The fee is 1,200.50 dollars  a month")
@@ -86,13 +86,16 @@ def test_cells_cannot_become_formulas():
     ]
 
 
-def test_a_version_1_journal_is_read_and_damage_costs_only_its_line(tmp_path):
-    path = Path(shutil.copy(Path(__file__).with_name("journal-v1.jsonl"), tmp_path))
-    row = batch.Journal(path).find("a.txt", "ab" * 32)
-    assert row["fields"]["penalty"]["value"] == "5000元" and batch.Journal(path).find("a.txt", "cd" * 32) is None
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_journal_of_each_version_is_read_and_damage_costs_only_its_line(tmp_path, version):
+    path = Path(shutil.copy(Path(__file__).with_name(f"journal-v{version}.jsonl"), tmp_path))
+    assert Journal(path).is_current("a.txt", "ab" * 32) == (version == 2)
+    assert Journal(path).files == ["a.txt" if version == 1 else "/papers/a.txt"]
+    row = Journal(path).find("a.txt", "ab" * 32)
+    assert row["fields"]["penalty"]["value"] == "5000元" and Journal(path).find("a.txt", "cd" * 32) is None
     path.write_bytes(path.read_bytes().replace(b"5000", b"6000") + b'\n[]\n\xff\n{"version": 1, "rec')
-    batch.Journal(path).add("cd" * 32, row)
-    assert batch.Journal(path).find("a.txt", "ab" * 32) is None and batch.Journal(path).find("a.txt", "cd" * 32) == row
+    Journal(path).add("cd" * 32, row, Path("a.txt"))
+    assert Journal(path).find("a.txt", "ab" * 32) is None and Journal(path).find("a.txt", "cd" * 32) == row
 
 
 def test_a_batch_passes_a_bad_file_and_resumes(cli, random_folder, tmp_path, monkeypatch, gemlet_home):
@@ -101,15 +104,15 @@ def test_a_batch_passes_a_bad_file_and_resumes(cli, random_folder, tmp_path, mon
     schema.write_text(json.dumps(SCHEMA))
     for name in ("a.txt", "b.pdf", "c.txt", "d.txt"):
         (folder / name).write_bytes(b"%PDF-1.7\n\0" if name == "b.pdf" else f"The fee of {name} is 5.".encode())
-    done, fatal = [], {"d.txt"}
+    done, fatal, read_bytes = [], {"d.txt"}, reading.read_bytes
 
-    def spy(data, name, password):
+    def spy(data, name, *more):
         if Path(name).name in fatal:
             raise KeyboardInterrupt
         done.append(Path(name).name)
-        return gemlet.documents.read_bytes(data, name, password)
+        return read_bytes(data, name, *more)
 
-    monkeypatch.setattr(batch, "read_bytes", spy)
+    monkeypatch.setattr(reading, "read_bytes", spy)
     command = "extract", "--schema", schema, folder, "-m", random_folder, "--max-tokens", 16
     cli(*command, "-o", output, status=130)
     assert not output.exists()

@@ -3,13 +3,16 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 
 from gemlet import GemletError
 from gemlet.cli import main
-from gemlet.documents import index, read, search
+from gemlet.documents import Document, Passage, index, read, search
+from gemlet.documents.document import Box
+from gemlet.documents.parsing import here
 from gemlet.documents.ranking import Postings, Ranking
 from tests.documents.readers.pdfs import pdf
 
@@ -120,15 +123,45 @@ def test_a_killed_process_and_two_at_once_do_no_harm(papers):
     assert len(list(index.folder().iterdir())) == 3 and not left.exists()
 
 
-def test_an_entry_of_version_1_is_still_understood(monkeypatch):
+def test_an_entry_of_version_2_is_still_understood():
     """If this fails because terms or the layout changed, raise `index.VERSION` and write a new fixture."""
-    data = Path(__file__).with_name("entry-v1.bin").read_bytes()
-    header, (document, postings) = index.decode(data, "lease.txt")
-    texts = [passage.text for passage in document.passages]
-    assert (header.path, texts) == ("/papers/lease.txt", ["Payments of 1,200 ＥＵＲ\n违约金"])
-    assert [part.tobytes() for part in postings] == [part.tobytes() for part in Postings.of(texts)]
-    monkeypatch.setattr(index, "VERSION", 2)
-    assert index.decode(data, "lease.txt") is None
+    header, (document, postings) = index.decode(Path(__file__).with_name("entry-v2.bin").read_bytes(), "a.pdf")
+    text, box = "Item\tFee\nPayments\t1,200 ＥＵＲ 违约金", Box(2, 0.125, 0.25, 0.5, 0.275, 9, 31)
+    warnings = ["a.pdf: OCR read page 2.", "a.pdf: page 3 is damaged."]
+    assert document == Document("a.pdf", [Passage(text, 2, "page 2", 9, (box,))], warnings, warnings[1:])
+    assert (header.encoding, document.path) == ("cp1252", "/papers/lease.pdf")
+    assert [part.tobytes() for part in postings] == [part.tobytes() for part in Postings.of([text])]
+
+
+def test_an_index_of_version_1_is_rebuilt_and_none_of_its_text_survives(papers):
+    """The fixture is made the sound entry of two files, of which one is searched."""
+    old = Path(__file__).with_name("entry-v1.bin").read_bytes()
+    line, _, body = old[:-4].partition(b"\n")
+    search("rent", [papers / "a.txt", papers / "b.md"])
+    for place in index.folder().iterdir():
+        now = json.loads(place.read_bytes().partition(b"\n")[0])
+        header = json.loads(line) | {key: now[key] for key in ("path", "stamp", "digest")}
+        data = json.dumps(header).encode() + b"\n" + body
+        place.write_bytes(data + zlib.crc32(data).to_bytes(4, "little"))
+    assert b"Payments" in stored()
+    assert [hit.text for hit in search("payments 违约金", papers / "a.txt")] == ["乙方应在30日内支付违约金"]
+    assert b"Payments" not in stored()
+
+
+def test_an_entry_gives_back_all_that_was_read(papers, reads):
+    for file in sorted(papers.iterdir()) * 2:
+        assert index.entry_for(file, here, None, None).document == read(file)
+    assert len(reads) == 3
+
+
+def test_an_entry_serves_only_the_encoding_that_it_was_read_in(tmp_path, capsys):
+    (file := tmp_path / "a.txt").write_bytes(b"rent \xe4")
+    for encoding, text in [("cp1252", "rent ä"), ("cp1251", "rent д"), ("cp1252", "rent ä")]:
+        assert [hit.text for hit in search("rent", file, encoding=encoding)] == [text]
+        for command in (["read"], ["search", "rent"]):
+            assert main([*command, str(file), "--encoding", encoding]) == 0 and text in capsys.readouterr().out
+    assert main(["read", str(tmp_path), "--encoding", "klingon"]) == 1
+    assert capsys.readouterr().err.count("not an encoding") == 1
 
 
 def test_the_command_shows_the_part_that_matches(tmp_path, capsys):

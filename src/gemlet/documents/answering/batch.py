@@ -1,28 +1,25 @@
-"""Many records: the file from which an interrupted batch goes on, and records as JSON Lines or CSV."""
+"""Many records: making each from a file's contents, and records as JSON Lines or CSV."""
 
 import hashlib
-import json
-import os
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gemlet.checkpoint.home import home, private_folder
 from gemlet.checkpoint.identity import fingerprint
 from gemlet.documents.answering.extracting import extract, wanted_fields
+from gemlet.documents.answering.material import Material
 from gemlet.documents.answering.prompts import OnProgress
+from gemlet.documents.answering.quotes import locate, whole_of
 from gemlet.documents.answering.results import Record
-from gemlet.documents.reading import load, read_bytes
+from gemlet.documents.document import Document
+from gemlet.documents.journal import Row
+from gemlet.documents.reading import load
 from gemlet.errors import GemletError
 from gemlet.plaintext import csv_line
 
 if TYPE_CHECKING:
     from gemlet.api import Model
-
-VERSION = 1
-Row = dict[str, Any]  # a record as it is printed
 
 _CELLS = ("value", "quote", "page", "location", "check")
 
@@ -33,20 +30,6 @@ def row_of(record: Record) -> Row:
         place = {key: getattr(field.citation, key, None) for key in ("quote", "page", "location")}
         fields[name] = {"value": field.value, **place, "check": field.check, "cut": field.cut}
     return {"file": record.file, "fields": fields, "coverage": asdict(record.coverage), "warnings": record.warnings}
-
-
-def _is_row(row: object) -> bool:
-    match row:
-        case {"fields": dict(fields), "coverage": {"method": str()}, "warnings": list(notes)}:
-            return all(map(_is_field, fields.values())) and all(isinstance(note, str) for note in notes)
-    return False
-
-
-def _is_field(field: object) -> bool:
-    match field:
-        case {"value": _, "quote": _, "page": _, "location": _, "check": list(check), "cut": bool()}:
-            return all(isinstance(item, str) for item in check)
-    return False
 
 
 def contents(path: Path) -> tuple[bytes, str]:
@@ -61,15 +44,19 @@ class Identity(NamedTuple):
     adapter: str  # empty if there is none
 
 
+class Made(NamedTuple):
+    row: Row
+    private: bool  # see `Document`
+
+
 @dataclass(frozen=True)
 class Extractor:
-    """All that turns a file's contents into a row, in this process or in a worker."""
+    """All that turns a document into a row, in this process or in a worker."""
 
     model: "Model"
     schema: dict[str, Any]
     budget: int
     whole: bool
-    password: str | None
     max_tokens: int
 
     def __post_init__(self) -> None:
@@ -80,45 +67,31 @@ class Extractor:
         adapter = self.model._adapter
         return Identity(fingerprint(self.model._checkpoint), adapter.fingerprint if adapter else "")
 
-    def row(self, name: str, data: bytes, on_progress: OnProgress | None = None) -> Row:
-        document = read_bytes(data, name, self.password)
+    def row(self, document: Document, older: Row | None, on_progress: OnProgress | None = None) -> Made:
+        """`older` is the file's record from a release with other readers, and is kept if it still holds."""
+        if older and self._still_holds(older, document):
+            row = older | {"coverage": older["coverage"] | {"unread": document.unread}, "warnings": document.warnings}
+            return Made(row, document.private)
         reading: dict[str, Any] = {"budget": self.budget, "whole": self.whole, "max_tokens": self.max_tokens}
-        return row_of(extract(self.model, self.schema, document, on_progress=on_progress, **reading))
+        record = extract(self.model, self.schema, document, on_progress=on_progress, **reading)
+        return Made(row_of(record), document.private)
 
-
-class Journal:
-    """A line for each finished record. Lines stand alone, so a torn or foreign one costs only its own record."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._rows: dict[tuple[str, str], Row] = {}
-        with suppress(OSError):
-            for line in path.read_bytes().splitlines():
-                with suppress(ValueError, TypeError, KeyError, RecursionError):
-                    entry = json.loads(line)
-                    row = entry["record"]
-                    if entry["version"] == VERSION and entry["check"] == _digest(row) and _is_row(row):
-                        self._rows[row["file"], entry["sha256"]] = row
-
-    @classmethod
-    def of(cls, settings: object) -> "Journal":
-        """`settings` is all that decides a batch's records, besides the contents of its files."""
-        return cls(home() / "extract" / f"{_digest(settings)}.jsonl")
-
-    def find(self, file: str, sha256: str) -> Row | None:
-        return self._rows.get((file, sha256))
-
-    def add(self, sha256: str, row: Row) -> None:
-        entry = {"version": VERSION, "sha256": sha256, "check": _digest(row), "record": row}
-        private_folder(self._path.parent)
-        with open(self._path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(b"\n" + json.dumps(entry).encode())  # the newline ends any torn line before it
-            file.flush()
-            os.fsync(file.fileno())
-
-    def remove(self) -> None:
-        with suppress(OSError):
-            self._path.unlink()
+    def _still_holds(self, row: Row, document: Document) -> bool:
+        """Whether the text is as long as it was, and each quote is whole at the place that was cited."""
+        material = Material(self.model, [document], self.budget, self.whole)
+        now, then = material.coverage([]), row["coverage"]
+        if (now.total_passages, now.total_tokens) != (then.get("total_passages"), then.get("total_tokens")):
+            return False
+        return all(
+            any(
+                (found.citation.quote, found.citation.page, found.citation.location)
+                == (field["quote"], field["page"], field["location"])
+                for excerpt in material.excerpts
+                if (found := locate(field["quote"], [whole_of(excerpt)], field["quote"]))
+            )
+            for field in row["fields"].values()
+            if (field["quote"] or "").strip()
+        )
 
 
 def csv_header(names: Iterable[str]) -> str:
@@ -132,7 +105,3 @@ def csv_record(row: Row) -> str:
         check = "; ".join([*field["check"], *["cut by the token limit"] * field["cut"]])
         cells += [(field | {"check": check})[cell] for cell in _CELLS]
     return csv_line([row["file"], *cells, " ".join(row["warnings"])])
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

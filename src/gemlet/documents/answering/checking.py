@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 
+from gemlet.documents.readers.marks import STRUCK
+
 _DIGITS = {
     character: value
     for value, spellings in enumerate(
@@ -48,6 +50,7 @@ _LIST_MARK = re.compile(r"^\s*\d\d?(?:[.)]\s|、)", re.MULTILINE)
 _NUMBER = re.compile(rf"(\d+(?:,\d{{3}}(?!\d))*(?:\.\d+)?)(?:\s*({'|'.join(_SCALES)}))?", re.IGNORECASE)
 _WORD = f"(?:{'|'.join(_WORDS)})\\b"
 _SPELLED = re.compile(rf"{_HAN}|\b{_WORD}(?:[- ]{_WORD})?", re.IGNORECASE)
+_AFTER_DIGITS = re.compile(r"(?<=\d)(?=[¼-¾⅐-⅞²³¹⁰⁴-⁹])")
 # In an answer, numerals count only before a unit, since "一" and "one" are mostly not numbers.
 _UNIT = re.compile(r"元|日|天|年|个月|個月|个工作日|倍|[- ](?:day|week|month|year|percent|dollar)", re.IGNORECASE)
 
@@ -55,9 +58,14 @@ _UNIT = re.compile(r"元|日|天|年|个月|個月|个工作日|倍|[- ](?:day|w
 def unsupported(answer: str, sources: Iterable[str]) -> list[str]:
     known: set[object] = set()
     for source in sources:
-        known.update(_facts(unicodedata.normalize("NFKC", source)))
-    claims = _claims(_LIST_MARK.sub(" ", unicodedata.normalize("NFKC", answer)))
+        known.update(_facts(_plain(source)))
+    claims = _claims(_LIST_MARK.sub(" ", _plain(answer)))
     return list(dict.fromkeys(text for text, readings in claims if known.isdisjoint(readings)))
+
+
+def _plain(text: str) -> str:
+    """Struck text neither supports nor claims. Normalising alone would turn "1½" into 11/2 and "10³" into 103."""
+    return unicodedata.normalize("NFKC", _AFTER_DIGITS.sub(" ", STRUCK.sub(" ; ", text)))
 
 
 def _facts(text: str) -> Iterator[object]:

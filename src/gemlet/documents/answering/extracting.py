@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gemlet.documents.answering.checking import unsupported
-from gemlet.documents.answering.material import BUDGET, Excerpt, Material, Source
+from gemlet.documents.answering.material import BUDGET, Excerpt, Material, Source, read_all
 from gemlet.documents.answering.prompts import ASK_FOR_WORDS, Desk, OnProgress, lay_out, says_not_found
 from gemlet.documents.answering.quotes import (
-    Stretch,
     candidates,
     cite,
     decoded_spans,
     locate,
     sentences,
     span_grammar,
+    whole_of,
     within_limit,
 )
 from gemlet.documents.answering.results import Field, Record
 from gemlet.documents.document import Document
-from gemlet.documents.reading import read
+from gemlet.documents.reading import label
+from gemlet.documents.stored import forget_deleted
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
@@ -71,10 +74,16 @@ def extract(
     password: str | None = None,
     max_tokens: int = VALUE_TOKENS,
     on_progress: OnProgress | None = None,
+    encoding: str | None = None,
 ) -> Record:
     """The fields of `schema` from one file. In parts, a field takes the first value found."""
     wanted = wanted_fields(schema)
-    document = source if isinstance(source, Document) else read(source, password=password)
+    if isinstance(source, Document):
+        document = source
+    else:
+        forget_deleted()
+        (document,) = read_all([Path(source)], password, encoding)
+        document = replace(document, file=label(source))
     material = Material(model, [document], budget, whole)
     fields = {field.name: Field(None, None, [], False) for field in wanted}
     # Part by part, so that the prefix store need hold only one at a time.
@@ -85,7 +94,7 @@ def extract(
     for part, field in steps:
         if fields[field.name].value is None:
             found = (_value if field.schema else _verbatim)(
-                Desk(model, lay_out(part), on_progress), part, field, max_tokens
+                Desk(material.model_for(part), lay_out(part), on_progress), part, field, max_tokens
             )
             if found.value is not None or found.cut:
                 fields[field.name] = found
@@ -98,12 +107,13 @@ def _verbatim(desk: Desk, part: Sequence[Excerpt], field: Wanted, max_tokens: in
     reply = desk.reply(field.about, max_tokens=max_tokens)
     if says_not_found(answer := reply.text.strip()):
         return Field(None, None, [], False)
-    offered, about = [Stretch(excerpt, excerpt.text) for excerpt in part], f"{field.about}\n{answer}"
+    offered, about = list(map(whole_of, part)), f"{field.about}\n{answer}"
     place = locate(answer, offered, about)
     if not place or not place.aligned:
         # The value may run on past a sentence, so whole passages are offered.
-        passages = dict.fromkeys(stretch.excerpt for stretch in candidates(sentences(part), field.about, answer))
-        offered = within_limit(Stretch(excerpt, excerpt.text) for excerpt in passages)
+        likely = candidates(sentences(part), field.about, answer)
+        passages = {stretch.excerpt.number: stretch.excerpt for stretch in likely}.values()
+        offered = within_limit(map(whole_of, passages))
         grammar = span_grammar(offered)
         reply = desk.reply(field.about, answer, request=ASK_FOR_WORDS, _grammar=grammar, max_tokens=max_tokens)
         spans = decoded_spans(reply.text, reply.finish_reason == "length")

@@ -43,15 +43,17 @@ Quote: 阅览室位于二楼。
 
 
 def lay_out(excerpts: Iterable[Excerpt]) -> str:
-    blocks, file, page = [], None, None
+    blocks, file, page, following = [], None, None, None
     for excerpt in excerpts:
         if excerpt.file != file:
             file, page = excerpt.file, None
             blocks.append(title_of(file))
-        if excerpt.page != page and page is not None:
+        if turned := excerpt.page != page and page is not None:
             blocks.append(f"[Page {excerpt.page}]")
-        page = excerpt.page
-        blocks.append(excerpt.text.strip("\n "))  # a leading tab is an empty cell
+        needless = excerpt.needless if excerpt.number == following else 0
+        text = excerpt.text[needless:].strip("\n ")  # a leading tab is an empty cell
+        blocks.append(f"{blocks.pop()}\n{text}" if needless and not turned else text)
+        page, following = excerpt.page, excerpt.number + 1
     return "\n\n".join(blocks)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from gemlet.documents.answering.material import Excerpt, pack
@@ -10,6 +11,7 @@ from gemlet.documents.answering.prompts import Desk
 from gemlet.documents.answering.results import Citation
 from gemlet.documents.folding import terms
 from gemlet.documents.ranking import Ranking
+from gemlet.documents.readers.marks import STRUCK
 
 MOST_QUOTES = 3
 QUOTE_TOKENS = 160
@@ -19,8 +21,12 @@ _NEAR_BEST = 0.7  # the share of the best score
 _LONGEST_SENTENCE = 500  # characters; in a longer one, a quote stays as short as the model made it
 
 # A span starts and ends between these, so it cannot take "500" out of "5000". Scripts from U+0E00 on are split by
-# character, as many of them have no spaces.
-_CHUNK = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d\u0e00-\U0010ffff]+|.", re.DOTALL)
+# character, as many of them have no spaces. Struck text keeps its marks, and a number its sign, fraction and power.
+_NUMBER = r"(?:(?<![\w%)])[-−])?\d+(?:(?:[.,⁄]|\^[-−–+]?)\d+)*[¼-¾⅐-⅞²³¹⁰⁴-⁹⁻]*"
+_CHUNK = re.compile(rf"{STRUCK.pattern}|{_NUMBER}|[^\W\d\u0e00-\U0010ffff]+|.", re.DOTALL)
+# A line with cells. One whose only tab indents it, or follows a clause's number, is prose.
+_ROW = re.compile(r"^(?!\t[^\t\n]*$|[^\s]{1,8}[.)]\t[^\t\n]*$)[^\t\n]*\t.*|^\|.*", re.MULTILINE)
+_PAGES = re.compile(r"\bpages? \d+(?:-\d+)?")
 
 _SENTENCE_END = re.compile(
     r"""[。！？]+[”’」』）]*
@@ -37,6 +43,7 @@ class Stretch(NamedTuple):
 
     excerpt: Excerpt
     text: str
+    start: int = 0  # in the excerpt's text
 
 
 class Place(NamedTuple):
@@ -46,7 +53,16 @@ class Place(NamedTuple):
 
 
 def sentences(excerpts: Iterable[Excerpt]) -> list[Stretch]:
-    return [Stretch(excerpt, excerpt.text[start:end]) for excerpt in excerpts for start, end in _bounds(excerpt.text)]
+    return [
+        Stretch(excerpt, text[low:high], start + low)
+        for excerpt, text, start in map(whole_of, excerpts)
+        for low, high in _bounds(text)
+    ]
+
+
+def whole_of(excerpt: Excerpt) -> Stretch:
+    """Without a repeated header, which is not at the place that would be cited."""
+    return Stretch(excerpt, excerpt.text[excerpt.repeated :], excerpt.repeated)
 
 
 def span_grammar(stretches: Iterable[Stretch], most: int = 1) -> str:
@@ -68,17 +84,31 @@ def locate(span: str, stretches: Sequence[Stretch], about: str) -> Place | None:
     """Of several places, the one whose sentence has most in common with `about`."""
     pattern, wanted = re.compile(r"\s+".join(map(re.escape, span.split()))), set(terms(about))
     places = []
-    for excerpt, text in stretches:
+    for excerpt, text, offset in stretches:
         if not (matches := list(pattern.finditer(text))):
             continue
         edges, bounds = {0, *(chunk.end() for chunk in _CHUNK.finditer(text))}, list(_bounds(text))
+        marks = [found.span() for found in STRUCK.finditer(text)]
         for match in matches:
-            start = max(low for low, _ in bounds if low <= match.start())
-            end = min(high for _, high in bounds if high >= match.end())
-            quote = text[start:end] if end - start <= len(match[0]) + _LONGEST_SENTENCE else match[0]
-            citation = Citation(excerpt.file, excerpt.page, excerpt.location, quote, excerpt.text)
-            places.append(Place(citation, match[0], edges.issuperset(match.span())))
-    return max(places, key=lambda one: (one.aligned, len(wanted.intersection(terms(one.citation.quote)))), default=None)
+            struck = [(low, high) for low, high in marks if low < match.end() and high > match.start()]
+            first, last = min(chain(match.span(), *struck)), max(chain(match.span(), *struck))
+            start = max(low for low, _ in bounds if low <= first)
+            end = min(high for _, high in bounds if high >= last)
+            if end - start > last - first + _LONGEST_SENTENCE and not _ROW.match(text[start:end]):
+                start, end = first, last
+            citation = _citation(excerpt, offset + start, offset + end)
+            place = Place(citation, text[first:last], edges.issuperset(match.span()))
+            places.append((place.aligned, len(wanted.intersection(terms(citation.quote))), not struck, place))
+    return max(places, key=lambda one: one[:3])[3] if places else None
+
+
+def _citation(excerpt: Excerpt, start: int, end: int) -> Citation:
+    """A passage ends with the whole of a sentence that crosses a page break, so its page may not be the quote's."""
+    boxes = [box for box in excerpt.boxes if box.start < end and box.end > start]
+    page, location = excerpt.page, excerpt.location
+    if boxes and (first := min(boxes, key=lambda box: box.start)).page != page:
+        page, location = first.page, _PAGES.sub(f"page {first.page}", location)
+    return Citation(excerpt.file, page, location, excerpt.text[start:end], excerpt.text, boxes)
 
 
 def candidates(stretches: Sequence[Stretch], question: str, answer: str) -> list[Stretch]:
@@ -108,12 +138,25 @@ def cite(desk: Desk, excerpts: Sequence[Excerpt], question: str, answer: str, mo
 
 
 def _bounds(text: str) -> Iterator[tuple[int, int]]:
-    """Of each sentence, without the white space around it."""
+    """Of each sentence or row, without the white space around it but with a row's empty cells."""
+    ends = {found.end() for found in _SENTENCE_END.finditer(text)}
+    for found in STRUCK.finditer(text):
+        ends.difference_update(range(found.start() + 1, found.end()))
+        if found[0][-3] in ".!?。！？":
+            ends.add(found.end())
+    for row in _ROW.finditer(text):
+        ends.difference_update(range(row.start(), row.end() + 1))
+        ends.update((row.start(), min(row.end() + 1, len(text))))
     start = 0
-    for end in [*(found.end() for found in _SENTENCE_END.finditer(text)), len(text)]:
+    for end in sorted({*ends, len(text)} - {0}):
         if end < len(text) and text[end - 1] == "." and not any(map(str.isalpha, text[start:end])):
             continue  # a clause's number
         if sentence := text[start:end].strip():
             first = text.index(sentence, start)
-            yield first, first + len(sentence)
+            last = first + len(sentence)
+            while first > start and text[first - 1] == "\t":
+                first -= 1
+            while last < end and text[last] == "\t":
+                last += 1
+            yield first, last
         start = end

@@ -42,8 +42,9 @@ class Reader:
         budget: int = BUDGET,
         whole: bool = False,
         password: str | None = None,
+        encoding: str | None = None,
     ) -> None:
-        self.documents = open_sources(sources, password)
+        self.documents = open_sources(sources, password, encoding)
         self._model, self._material = model, Material(model, self.documents, budget, whole)
 
     def warm(self, *, stop: threading.Event | None = None, on_progress: OnProgress | None = None) -> bool:
@@ -57,7 +58,7 @@ class Reader:
 
         try:
             for part in self._material.fixed_parts:
-                Desk(self._model, lay_out(part), report).reply("", max_tokens=0)
+                Desk(self._material.model_for(part), lay_out(part), report).reply("", max_tokens=0)
         except _Stopped:
             return False
         return True
@@ -80,11 +81,12 @@ class Reader:
         self, question: str, max_tokens: int, on_progress: OnProgress | None
     ) -> Generator[str | Answer, None, None]:
         parts = self._material.parts_for(question)
+        seen = [excerpt for part in parts for excerpt in part]
         notes: list[str] = []
         citations: list[Citation] = []
         cut = False
         for part in parts:
-            desk = Desk(self._model, lay_out(part), on_progress)
+            desk = Desk(self._material.model_for(part), lay_out(part), on_progress)
             said = yield from _say(desk, question, max_tokens, aloud=len(parts) == 1)
             cut |= said.cut
             if said.text:
@@ -98,14 +100,15 @@ class Reader:
             for group in groups:
                 text = "\n\n".join(group)
                 if len(group) > 1:
-                    desk = Desk(self._model, f"Document: findings from each part\n\n{text}", on_progress)
+                    desk = Desk(
+                        self._material.model_for(seen), f"Document: findings from each part\n\n{text}", on_progress
+                    )
                     said = yield from _say(desk, question, max_tokens, aloud=False)
                     text, cut = said.text or text, cut or said.cut
                 notes.append(text)
         answer = notes[0] if notes else NOT_FOUND
         if len(parts) != 1 or not notes:
             yield answer
-        seen = [excerpt for part in parts for excerpt in part]
         check = unsupported(answer, (excerpt.text for excerpt in seen))
         yield Answer(answer, list(dict.fromkeys(citations)), bool(notes), check, cut, self._material.coverage(seen))
 

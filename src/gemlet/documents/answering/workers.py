@@ -1,17 +1,24 @@
-"""`Extractor`s in Ray's actors. They are sent each file's contents, and end with the process that made them."""
+"""`Extractor`s in Ray's actors, which end with the process that made them.
+
+They are sent each file's own bytes and not its text, since Ray may keep a large argument in a file.
+"""
 
 import queue
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from gemlet.cluster import Share, ignore_signals, last_line
-from gemlet.documents.answering.batch import Extractor, Identity, Row
+from gemlet.documents.answering.batch import Extractor, Identity, Made
+from gemlet.documents.journal import Row
+from gemlet.documents.parsing import Pool
+from gemlet.documents.reading import read_bytes
 from gemlet.errors import GemletError
 
 T = TypeVar("T")
@@ -25,12 +32,20 @@ class _Worker:
     def __init__(self, share: Share, build: Build) -> None:
         self._share, self._build = share, build
         self._extractor: Extractor | None = None
+        self._pool = Pool(spare=1)
 
     def call(self, method: str, *arguments: object) -> tuple[object, list[str]]:
         """The result, and the warnings that the user would otherwise not see."""
         with warnings.catch_warnings(record=True) as caught:
             self._extractor = self._extractor or self._share.load(self._build)
-            return getattr(self._extractor, method)(*arguments), [str(warning.message) for warning in caught]
+            result = getattr(self, f"_{method}")(self._extractor, *arguments)
+            return result, [str(warning.message) for warning in caught]
+
+    def _identity(self, extractor: Extractor) -> Identity:
+        return extractor.identity()
+
+    def _row(self, extractor: Extractor, path: str, older: Row | None, *file: Any) -> Made:
+        return extractor.row(replace(self._pool.run(read_bytes, *file), path=path), older)
 
 
 class Workers:
@@ -52,11 +67,12 @@ class Workers:
         weights, adapter = ("+".join(sorted(set(column))) for column in zip(*found, strict=True))
         return Identity(weights, adapter)
 
-    def row(self, name: str, data: bytes) -> Row:
+    def row(self, path: str, older: Row | None, *file: object) -> Made:
+        """`file` is the arguments of `read_bytes`."""
         number = self._free.get()
         try:
-            row: Row = self._call(number, "row", name, data)
-            return row
+            made: Made = self._call(number, "row", path, older, *file)
+            return made
         finally:
             self._free.put(number)
 

@@ -3,7 +3,7 @@ import { byId, el } from "./dom.js";
 
 export function citationList(citations) {
   const item = (citation) => {
-    const label = [el("small", {}, [source(citation)]), el("q", {}, [citation.quote])];
+    const label = [el("small", {}, [source(citation)]), el("q", {}, [citation.quote.replaceAll("\t", " | ")])];
     return el("li", {}, [el("button", { type: "button", onclick: () => open(citation) }, label)]);
   };
   return el("ol", { className: "citations", ariaLabel: "Citations" }, citations.map(item));

@@ -1,0 +1,44 @@
+"""All that gemlet keeps on disk about documents: the index, extractions' progress, and stored prompts."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from gemlet.checkpoint.home import home
+from gemlet.documents import index, journal
+
+
+def forget_deleted() -> None:
+    """Deletes what was stored about files that are gone."""
+    gone = cache(is_gone)
+    index.sweep(gone)
+    for batch in journal.journals():
+        batch.drop(lambda file: Path(file).is_absolute() and gone(file))  # version 1 has names as they were given
+    if os.path.isdir(home() / "prefixes"):  # noqa: PTH112 (never raises). A search need not wait for the engine's import.
+        from gemlet.engine.disk_format import Folder
+
+        Folder().forget_files(gone)
+
+
+def is_gone(file: str) -> bool:
+    try:
+        Path(file).stat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return True
+    except OSError:  # it may be there, behind a folder that is closed or a disk that does not answer
+        pass
+    return False
+
+
+def size_of(folder: Path) -> int:
+    total = 0
+    for file in folder.glob("*"):
+        with suppress(OSError):
+            total += file.stat().st_size
+    return total
+
+
+def empty(folder: Path) -> None:
+    for file in folder.glob("*"):
+        file.unlink(missing_ok=True)
