@@ -149,7 +149,7 @@ def _cells(phrases: list[Phrase], gap: float = CELL_GAP) -> list[Phrase]:
     if len(phrases) < 2:
         return phrases
     words = [word for phrase in phrases for word in phrase.words]
-    stretched = phrases[1].left - phrases[0].right < 4 * phrases[0].height and is_justified(words)
+    stretched = is_justified(words)
     runs = [list(phrases[0].words)]
     for last, phrase in pairwise(phrases):
         bullet = len(last.text) == 1 and not last.text.isdecimal() and _is_sentence(phrase)
@@ -159,6 +159,11 @@ def _cells(phrases: list[Phrase], gap: float = CELL_GAP) -> list[Phrase]:
         else:
             runs.append(list(phrase.words))
     return list(map(phrase_of, runs))
+
+
+def _is_plain(line: Strip) -> bool:
+    """Whether it is neither a ruled table nor a caption."""
+    return not any(phrase.grid for phrase in line.phrases) and not CAPTION.match(line.phrases[0].text)
 
 
 def _is_label(text: str) -> bool:
@@ -187,6 +192,8 @@ def is_row(line: Strip, above: Strip | None = None) -> bool:
             return False
         cells = parts(line)
         return len(cells) > 1 and sum(is_figure(cell.text) for cell in cells) > 1
+    if is_figure(phrases[-1].text) and phrases[-1].left - phrases[-2].right > 2 * line.height:
+        return True
     if len(_cells(phrases)) > 1:
         return True
     # What looks like an item of a list, or a justified line, is a row if it lines up with the row above.
@@ -227,7 +234,7 @@ def _goes_on(lines: list[Strip], before: list[int], after: list[int]) -> bool:
     stretch = lines[before[-1] : after[0] + 1]
     inner = [line for line in stretch[1:-1] if not _is_typed_rule(line)]
     gap = max((below.top - above.bottom) / max(above.height, below.height, 1e-3) for above, below in pairwise(stretch))
-    if gap > 3.5 or any(line.phrases[0].grid or CAPTION.match(line.phrases[0].text) for line in inner):
+    if gap > 3.5 or not all(map(_is_plain, inner)):
         return False
     if len(inner) == 1 and stretch[-1].top - stretch[0].bottom < 0.8 * inner[0].height:
         return True  # a cell that is centred between two rows
@@ -290,8 +297,7 @@ def _widened(run: range, lines: list[Strip], free: range, ruler: Ruler, across: 
     def is_near(index: int, below: int, gap: float) -> bool:
         line = lines[index]
         fits = line.left > width[0] - 2 * line.height and line.right < width[1] + 6 * line.height
-        plain = not any(phrase.grid for phrase in line.phrases) and not CAPTION.match(line.phrases[0].text)
-        return fits and plain and lines[below].top - lines[below - 1].bottom < gap * line.height
+        return fits and _is_plain(line) and lines[below].top - lines[below - 1].bottom < gap * line.height
 
     start, stop = run.start, run.stop
     while start > max(free.start, run.start - 6) and is_near(start - 1, start, 1.0):

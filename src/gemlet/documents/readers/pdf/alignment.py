@@ -16,6 +16,12 @@ _LEADER = re.compile(r"[ .·…]{2,}")
 
 def parts(line: Strip) -> list[Phrase]:
     """A line's would-be cells. They can be closer together than phrases, and a currency sign goes with its figure."""
+    if line.parts is None:
+        line.parts = list(map(phrase_of, _runs(line)))
+    return line.parts
+
+
+def _runs(line: Strip) -> list[list[Piece]]:
     runs: list[list[Piece]] = []
     for phrase in line.phrases:
         words = phrase.words
@@ -41,7 +47,7 @@ def parts(line: Strip) -> list[Phrase]:
                 runs.append([word])
             else:
                 runs[-1].append(word)
-    return list(map(phrase_of, runs))
+    return runs
 
 
 def _belong(run: list[Piece], word: Piece) -> bool:
@@ -122,9 +128,8 @@ def _are_one(left: _Column, right: _Column) -> bool:
     if (left.numeric and right.numeric) or not left.lines.isdisjoint(right.lines):
         return False
     # The heading of an empty column can be on a lower line than that of its neighbour.
-    return not any(
-        min(other.lines) < min(one.lines) <= max(one.lines) < 3 for one, other in ((left, right), (right, left))
-    )
+    pairs = (left, right), (right, left)
+    return not any(min(other.lines) < min(one.lines) <= max(one.lines) < 3 for one, other in pairs if not one.numeric)
 
 
 class Ruler:

@@ -31,7 +31,7 @@ class Tier:
 
     @property
     def height(self) -> float:
-        return self.bottom - self.top
+        return max(self.bottom - self.top, 0.01)
 
 
 def tier_of(placed: Iterable[tuple[int, int, list[Piece]]], top: float, bottom: float) -> Tier:

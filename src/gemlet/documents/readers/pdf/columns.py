@@ -27,12 +27,15 @@ _DEPTH = 12  # times that a block is divided
 
 def blocks_of(lines: Block, depth: int = 0) -> list[Block]:
     """In reading order."""
-    tries = [
-        [(band, _sides(band, edge) if clear and len(band) > 2 else None) for band, clear in _bands(lines, edge)]
-        for edge in (_edges(lines) if depth < _DEPTH else ())
-    ]
-    bands = max(tries, key=lambda bands: sum(len(band) for band, sides in bands if sides), default=[])
-    if not any(sides for _, sides in bands):
+    bands: list[tuple[Block, list[Block] | None]] = []
+    most = 0  # lines that the best gutter parts
+    for edge in _edges(lines) if depth < _DEPTH else ():
+        tried = [(band, _sides(band, edge) if clear and len(band) > 2 else None) for band, clear in _bands(lines, edge)]
+        if (count := sum(len(band) for band, sides in tried if sides)) > most:
+            bands, most = tried, count
+        if most > 0.9 * len(lines):
+            break
+    if not most:
         return [lines]
     blocks: list[Block] = []
     aside: list[Block] = []  # a table that a paragraph flows round, held back until the sentence ends
@@ -61,7 +64,8 @@ def _edges(lines: Block) -> list[float]:
                 starts[round(phrase.left)] += 3 if phrase.grid else 1
             elif phrase.left > margin and is_marker(phrase.text) and any(prose[at + 1 : at + 2]):
                 starts[round(phrase.left)] += 1
-    return sorted(start for start, _ in starts.most_common(_TRIES))
+    middle = (margin + max(starts, default=0)) / 2  # of equals, the one that halves the work comes first
+    return sorted(starts, key=lambda start: (-starts[start], abs(start - middle)))[:_TRIES]
 
 
 def _is_right(phrase: Phrase, edge: float) -> bool:

@@ -9,6 +9,8 @@ from gemlet.documents.readers.pdf.pieces import Rule
 
 REACH = 2.5  # points by which lines may miss each other and still meet
 _CROSSINGS = 200_000  # more than a page of cells that hold text can have: the rules are then a drawing
+_PADDING = 15  # points between the wall of a cell and a table within it
+_NESTING = 5_000  # boxes in a frame, above which it is not searched for a table within it
 
 
 class Stroke(NamedTuple):
@@ -81,7 +83,29 @@ def frames(page: Frame) -> list[Frame]:
     found: dict[int, Frame] = defaultdict(lambda: Frame([], []))
     for index, stroke in enumerate(across + down):
         found[groups.root(index)][index >= len(across)].append(stroke)
-    return [frame for frame in found.values() if frame.across and frame.down]
+    return [part for frame in found.values() if frame.across and frame.down for part in _unnested(frame)]
+
+
+def _unnested(frame: Frame) -> list[Frame]:
+    """A table in a cell can touch the cell's top or bottom. It shows by a corner that is inside the other's wall."""
+    across, down = frame
+    if len(across) * len(down) > _NESTING:
+        return [frame]
+    for wall in down:
+        ends = [line for at in wall[1:] for line in between(across, at - REACH, at + REACH)]
+        corner = next((line for line in ends if abs(line.start - wall.at) < REACH), None)
+        beside = between(down, wall.at - _PADDING, wall.at)
+        if not corner or not any(one.start < wall.start + REACH and wall.end - REACH < one.end for one in beside):
+            continue
+        if any(one.start < wall.at - REACH < one.end for one in between(across, wall.start + REACH, wall.end - REACH)):
+            continue
+        left, top, right, bottom = wall.at - REACH, wall.start - REACH, corner.end + REACH, wall.end + REACH
+        own = {line for line in between(across, top, bottom) if left < line.start and line.end < right}
+        walls = {line for line in between(down, left, right) if top < line.start and line.end < bottom}
+        outer = Frame([line for line in across if line not in own], [line for line in down if line not in walls])
+        if outer.across and outer.down and len(own) > 1:
+            return [Frame(sorted(own), sorted(walls)), *_unnested(outer)]
+    return [frame]
 
 
 class Groups:

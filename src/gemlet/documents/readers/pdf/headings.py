@@ -81,7 +81,8 @@ def header_rows(tiers: list[Tier], columns: list[Span], across: list[Stroke]) ->
             over = [(depth, other) for depth, level in enumerate(levels) for other in level if _meet(span, other)]
             depth, other = over[-1] if over else (-1, span)
             alone = sum(_meet(other, beside) for beside in spans.values()) == 1
-            if over and alone and cell.top - levels[depth][other][-1].bottom < 0.3 * cell.height:
+            alone = alone and [deep for deep, _ in over].count(depth) == 1
+            if alone and cell.top - levels[depth][other][-1].bottom < 0.3 * cell.height:
                 levels[depth][max(span, other, key=len)] = [*levels[depth].pop(other), cell]  # a heading that wraps
                 continue
             if depth + 1 == len(levels):

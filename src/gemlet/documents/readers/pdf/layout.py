@@ -4,13 +4,14 @@ A PDF says only where words and lines lie. Tables with lines down are taken out 
 divided into columns of prose (`columns`), and in each of those the other tables are found by alignment (`aligned`).
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from gemlet.documents.readers.pdf import aligned, ruled
 from gemlet.documents.readers.pdf.cells import unfolded
 from gemlet.documents.readers.pdf.columns import blocks_of
-from gemlet.documents.readers.pdf.frames import Frame, Stroke, frames, strokes
+from gemlet.documents.readers.pdf.frames import REACH, Frame, Stroke, frames, strokes
 from gemlet.documents.readers.pdf.phrases import Phrase, Strip, ends_sentence, phrases_of, strips_of
 from gemlet.documents.readers.pdf.pieces import Grid, Piece, Rule, TextLine
 
@@ -43,7 +44,7 @@ class _Page:
 
     def __init__(self, words: list[Piece]) -> None:
         self.words = words
-        self.tables: list[Phrase] = []
+        self.tables: list[Phrase] = []  # from top to bottom
         self.nested: dict[int, list[Grid]] = {}  # by the id of the table that holds them
         self.taken: set[int] = set()  # ids of words
         self.places: list[tuple[float, int]] = []  # the middle height and index of each word, in order
@@ -77,14 +78,16 @@ class _Page:
             return
         own = [word for row in grid.pieces for word in row]
         self.taken.update(map(id, own))
-        inner = [one for one in self.tables if xs[0] <= one.left < one.right <= xs[-1] and ys[0] < one.top < ys[-1]]
-        self.nested[id(grid)] = [one.grid for one in sorted(inner, key=lambda one: one.top) if one.grid]
+        top = attrgetter("top")
+        beside = slice(bisect_right(self.tables, ys[0], key=top), bisect_left(self.tables, ys[-1], key=top))
+        inner = [one for one in self.tables[beside] if xs[0] <= one.left < one.right <= xs[-1] + 3 * REACH]
+        self.nested[id(grid)] = [one.grid for one in inner if one.grid]
+        self.tables[beside] = [one for one in self.tables[beside] if not any(one is other for other in inner)]
         for one in inner:
-            self.tables.remove(one)
             self._name(one, grid)
         first = min(own, key=lambda word: word.top)
         order = min(word.order for word in own)
-        self.tables.append(Phrase("", xs[0], first.top, xs[-1], first.bottom, order, grid=grid))
+        insort(self.tables, Phrase("", xs[0], first.top, xs[-1], first.bottom, order, grid=grid), key=top)
 
     def _rows_outside(self, xs: list[float], ys: list[float], height: float, upwards: bool) -> list[Strip]:
         """The lines right above or below a frame that have a phrase in each of several of its columns."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 
 from gemlet.documents.folding import UNSPACED
 from gemlet.documents.readers.pdf.pieces import CELL_GAP, Grid, Piece, is_raised, level
@@ -33,13 +34,19 @@ class Phrase(Piece):
 class Strip:
     """The phrases that lie level with each other, from left to right."""
 
-    __slots__ = ("bottom", "height", "left", "phrases", "right", "top")
+    __slots__ = ("bottom", "height", "left", "parts", "phrases", "right", "top")
 
     def __init__(self, phrases: list[Phrase]) -> None:
-        self.phrases = sorted(phrases, key=lambda phrase: phrase.left)
-        main = max(phrases, key=lambda phrase: len(phrase.text))
-        self.top, self.bottom, self.height = main.top, main.bottom, main.height
-        self.left, self.right = self.phrases[0].left, max(phrase.right for phrase in phrases)
+        self.parts: list[Phrase] | None = None  # kept by `alignment.parts`
+        main = phrases[0]
+        if len(phrases) == 1:
+            self.phrases, self.right = phrases, main.right
+        else:
+            self.phrases = sorted(phrases, key=attrgetter("left"))
+            self.right = max(map(attrgetter("right"), phrases))
+            main = max(phrases, key=lambda phrase: len(phrase.text))
+        self.left, self.top, self.bottom = self.phrases[0].left, main.top, main.bottom
+        self.height = max(main.bottom - main.top, 0.01)
 
     @property
     def words(self) -> list[Piece]:
@@ -47,11 +54,15 @@ class Strip:
 
     @property
     def text(self) -> str:
-        return spaced(self.words)
+        return self.phrases[0].text if len(self.phrases) == 1 else spaced(self.words)
 
 
 def phrase_of(words: list[Piece]) -> Phrase:
-    main = max(words, key=lambda word: len(word.text))  # not a bullet or a footnote's mark
+    main = words[0]
+    if len(words) == 1:
+        return Phrase(main.text, main.left, main.top, main.right, main.bottom, main.order, words=words)
+    if main.top != words[-1].top or len(main.text) < 3:
+        main = max(words, key=lambda word: len(word.text))  # not a bullet or a footnote's mark
     right = max(words[0].right, words[-1].right)
     return Phrase(spaced(words), words[0].left, main.top, right, main.bottom, words[0].order, words=words)
 
@@ -62,7 +73,8 @@ def phrases_of(words: Iterable[Piece]) -> list[Phrase]:
     last = None
     for word in words:
         height = word.bottom - word.top
-        near = last and -height < word.left - last.right < CELL_GAP * max(height, last.bottom - last.top)
+        gap = word.left - last.right if last else -height
+        near = last and -height < gap and (gap < CELL_GAP * height or gap < CELL_GAP * last.height)
         if near and last and (word.top == last.top or level(last, word)):
             runs[-1].append(word)
         else:
@@ -86,6 +98,8 @@ def strips_of(phrases: Iterable[Phrase]) -> list[Strip]:
 
 def _shares_line(above: Phrase, below: Phrase) -> bool:
     """Text of one size that is half a line lower is centred beside two lines, and belongs to neither."""
+    if above.top == below.top:
+        return True
     small, large = sorted((above.height, below.height))
     shared = min(above.bottom, below.bottom) - max(above.top, below.top)
     return shared >= (0.65 if small > 0.85 * large else 0.45) * small
@@ -96,7 +110,7 @@ def spaced(words: list[Piece]) -> str:
         return words[0].text
     parts = [word.text for word in words[:1]]
     for last, word in pairwise(words):
-        parts += "^" if word.text[0].isdecimal() and is_raised(last, word) else " ", word.text
+        parts += "^" if word.bottom < last.bottom and is_raised(last, word) else " ", word.text
     return "".join(parts)
 
 
@@ -138,4 +152,9 @@ def is_justified(words: list[Piece]) -> bool:
     gaps = [word.left - last.right for last, word in pairwise(words) if last.text[-1] not in ".:?!"]
     if len(gaps) < 2 or max(gaps) - min(gaps) > 0.12 * min(gaps):
         return False
-    return 2 * sum(word.text[0].islower() for word in words) >= len(words)
+    height = words[0].height
+    if min(gaps) < 4 * height and 2 * sum(word.text[0].islower() for word in words) >= len(words):
+        return True
+    # Cells of different widths are not exactly the same distance apart.
+    widths = {round(word.right - word.left) for word in words if word.text.isalpha()}
+    return len(gaps) > 2 and len(widths) > 2 and max(gaps) - min(gaps) < 0.03 * height + 0.01 * min(gaps)

@@ -142,16 +142,29 @@ def _is_table(cells: list[_Cell], xs: list[float]) -> bool:
 
 
 def _hides_columns(cells: list[_Cell]) -> bool:
-    """Whether the rules part only groups of columns, so that figures stand side by side within a cell."""
+    """Whether the rules part only groups of columns, so that headings and values stand side by side within cells."""
+    bands = sorted({cell.rows.start for cell in cells})
     lines: Counter[range] = Counter()
     several: Counter[range] = Counter()
+    starts: Counter[tuple[range, int]] = Counter()  # of text that stands apart within a cell
+    headed = set()  # the columns of cells at the top that have several parts
     for cell in cells:
+        lines[cell.columns] += len(cell.lines)
         for line in cell.lines:
-            lines[cell.columns] += 1
-            if len(line.phrases) > 1 or len(line.phrases[0].words) > 1:
-                found = parts(line)
-                several[cell.columns] += len(found) > 1 and is_value(found[-1].text)
-    return any(count > 1 and count >= 0.4 * lines[columns] for columns, count in several.items())
+            if len(found := parts(line) if len(line.words) > 1 else []) < 2:
+                continue
+            several[cell.columns] += is_value(found[-1].text)
+            if aligned.is_row(line):
+                starts[cell.columns, round(found[-1].left)] += 1
+            if (
+                cell.rows.start == bands[0]
+                or (cell.rows.start in bands[:3] and not is_value(found[-1].text))
+                or len(bands) < 5
+            ):
+                headed.add(cell.columns)
+    for (columns, _), count in starts.items():
+        several[columns] = max(several[columns], count if count > 2 else 0)
+    return any(several[columns] > 1 and several[columns] >= 0.35 * lines[columns] for columns in headed)
 
 
 def _parted_across(cell: _Cell, xs: list[float]) -> list[_Cell]:
