@@ -32,7 +32,7 @@ def codec_name(encoding: str) -> str:
 def decode(data: bytes, notes: list[str], encoding: str | None = None) -> str | None:
     """The text, with `\\n` for every line end. None if it is not text. Without an `encoding`, that is guessed."""
     try:
-        text = data.decode(encoding) if encoding else _guessed(data)
+        text = data.decode(encoding) if encoding else _guessed(data, notes)
     except UnicodeError as error:
         line = data[: getattr(error, "start", 0)].count(b"\n") + 1
         raise EncodingError(f"is not in the encoding {encoding}, which does not fit its line {line}") from None
@@ -43,22 +43,29 @@ def decode(data: bytes, notes: list[str], encoding: str | None = None) -> str | 
     return re.sub(r"\r+\n|\r", "\n", text.rstrip("\x1a\0")).replace("\ufeff", "")
 
 
-def _guessed(data: bytes) -> str | None:
+def _guessed(data: bytes, notes: list[str]) -> str | None:
     # UTF-8 is not left to a guess, which one bad byte would turn into nonsense throughout. Other encodings seldom
     # form it by chance, except UTF-16, with its many zeros, and ISO 2022, with its escapes.
     text = data.decode(errors="replace")
     damaged, beyond_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
-    is_narrow = data.rstrip(b"\0").count(0) <= 1 + len(data) // 1000 and b"\x1b$" not in data
-    if is_narrow and (damaged == data.count("\ufffd".encode()) or damaged * 4 <= beyond_ascii):
+    extends_ascii = data.rstrip(b"\0").count(0) <= 1 + len(data) // 1000 and b"\x1b$" not in data
+    if extends_ascii and (damaged == data.count("\ufffd".encode()) or damaged * 4 <= beyond_ascii):
         return text
     import chardet
 
-    # chardet weighs only the start of what it is given, and pages of plain English would tell it nothing.
-    telling = re.search(rb"[\0\x1b\x80-\xff]", data)
-    sample = data[:2048] + data[max(2048, telling.start() - 256 if telling else 0) :][: 1 << 20]
-    # Rare encodings win by chance on a sign such as ½, so they compete only where a page may have declared one.
-    era = chardet.EncodingEra.ALL if b"charset=" in sample[:2048].lower() else chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(sample, encoding_era=era, prefer_superset=True)["encoding"]
+    # Rare encodings win by chance, so they compete only where a page may have declared one.
+    sample, era, signs = data, chardet.EncodingEra.MODERN_WEB, 256
+    if extends_ascii:
+        # Lines of plain English would drown the few that tell.
+        sample = b"\n".join(islice((line for line in data.splitlines() if not line.isascii()), 10_000))
+        signs = len(set(sample.translate(None, bytes(range(128)))))
+        if declaration := re.search(rb"(?i)<(?:meta|\?xml)[^<>]*(?:charset|encoding) ?=[^<>]*>", data[:4096]):
+            sample, era, signs = declaration[0] + sample, chardet.EncodingEra.ALL, 256
+    # One or two signs are no evidence of a language: £ alone would be taken for the Polish Ł.
+    among = ["cp1252"] if signs <= 2 else None
+    found = chardet.detect(sample, encoding_era=era, include_encodings=among, prefer_superset=True)["encoding"]
+    if found and signs <= 6 and codec_name(found) != "cp1252":
+        notes.append(f"its encoding was guessed to be {found} from very few characters")
     return data.decode(found, "replace") if found else None
 
 

@@ -49,7 +49,8 @@ def read_text(path: Path) -> str:
         raise GemletError(f"{path} is not text in an encoding that gemlet knows; save it as {_FORMATS}, in UTF-8.")
     for note in notes:
         line = text.count("\n", 0, text.find("\ufffd")) + 1
-        warnings.warn(f"{path}: {note}, the first on line {line}.", stacklevel=1)
+        where = f", the first on line {line}" if "\ufffd" in note else ""
+        warnings.warn(f"{path}: {note}{where}.", stacklevel=1)
     return text
 
 

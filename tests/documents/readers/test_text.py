@@ -4,7 +4,10 @@ import random
 
 import pytest
 
+from gemlet import GemletError
 from gemlet.documents import read_bytes
+from gemlet.documents.readers.clauses import clause
+from gemlet.documents.readers.marks import joined_runs
 from gemlet.documents.readers.passages import PASSAGE_BYTES
 
 SIMPLIFIED = "第一条 乙方应在30日内支付违约金。\n第二条 本合同自双方签字之日起生效。"
@@ -24,6 +27,17 @@ SPELLINGS = [
     ("氏名 金額\n山田 100", "shift_jis"),
     ("Name City\nMüller Zürich", "cp1252"),
     ("An English preface comes first.\n" * 30 + SIMPLIFIED, "gbk"),
+    (JAPANESE, "euc_jp"),
+    (JAPANESE, "iso2022_jp"),
+    ("보증금은 계약이 끝난 날에 돌려준다.", "cp949"),
+    ("Арендатор вносит плату каждый месяц.", "cp1251"),
+    ("Najemca płaci część należności do piątego dnia, którą później zwróci się.", "cp1250"),
+    ("It’s 20°C ± 2, and holds 5 µg.", "cp1252"),
+    ("2024-04-01,£1,200.00\n" * 9 + "End", "cp1252"),
+    # Valid UTF-8 that looks like something else: HZ, UTF-7, and a declaration.
+    ("a ~{<:Ky2;S{#,NpJ)l6HK!#~} b", "utf-8"),
+    ("+/v8 +AGE- c", "utf-8"),
+    ("# coding: latin-1\né", "utf-8"),
 ]
 ROWS = [["name", "note", "sum"], ["张三", 'said "yes", twice; loudly', "1,200.50"], ["李四", "two\nlines", "3"]]
 
@@ -118,3 +132,77 @@ def test_a_superscript_does_not_lengthen_a_number():
 def test_names_that_are_not_utf8_stay_distinct():
     names = [f"{word}.txt".encode("gbk").decode(errors="surrogateescape") for word in ("甲方", "丙方")]
     assert len({read_bytes(b"text", name).file.encode() for name in names}) == 2
+
+
+def test_a_bad_byte_spoils_only_itself():
+    data = SIMPLIFIED.encode()
+    document = read_bytes(data[:9] + b"\xff" + data[9:], "a.txt")
+    assert document.passages[0].text == SIMPLIFIED[:3] + "\ufffd" + SIMPLIFIED[3:] and document.warnings
+
+
+def test_the_encoding_is_guessed_from_where_it_shows():
+    document = read_bytes(("Only English so far.\n" * 20_000 + SIMPLIFIED).encode("gbk"), "a.txt")
+    assert document.passages[-1].text.endswith(SIMPLIFIED)
+
+
+def test_a_guess_from_very_few_characters_is_owned_up_to():
+    assert "was guessed" in read_bytes("合同".encode("gbk"), "a.txt").warnings[0]
+
+
+def test_an_encoding_overrides_the_guess():
+    assert read_bytes("Größe".encode("cp850"), "a.csv", encoding="IBM850").passages[0].text == "Größe"
+    with pytest.raises(GemletError, match=r"a\.txt is not in the encoding utf-8, which does not fit its line 2"):
+        read_bytes(b"a\n\xe9", "a.txt", encoding="UTF8")
+    for name in ("klingon", "base64", "", "a\0"):
+        with pytest.raises(GemletError, match="is not an encoding"):
+            read_bytes(b"a", "a.txt", encoding=name)
+
+
+@pytest.mark.parametrize(
+    ("line", "number"),
+    [
+        ("第585条 当事人可以约定", "第585条"),
+        ("\u3000\u3000第五百八十五条当事人可以约定", "第五百八十五条"),
+        ("**第十二条之一**", "第十二条之一"),
+        ("Article 12", "Article 12"),
+        ("ARTICLE IV. TERM", "ARTICLE IV"),
+        ("Section 4.2 Payment", "Section 4.2"),
+        ("9.4 The tenant pays.", "9.4"),
+        ("9.4. A tenant pays.", "9.4"),
+        ("3.2 乙方应付款", "3.2"),
+        ("§ 3 Miete", "§ 3"),
+        ("第五条的规定", ""),
+        ("Section 4.2 of the Act", ""),
+        ("Section Is", ""),
+        ("3.5 million people", ""),
+        ("2.4 GHz", ""),
+        ("1.5 万元", ""),
+        ("12.05.2024 Meeting", ""),
+        ("1. Milk", ""),
+    ],
+)
+def test_a_clause_is_told_from_a_figure_and_a_reference(line, number):
+    assert clause(line) == number
+
+
+def test_locations_name_the_clauses():
+    words = "The tenant pays. " * 40
+    text = f"9.4 {words}\n9.5 {words}\n10. Notices {words}\n{words}\n{words}\nSchedule 1 {words}\n{words}"
+    assert [location for location, _ in places(text, "a.txt")] == [
+        "9.4 to 9.5, lines 1-2",
+        "10, lines 3-4",
+        "10, lines 5-6",
+        "line 7",
+    ]
+    assert places("# 第三条 价款\n十元", "a.md")[0][0] == "第三条 价款, lines 1-2"
+
+
+def test_struck_runs_make_one_mark_with_the_space_outside():
+    runs = [("in", False), (" 3", True), ("", False), ("0 ", True), ("45", False), (" ", True), ("days", False)]
+    assert joined_runs(runs) == "in ~~30~~ 45 days"
+
+
+def test_struck_text_is_marked_in_every_passage_that_it_reaches():
+    found = places("<p>Now <del>" + "old words here. " * 300 + "</del> end", "a.html")
+    assert len(found) > 2
+    assert all("old" not in "".join(text.split("~~")[::2]) and text.count("~~") == 2 for _, text in found)

@@ -141,7 +141,7 @@ class _Cutter:
         self._passed -= line.text.count("\\|", self._counted, column) if separator == "|" else 0
         self._counted = column
         head = line.text[: min(column, 80)]
-        label = head[: head.rfind(separator, 0, head.find(separator, 1) + 1) + 1]
+        label = head[: head.rfind(separator, 0, head.find(separator, head.startswith("|")) + 1) + 1]
         return label + separator * (self._passed - label.count(separator)) + self._mark(start)
 
     def _end(self, first: int, start: int, used: int) -> int:
