@@ -73,6 +73,12 @@ LIMITS = {
         "documents.answering.material:BUDGET",
         "documents.answering.material:_RESERVE",
     ),
+    "Memory of a worker that parses a file": "documents.parsing:MOST_MEMORY",
+    "Seconds for a worker to parse a file, and more for each MiB of it": (
+        "documents.parsing:MOST_SECONDS",
+        "documents.parsing:MOST_SECONDS_A_MIB",
+    ),
+    "Files being parsed at once": "server.files:MOST_PARSES",
     "Passages from such a search": "documents.answering.material:MOST_HITS",
     "Tokens in an answer, --max-tokens": "documents.answering.reader:ANSWER_TOKENS",
     "Tokens in an extracted value, --max-tokens": "documents.answering.extracting:VALUE_TOKENS",

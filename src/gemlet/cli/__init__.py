@@ -26,7 +26,7 @@ COMMANDS = {
     "search": "Find passages in documents.",
     "pull": "Download a model.",
     "models": "List known and downloaded models.",
-    "cache": "List stored prompts, or clear them and the search index.",
+    "cache": "List or clear what is stored of prompts and documents.",
     "eval": "Score models on a text, questions or a task.",
     "bench": "Measure a model's speed.",
     "plan": "Work out the memory that a model needs.",
