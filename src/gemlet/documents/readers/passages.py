@@ -8,7 +8,7 @@ from itertools import accumulate
 from gemlet.documents.document import Passage
 from gemlet.documents.readers.bands import in_bands
 from gemlet.documents.readers.clauses import Clauses
-from gemlet.documents.readers.lines import Line, clipped, moved, row_text
+from gemlet.documents.readers.lines import Line, moved, row_text
 from gemlet.documents.readers.marks import STRUCK, joined_runs, raised, struck
 from gemlet.documents.readers.tables import Table, with_nested
 
@@ -151,7 +151,7 @@ class _Cutter:
             if (header := _size(self._text[start : self._starts[row]])) <= _size(self._lines[row].lead) + 64:
                 first, start, used = row, self._starts[row], header
         room = max(PASSAGE_BYTES - used, PASSAGE_BYTES // 2)
-        end = start + len(clipped(self._text[start : start + room + 1], room).removesuffix("…"))
+        end = start + len(self._text[start : start + room].encode()[:room].decode(errors="ignore"))
         if not _VISIBLE.search(self._text, end):
             return len(self._text)
         last = self._line_at(end)
