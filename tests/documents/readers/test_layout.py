@@ -162,6 +162,13 @@ def test_the_loose_boxes_of_ocr_make_a_grid_in_any_order():
     assert lines_of(sorted(pieces, key=lambda piece: piece.order)) == list(map("|".join, STATEMENT))
 
 
+def test_cells_that_ocr_ran_together_are_parted():
+    words = typed("\n".join("{:8}{:14}{:>9}{:>10}{:>10}".format(*row) for row in STATEMENT))
+    credit, balance = (word for word in words if word.top == 24 and word.text != "Refund")
+    credit.text, credit.right = "310.00 1,190.00", balance.right
+    assert lines_of([word for word in words if word is not balance]) == list(map("|".join, STATEMENT))
+
+
 ORDINARY = {
     "clauses": """
         1.1       The tenant keeps the garden tidy and clears
@@ -259,4 +266,5 @@ def test_any_scatter_of_words_and_rules_gives_each_word_once():
         rules += [Rule(x, -3, x, chance.choice([105, 213])) for x in chance.sample(range(-3, 420, 40), len(rules))]
         blocks = arrange(words, rules)
         rows = [row for block in blocks for row in (block.pieces if isinstance(block, Grid) else [block.pieces])]
-        assert sorted(word.order for row in rows for word in row) == list(range(len(words))), seed
+        found = [(word.order, text) for row in rows for word in row for text in word.text.split()]
+        assert sorted(found) == sorted((word.order, text) for word in words for text in word.text.split()), seed

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from gemlet.documents.readers.pdf.cells import Span, Tier, is_unfinished, is_value, tier_of
@@ -163,8 +163,34 @@ class Ruler:
                 placed.append((first, last, words))
         return tier_of(placed, line.top, line.bottom)
 
+    def _cut(self, piece: Piece) -> list[Piece]:
+        """OCR can give neighbouring cells as one piece, in which the place of a space can only be estimated."""
+        first, last = self.reach(piece)
+        texts = piece.text.split(" ")
+        figures = all(map(is_value, texts))
+        if len(texts) < 2 or not (figures or abs(piece.left - self.lefts[first]) < 0.4 * piece.height):
+            return [piece]
+        step = (piece.right - piece.left) / len(piece.text)
+        spaces = [at for at, character in enumerate(piece.text) if character == " "]
+        cuts = {-1, len(piece.text)}
+        for column in range(first + 1, last + 1):
+            edge = (self.lefts[column] - piece.left) / step
+            at = min(spaces, key=lambda at: abs(at + 1 - edge))
+            if figures or abs(at + 1 - edge) * step < 0.8 * piece.height:
+                cuts.add(at)
+        found = []
+        for start, end in pairwise(sorted(cuts)):
+            # Narrower than they may be, so that each is in one column.
+            left, right = piece.left + step * (start + 1), piece.left + step * end
+            margin = min(0.8 * piece.height, (right - left) / 3)
+            left, right = left + margin * (start >= 0), right - margin * (end < len(piece.text))
+            found.append(replace(piece, text=piece.text[start + 1 : end], left=left, right=right))
+        return [one for one in found if one.text]
+
     def _split(self, phrase: Phrase) -> list[list[Piece]]:
         """Neighbouring cells can be only a space apart."""
+        if len(phrase.words) == 1:
+            return [[piece] for piece in self._cut(phrase.words[0])]
         runs = [[phrase.words[0]]]
         start, end = self.reach(phrase)
         slack = 0.15 * phrase.height

@@ -53,7 +53,7 @@ def blocks_of(lines: Block, depth: int = 0) -> list[Block]:
     return [part for block in blocks + aside if block for part in blocks_of(block, depth + 1)]
 
 
-def _edges(lines: Block) -> list[float]:
+def _edges(lines: Block) -> list[int]:
     """Where a column may start: the commonest left edges of prose, or of anything that has prose to its left."""
     starts: Counter[int] = Counter()
     margin = min(line.left for line in lines) + 6 * lines[0].height

@@ -173,7 +173,7 @@ def _parted_across(cell: _Cell, xs: list[float]) -> list[_Cell]:
         return [cell]
     held = defaultdict(list)
     for phrase in (phrase for line in cell.lines for phrase in line.phrases):
-        column = bisect_right(xs, phrase.left + REACH, 1, len(xs) - 1) - 1
+        column = bisect_right(xs, phrase.left + REACH, cell.columns.start + 1, cell.columns.stop) - 1
         if phrase.right > xs[column + 1] + REACH and len(cell.lines) > 1:
             return [cell]
         held[column].append(phrase)
@@ -188,7 +188,7 @@ def _parted_down(cell: _Cell, xs: list[float], ys: list[float], level: set[tuple
         return [cell]
     held = defaultdict(list)
     for line in cell.lines:
-        held[bisect_right(ys, (line.top + line.bottom) / 2, 1, len(ys) - 1) - 1].append(line)
+        held[bisect_right(ys, (line.top + line.bottom) / 2, cell.rows.start + 1, cell.rows.stop) - 1].append(line)
     if len(held) < 2:
         return [cell]
     for above, below in pairwise(held.values()):
