@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gemlet.documents.reading import SUFFIXES
-from gemlet.errors import GemletError
+from gemlet.documents.formats import IMAGE_SUFFIXES, SUFFIXES
+from gemlet.documents.readers import ocr
+from gemlet.errors import GemletError, needs_extra
 
 PathName = str | os.PathLike[str]
 
@@ -31,6 +32,12 @@ def _documents_in(folder: Path) -> list[Path]:
     others: list[Path] = []
     for file in sorted(_walk(folder)):
         (documents if file.suffix.lower() in SUFFIXES and file.is_file() else others).append(file)
+    if not ocr.installed() and (pictures := sum(file.suffix.lower() in IMAGE_SUFFIXES for file in documents)):
+        documents = [file for file in documents if file.suffix.lower() not in IMAGE_SUFFIXES]
+        cause = needs_extra("reading their text", "ocr")
+        if not documents:
+            raise GemletError(f"{folder} holds no documents but pictures, and {cause}")
+        warnings.warn(f"Passed over the pictures in {folder} ({pictures:,}), since {cause}", stacklevel=3)
     if not documents:
         raise GemletError(f"{folder} holds no documents ({', '.join(SUFFIXES)}).")
     if others:

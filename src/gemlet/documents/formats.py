@@ -3,6 +3,7 @@
 Readers are imported when their format is met, since some load large libraries.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,6 +64,16 @@ def _pdf(source: Source) -> list[Passage]:
     return reading.read(source.data, source.password, source.notes)
 
 
+def _is_image(source: Source) -> bool:
+    return bool(_IMAGE.match(source.data))
+
+
+def _image(source: Source) -> list[Passage]:
+    from gemlet.documents.readers import image
+
+    return image.read(source.data, source.notes)
+
+
 def _office(name: str, *suffixes: str) -> Format:
     return Format(
         name,
@@ -93,6 +104,8 @@ def _mail(source: Source) -> list[Passage]:
     return mail.read(source.data, source.encoding, source.notes, read_file)
 
 
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp")
+_IMAGE = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
 # The first to recognise a file takes it.
 FORMATS = (
     Format("a PDF", (".pdf",), _pdf, _is_pdf),
@@ -107,6 +120,7 @@ FORMATS = (
     _office("an ODS", ".ods"),
     _office("an ODP", ".odp"),
     _office("an EPUB", ".epub"),
+    Format("an image", IMAGE_SUFFIXES, _image, _is_image),
     Format("an HTML", (".html", ".htm", ".xhtml"), _html),
     Format("a Markdown", (".md", ".markdown"), _markdown),
     Format("an EML", (".eml",), _mail),

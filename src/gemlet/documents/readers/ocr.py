@@ -10,7 +10,7 @@ from gemlet.documents.readers import UnreadableError
 from gemlet.documents.readers.pdf.pieces import Piece
 
 _LOCK = threading.Lock()  # the engine keeps state between its stages
-_SIDE = 2000  # pixels: the engine shrinks a larger picture
+LONGEST = 8000  # pixels along a side: the engine shrinks a longer picture
 
 
 class Reading(NamedTuple):
@@ -44,7 +44,7 @@ def _pieces(picture: Any) -> tuple[list[Piece], float]:
     import numpy as np
 
     # The engine scales a thin strip up until it is thick enough, whatever its length, and misses text at an edge.
-    pad = max(16, max(picture.shape[:2]) // 60) if min(picture.shape[:2]) < _SIDE // 4 else 0
+    pad = 32 if min(picture.shape[:2]) < 500 else 0
     with _LOCK:
         found = _engine()(np.pad(picture, ((pad, pad), (pad, pad), (0, 0)), "edge"))
     pieces, sure = [], 0.0
@@ -79,4 +79,5 @@ def _engine() -> Any:
     onnxruntime.disable_telemetry_events()
     # Turning single lines would hide that the whole page is upside down, and leave its lines in reverse order.
     # Callers choose the scale, so that a small picture costs little.
-    return RapidOCR(params={"Global.log_level": "critical", "Global.use_cls": False, "Det.limit_side_len": 32})
+    sizes = {"Det.limit_side_len": 32, "Global.max_side_len": LONGEST}
+    return RapidOCR(params={"Global.log_level": "critical", "Global.use_cls": False, **sizes})

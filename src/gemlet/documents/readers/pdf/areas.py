@@ -2,11 +2,13 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from gemlet.documents.readers.pdf.pieces import Rule
 
 Area = Rule
+_SIDES = attrgetter("left", "top", "right", "bottom")
 
 
 class Placed(Protocol):
@@ -24,7 +26,7 @@ Item = TypeVar("Item", bound=Placed)
 
 
 def around(items: Iterable[Placed]) -> Area:
-    lefts, tops, rights, bottoms = zip(*((item.left, item.top, item.right, item.bottom) for item in items), strict=True)
+    lefts, tops, rights, bottoms = zip(*map(_SIDES, items), strict=True)
     return Area(min(lefts), min(tops), max(rights), max(bottoms))
 
 

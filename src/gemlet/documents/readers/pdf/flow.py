@@ -92,11 +92,12 @@ def body_of(page: Page, before: Body | None) -> Body:
 
 
 def _entry(page: Page, turn: int, line: Line, pieces: list[Piece], table: Part | None = None) -> Entry:
-    text = _TOUCHING.sub(" ", line.text)
-    area = around(pieces) if pieces else Area(0, 0, 0, 0)
-    boxes = (page.box(area, turn, 0, len(text)),) if pieces else ()
-    size = median(piece.height for piece in pieces) if pieces else 0
-    line = line._replace(text=text, lead=_TOUCHING.sub(" ", line.lead), boxes=boxes)
+    text, lead = (_TOUCHING.sub(" ", part) if "~~ " in part else part for part in (line.text, line.lead))
+    if not pieces:
+        return Entry(Line(0, text, lead, (), line.separator), pieces, turn, 0, Area(0, 0, 0, 0), table)
+    area = around(pieces)
+    size = sorted((pieces[0].height, pieces[len(pieces) // 2].height, pieces[-1].height))[1]
+    line = Line(0, text, lead, (page.box(area, turn, 0, len(text)),), line.separator)
     return Entry(line, pieces, turn, size, area, table)
 
 

@@ -1,6 +1,5 @@
 """Takes out the text that a page holds but does not show, and the copies of text that is drawn twice."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from pypdfium2 import raw
@@ -10,6 +9,7 @@ from gemlet.documents.readers.pdf.objects import Colour, Contents, Drawn, Path, 
 
 WHITE = (255, 255, 255, 255)
 _PIXELS = 2000  # along the longer side of what is rendered, at most
+_CELL = 10  # points
 _ALIKE = 12  # of 255: tones that differ by no more cannot be told apart
 
 
@@ -31,21 +31,21 @@ def remove_unseen(contents: Contents, pictures: list[Area]) -> list[Area]:
 
 def remove_copies(contents: Contents) -> None:
     """Of runs of one size in nearly one place, the last stays: the others are its shadow, or make it look bold."""
-    kept: dict[tuple[int, int, int], list[Run]] = defaultdict(list)
+    kept: dict[tuple[float, float], list[Run]] = {}  # by squares of `_CELL`
     copies = []
     for run in reversed(contents.runs):
-        width, height = run.right - run.left, run.bottom - run.top
-        if not width:
-            continue
+        left, top, size = run.left, run.top, run.size
         # No narrow letter is so near to the next.
-        reach = run.size * (0.3 if min(width, height) > 0.4 * run.size and max(width, height) > run.size else 0.14)
-        size, cell = round(run.size), max(round(run.size), 1)
-        x0, x1, y0, y1 = ((at + way * reach) // cell for at in (run.left, run.top) for way in (-1, 1))
-        near = (other for x in {x0, x1} for y in {y0, y1} for other in kept.get((size, int(x), int(y)), ())[-8:])
-        if any(_is_copy(run, other, reach) for other in near):
+        reach = size * (0.3 if run.right - left > size and run.bottom - top > 0.4 * size else 0.14)
+        columns, rows = (
+            {(left - reach) // _CELL, (left + reach) // _CELL},
+            {(top - reach) // _CELL, (top + reach) // _CELL},
+        )
+        near = [other for x in columns for y in rows if (x, y) in kept for other in kept[x, y][-16:]]
+        if near and any(_is_copy(run, other, reach) for other in near):
             copies.append(run)
         else:
-            kept[size, int(run.left // cell), int(run.top // cell)].append(run)
+            kept.setdefault((left // _CELL, top // _CELL), []).append(run)
     contents.remove(copies)
 
 
@@ -65,7 +65,7 @@ def _amount(runs: list[Run]) -> float:
 
 def _is_copy(run: Run, other: Run, reach: float) -> bool:
     across, down = run.left - other.left, run.top - other.top
-    if abs(across) > reach or abs(down) > reach or run.font != other.font:
+    if abs(across) > reach or abs(down) > reach or run.font != other.font or run.right == run.left:
         return False
     return abs(run.right - other.right - across) < 0.02 and abs(run.bottom - other.bottom - down) < 0.02
 
@@ -75,18 +75,21 @@ def _fills(contents: Contents) -> list[Path]:
 
 
 def _alike(one: Colour, other: Colour | None) -> bool:
-    return other is not None and max(abs(one[0] - other[0]), abs(one[1] - other[1]), abs(one[2] - other[2])) <= _ALIKE
+    if other is None or abs(one[1] - other[1]) > _ALIKE:
+        return False
+    return abs(one[0] - other[0]) <= _ALIKE and abs(one[2] - other[2]) <= _ALIKE
 
 
 def _suspects(contents: Contents) -> Iterator[tuple[Run, Placed]]:
     """Each run that may not show, with where: under a box, on its own colour, or in a layer."""
-    under = grounds(contents)
-    finder = Finder(run for run in contents.runs if run.colour[3])
+    fills = _fills(contents)
+    under = grounds(contents) if fills or contents.images or contents.shadings else {}
+    finder = Finder(run for run in contents.runs if fills and run.colour[3])
     for run in contents.runs:
         # A font that this machine lacks paints nothing, and would always seem hidden.
-        if run.colour[3] and extent(run) > 0.01 and (run.layered or _alike(run.colour, under.get(run, WHITE))):
+        if (run.layered or _alike(run.colour, under.get(run, WHITE))) and run.colour[3] and extent(run) > 0.01:
             yield run, run
-    for fill in _fills(contents):
+    for fill in fills:
         for run in finder.within(fill):
             if fill.order > run.order:
                 hides = not raw.FPDFPageObj_HasTransparency(fill.handle)

@@ -63,6 +63,8 @@ class Contents:
         """From `runs`, from the page's text and from its picture. The file is not changed."""
         if removed := set(runs):
             switch(removed, on=False)
+            for run in removed:  # PDFium omits a run that repeats one in the same place, even one that is off
+                raw.FPDFPageObj_Transform(run.handle, 0, 0, 0, 0, -1e6, -1e6)
             self.runs = [run for run in self.runs if run not in removed]
 
     def render(self, area: Area, scale: float) -> Any:

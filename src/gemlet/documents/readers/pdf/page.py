@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from gemlet.documents.document import Box
@@ -52,15 +53,21 @@ class Page:
 
     def box(self, item: Placed, turn: int, start: int, end: int) -> Box:
         """Of something in the coordinates of text at that `turn`."""
-        (area,) = turned([Area(item.left, item.top, item.right, item.bottom)], (self.turn - turn) % 4)
-        (page,) = turned([self.area], self.turn)
-        left, right = (_share(x, page.left, page.right) for x in (area.left, area.right))
-        top, bottom = (_share(y, page.top, page.bottom) for y in (area.top, area.bottom))
+        area, page = item, self._shown
+        if turn != self.turn:
+            (area,) = turned([around([item])], (self.turn - turn) % 4)
+        width, height = page.right - page.left or 1, page.bottom - page.top or 1
+        left, right = _share((area.left - page.left) / width), _share((area.right - page.left) / width)
+        top, bottom = _share((area.top - page.top) / height), _share((area.bottom - page.top) / height)
         return Box(self.number, left, top, right, bottom, start, end)
 
+    @cached_property
+    def _shown(self) -> Area:
+        return turned([self.area], self.turn)[0]
 
-def _share(at: float, start: float, end: float) -> float:
-    return round(min(max((at - start) / (end - start or 1), 0.0), 1.0), 4)
+
+def _share(value: float) -> float:
+    return 0.0 if value < 0 else 1.0 if value > 1 else (value * 1e4 + 0.5) // 1 / 1e4
 
 
 def take_page(document: Any, number: int, known: Known) -> Page:

@@ -102,7 +102,7 @@ def _is_ornament(contents: Contents, area: Area, typed: list[Run]) -> bool:
     if width > 0.45 * (page.right - page.left) or height > 0.12 * page_height:
         return False
     if middle(area) < page.top + 0.15 * page_height:
-        return not any(run.bottom < area.top for run in typed)
+        return not any(run.bottom < area.top and run.left < area.right and area.left < run.right for run in typed)
     return middle(area) > page.bottom - 0.1 * page_height
 
 

@@ -18,10 +18,11 @@ _NUMERAL = r"\d{1,5}|(?=[ivxl])l?x{0,3}(?:ix|iv|v?i{0,3})"
 _PAGE_NUMBER = re.compile(
     rf"""(?:\b(?:page|seite|página|pagina|pág\.|p\.)\ ?|第\ ?)(?P<named>{_NUMERAL})(?:\ ?[页頁])?
         (?:[\ ,，]{{0,2}}(?:of|/|von|de|sur|di|/?\ ?共)\ ?\d{{1,5}}(?:\ ?[页頁])?)?(?![\w.,]\w)
-    | (?:^|(?<=\t)|(?<=\|\ ))(?:[-–—(\[]\ ?)?(?P<bare>{_NUMERAL})
+    | (?:^|(?<=\t)|(?<=\|\ ))(?:[-–—(\[]\ ?|[A-Z\d]{{1,2}}\ ?-\ ?)?(?P<bare>{_NUMERAL})
         (?:\ ?(?:of|/)\ ?\d{{1,5}})?(?:\ ?[-–—)\]])?(?=$|\t|\ \|)""",
     re.VERBOSE | re.IGNORECASE,
 )
+_LABEL = re.compile(r"(?i)(?:[:：#号]|\bno\.?|\bnumber)\s$")
 _DIGITS = re.compile(r"\d+")
 
 
@@ -65,7 +66,9 @@ def _margins(page: Page, way: int) -> list[Margin]:
     (area,) = turned([page.area], page.texts[0].turn)
     edge, reach = area.top if way > 0 else area.bottom, _MARGIN * (area.bottom - area.top)
     rows: list[list[Piece]] = []
-    for word in sorted(page.texts[0].pieces, key=middle, reverse=way < 0):
+    # The line after the last in the margin matters only if it is near enough to belong with it.
+    near = [word for word in page.texts[0].pieces if abs(word.top - edge) < 1.6 * reach]
+    for word in sorted(near, key=middle, reverse=way < 0):
         if rows and level(rows[-1][0], word):
             rows[-1].append(word)
         elif len(rows) > _DEPTH or (rows and abs(middle(rows[-1][0]) - edge) > reach):
@@ -125,6 +128,9 @@ def _news(margin: Margin, number: int, twins: list[tuple[Margin, int]]) -> str |
         follows = any(
             _value(theirs) == value + step for twin, step in twins for theirs in _PAGE_NUMBER.finditer(twin.text)
         )
+        # A long number, or one after a label, is that of something else, such as an invoice to a page.
+        if not match["named"] and (value > max(999, number) or _LABEL.search(margin.text, 0, match.start())):
+            continue
         if follows or (value == number and (match["named"] or match[0] == margin.text)):
             text, numbered = _without(margin.text, match), True
             break

@@ -41,8 +41,9 @@ def slanted_strokes(contents: Contents) -> list[Rule]:
 
 def has_chart(contents: Contents, words: list[Piece]) -> bool:
     """Bars, lines or slices with figures near them. `words` are upright."""
-    areas = [*_bars(contents), *_plots(contents)]
-    figures = Finder(word for word in words if areas and _NUMBER.fullmatch(word.text))
+    if not (areas := [*_bars(contents), *_plots(contents)]):
+        return False
+    figures = Finder(word for word in words if _NUMBER.fullmatch(word.text))
     return any(len(list(figures.within(grown(area, 70, 40)))) > 1 for area in areas)
 
 

@@ -1,6 +1,7 @@
 """Writes each word as it looks: struck out, raised, in a fraction, or whole although its letters are spread."""
 
 import re
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -69,12 +70,12 @@ def _written(glyphs: list[Piece], struck: set[int]) -> Piece:
 
 
 def _unbroken(layer: Layer, words: list[Word], turn: int) -> list[Word]:
-    """PDFium may end a line between glyphs that touch, if one is raised or if it takes the page for vertical writing."""
+    """PDFium may end a line between glyphs that touch, if one is raised or it takes the writing for vertical."""
     whole = words[:1]
     for word in words[1:]:
         before, first = whole[-1][-1], word[0]
-        touching = abs(first.left - before.right) < 0.08 * first.height and _follows(before, first)
-        if touching and layer.text[first.order - 3 : first.order] == f"{before.text[-1]}\r\n":
+        broken = layer.text[first.order - 1] == "\n" and first.order - before.order == len(before.text) + 2
+        if broken and abs(first.left - before.right) < 0.08 * first.height and _follows(before, first):
             whole[-1] = layer.glyphs(whole[-1], turn)
             whole[-1] += layer.glyphs(word, turn)
         else:
@@ -84,36 +85,33 @@ def _unbroken(layer: Layer, words: list[Word], turn: int) -> list[Word]:
 
 def _closed_up(layer: Layer, words: list[Word], turn: int) -> list[Word]:
     """Takes out the spaces that PDFium guessed between glyphs that are evenly spread."""
+    loose = layer.loose(words)
     chains: list[list[Word]] = []
-    spaces = []  # in line heights, of a page that has no spaces of its own, as TeX writes it
-    was_loose = False
-    for before, word in pairwise([[], *words]):
-        first = word[0]
-        linked = bool(before) and layer.text[first.order - 1] in " \n" and layer.is_guessed(first.order - 1)
-        linked = linked and _follows(before[-1], first) and abs(first.height - before[-1].height) < 0.1 * first.height
-        if linked and not chains[-1][1:]:
-            was_loose = _is_loose(layer, before)
-        loose = linked and _is_loose(layer, word)
-        if loose and was_loose:
+    for at, word in enumerate(words):
+        if loose[at] and at and loose[at - 1] and _is_gap(layer, words[at - 1][-1], word[0]):
             chains[-1].append(word)
         else:
             chains.append([word])
-            if linked and min(len(first.text), len(before[0].text)) > 2:
-                spaces.append((first.left - before[-1].right) / first.height)
-        was_loose = loose
     long = [chain for chain in chains if len(chain) > 1]
     if not long:
         return words
+    # In line heights, of a page that has no spaces of its own, as TeX writes it.
+    spaces = [
+        (after.left - before.right) / after.height
+        for (*_, before), (after, *_) in pairwise(words[:200])
+        if len(before.text) > 2 < len(after.text) and _is_gap(layer, before, after)
+    ]
     space = median(spaces) if len(spaces) > 4 else 0
     # Rows of single digits in a narrow table look the same, but come several to a page.
     digit_rows = sum(all(word[0].text.isdecimal() for word in chain) for chain in long if len(chain) > 2)
     return [word for chain in chains for word in _close_up(layer, chain, turn, space, digit_rows > 1)]
 
 
-def _is_loose(layer: Layer, word: Word) -> bool:
-    """Whether its glyphs are placed one by one."""
-    start, length = word[0].order, sum(len(piece.text) for piece in word)
-    return length == 1 or (length < 12 and layer.run(start) is not layer.run(start + 1))
+def _is_gap(layer: Layer, before: Piece, after: Piece) -> bool:
+    """Whether the two are parted by a narrow gap, and by no space in the file."""
+    if layer.text[after.order - 1] not in " \n" or not layer.is_guessed(after.order - 1):
+        return False
+    return _follows(before, after) and abs(after.height - before.height) < 0.1 * after.height
 
 
 def _close_up(layer: Layer, chain: list[Word], turn: int, space: float, tabular: bool) -> list[Word]:
@@ -147,12 +145,16 @@ def _close_up(layer: Layer, chain: list[Word], turn: int, space: float, tabular:
 def _struck(layer: Layer, words: list[Word], turn: int, lines: list[Rule], struck_out: list[Area]) -> set[int]:
     """The indexes of the glyphs that are struck out."""
     pieces = [piece for word in words for piece in word]
-    finder, struck = Finder(pieces), set[int]()
+    finder, struck = Finder(pieces if struck_out else []), set[int]()
     for area in struck_out:
         struck.update(glyph.order for piece in finder.within(area) for glyph in _along(layer, piece, turn, area))
     across, crossed = Finder(lines), defaultdict[Rule, list[Piece]](list)
+    levels = sorted(map(middle, lines))
     for piece in pieces:
-        for line in across.within(grown(piece, 0, -0.2 * piece.height)):
+        margin = 0.2 * (piece.bottom - piece.top)
+        if bisect(levels, piece.top + margin) == bisect(levels, piece.bottom - margin):
+            continue
+        for line in across.within(grown(piece, 0, -margin)):
             # Fonts differ in how much room they claim above and below their letters, so the baseline decides.
             size = run.size if (run := layer.run(piece.order)) else piece.height
             if 0.12 < (layer.baseline(piece.order, turn) - middle(line)) / size < 0.58:

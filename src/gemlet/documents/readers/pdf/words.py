@@ -2,9 +2,13 @@
 
 import math
 import re
+from array import array
 from collections import Counter, defaultdict
-from ctypes import c_double, c_ushort
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, c_double, c_int, c_ushort, c_void_p, cast
 from functools import partial
+from itertools import repeat
+from operator import neg
 from typing import Any
 
 from pypdfium2 import raw
@@ -13,15 +17,22 @@ from gemlet.documents.folding import RADICALS
 from gemlet.documents.readers.pdf.areas import Area, centre, middle
 from gemlet.documents.readers.pdf.glyphs import family, shown, with_usual_signs
 from gemlet.documents.readers.pdf.objects import Run
-from gemlet.documents.readers.pdf.pieces import Piece, is_above, level
+from gemlet.documents.readers.pdf.pieces import Piece
+from gemlet.documents.readers.symbols import UNKNOWN
 
 # Fonts often map a glyph to the radical or ligature that looks the same. PDFium gives 2 for a hyphen at a line's end,
 # and a soft hyphen that is drawn is a hyphen or a minus.
 _REPAIRS = RADICALS | {2: "-", 0xAD: "-", 0xFB00: "ff", 0xFB01: "fi", 0xFB02: "fl", 0xFB03: "ffi", 0xFB04: "ffl"}
 _WORD = re.compile(r"[^\s\x02]+\x02?|\x02")
-_LAST_DIGIT = re.compile(r"(?<=\S)\d(?=\D*$)")  # it may be a power or a footnote's mark
+_INNER_DIGIT = re.compile(r"(?<=.)\d(?=\D+$)")  # the last one, which may be a power or a footnote's mark
 _NONSENSE = re.compile("[\x00\x01\x03-\x08\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff]")
+_CONTROLS = re.compile("[\x00\x01\x03-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _HALVES = re.compile("[\ud800-\udfff]")
+
+# Takes plain addresses, so that it can fill an array.
+_LOOSE_BOX = cast(raw.FPDFText_GetLooseCharBox, CFUNCTYPE(c_int, c_void_p, c_int, c_void_p))
+
+Sides = tuple[float, float, float, float]
 
 
 def characters(layer: Any) -> str:
@@ -43,61 +54,72 @@ def repaired(text: str) -> str:
     return text.translate(_REPAIRS)
 
 
+def _turned(box: Sides, turn: int) -> Sides:
+    for _ in range(turn):
+        box = box[1], -box[2], box[3], -box[0]
+    return box
+
+
 class Layer:
     """A page's characters. Those that cannot be seen or have no known meaning are spaces in `text`."""
 
     def __init__(self, layer: Any, runs: list[Run]) -> None:
-        self._layer, self._box = layer, raw.FS_RECTF()
+        self._layer, self._address = layer, cast(layer, c_void_p).value
         self._runs = {bytes(run.handle): run for run in runs}
         self.text = characters(layer)
         self.garbled: list[Run] = []
         self._read_symbols({run for run in runs if run.covered or family(run.font)})
         self.text = with_usual_signs(self.text)
         self._drop_garbled()
+        self.text = _CONTROLS.sub(UNKNOWN, self.text)
 
     def words(self) -> dict[int, list[list[Piece]]]:
         """By quarter turn. A word is one piece, or if its ends lie oddly a piece for each glyph."""
         turns = {run.turn for run in self._runs.values()}
-        turn, text = min(turns, default=0), self.text
+        matches = list(_WORD.finditer(self.text))
+        starts = [match.start() for match in matches]
+        if len(turns) > 1:
+            directions = [run.turn if (run := self.run(start)) else 0 for start in starts]
+        else:
+            directions = [min(turns, default=0)] * len(starts)
+        firsts, lasts = self._boxes(starts, directions), self._boxes([match.end() - 1 for match in matches], directions)
         found: dict[int, list[list[Piece]]] = defaultdict(list)
         seen = set()
-        for word in _WORD.finditer(text):
-            start, end = word.span()
-            if len(turns) > 1 and (run := self.run(start)):
-                turn = run.turn
-            first = self.glyph(start, turn)
-            last = self.glyph(end - 1, turn) if end > start + 1 else first
-            if (copy := (word[0], round(first.left), round(first.top), turn)) in seen:
+        for match, start, turn, first, last in zip(matches, starts, directions, firsts, lasts, strict=True):
+            word, (left, top, right, bottom), (last_left, last_top, last_right, last_bottom) = match[0], first, last
+            if (copy := (word, left // 1, top // 1)) in seen:
                 continue
             seen.add(copy)
             # PDFium may put no space between two cells.
-            width, height = (end - start) * max(first.right - first.left, last.right - last.left), first.height
-            plain = (
-                0 <= last.right - first.right < width + 0.5 * height
-                and level(first, last)
-                and not is_above(first, last)
-            )
-            if plain and (digit := _LAST_DIGIT.search(text, start, end)):
-                glyph = last if digit.end() == end else self.glyph(digit.start(), turn)
-                plain = glyph.height > 0.9 * height and first.bottom - glyph.bottom < 0.2 * height
-            if plain:
-                first.text, first.right = word[0], last.right
-            found[turn].append([first] if plain else [self.glyph(at, turn) for at in range(start, end)])
+            height, width = bottom - top, len(word) * max(right - left, last_right - last_left)
+            plain = 0 <= last_right - right <= width + 0.5 * height
+            plain = plain and abs(last_top - top) + abs(last_bottom - bottom) <= 0.2 * height
+            if plain and not word.isalpha() and (digit := _INNER_DIGIT.search(word)):
+                inner = self.glyph(start + digit.start(), turn)
+                plain = inner.height > 0.9 * height and bottom - inner.bottom < 0.2 * height
+            piece = Piece(word, left, top, last_right, bottom, start)
+            found[turn].append([piece] if plain else self.glyphs([piece], turn))
         return found
 
     def glyph(self, at: int, turn: int) -> Piece:
-        box = self._box
-        raw.FPDFText_GetLooseCharBox(self._layer, at, box)
-        left, top, right, bottom = box.left, -box.top, box.right, -box.bottom
-        if not math.isfinite(left + top + right + bottom):
-            left = top = right = bottom = 0.0
-        for _ in range(turn):
-            left, top, right, bottom = top, -right, bottom, -left
-        return Piece(self.text[at], left, top, right, bottom, at)
+        return Piece(self.text[at], *self._boxes([at], [turn])[0], at)
 
     def glyphs(self, word: list[Piece], turn: int) -> list[Piece]:
-        start = word[0].order
-        return word if len(word) > 1 else [self.glyph(at, turn) for at in range(start, start + len(word[0].text))]
+        if len(word) > 1:
+            return word
+        places = range(word[0].order, word[0].order + len(word[0].text))
+        boxes = self._boxes(places, [turn] * len(places))
+        return [Piece(self.text[at], *box, at) for at, box in zip(places, boxes, strict=True)]
+
+    def _boxes(self, places: Sequence[int], turns: list[int]) -> list[Sides]:
+        """Of so many characters at once, which takes a third of the time of a loop in Python."""
+        sides = array("f", bytes(16 * len(places)))
+        start = sides.buffer_info()[0]
+        sum(map(_LOOSE_BOX, repeat(self._address), places, range(start, start + 16 * len(places), 16)))
+        if not math.isfinite(sum(sides)):
+            sides = array("f", (side if math.isfinite(side) else 0 for side in sides))
+        boxes = list(zip(sides[0::4], map(neg, sides[1::4]), sides[2::4], map(neg, sides[3::4]), strict=True))
+        return list(map(_turned, boxes, turns)) if any(turns) else boxes
 
     def run(self, at: int) -> Run | None:
         return self._runs.get(bytes(raw.FPDFText_GetTextObject(self._layer, at)))
@@ -105,6 +127,13 @@ class Layer:
     def baseline(self, at: int, turn: int) -> float:
         raw.FPDFText_GetCharOrigin(self._layer, at, x := c_double(), y := c_double())
         return (-y.value, -x.value, y.value, x.value)[turn]
+
+    def loose(self, words: list[list[Piece]]) -> list[bool]:
+        """Whether the glyphs of each word are placed one by one."""
+        lone = {run for run in self._runs.values() if max(run.right - run.left, run.bottom - run.top) < 1.1 * run.size}
+        if len(lone) < 3:
+            return [len(word) == 1 == len(word[0].text) for word in words]
+        return [len(word[0].text) == 1 or self.run(word[0].order) in lone for word in words]
 
     def is_guessed(self, at: int) -> bool:
         """Whether PDFium made up this space or line end, from the width of a gap."""
@@ -129,7 +158,8 @@ class Layer:
     def _drop_garbled(self) -> None:
         """A font with no Unicode map gives glyph numbers, which look like letters. Its runs are left to OCR."""
         text = self.text
-        if len(_NONSENSE.findall(text)) < 3 and not any(map(self._is_unmapped, range(0, len(text), 7))):
+        sample = map(raw.FPDFText_HasUnicodeMapError, repeat(self._layer), range(0, len(text), 11))
+        if len(_NONSENSE.findall(text)) < 3 and 1 not in sample:
             return
         owners = {at: run for at in range(len(text)) if not text[at].isspace() and (run := self.run(at))}
         every, bad, kinds = Counter[str](), Counter[str](), defaultdict(set)
