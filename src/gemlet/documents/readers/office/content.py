@@ -11,6 +11,7 @@ from gemlet.documents.readers.passages import Line, cut, joined_runs, raised
 from gemlet.documents.readers.tables import Cell, Table, table_of, with_nested
 
 ENCRYPTED = "is encrypted; save it with no password"
+OBJECT = "[embedded object]"  # which may be an equation, so its place in a sentence is shown
 _ICON = 54  # points; a picture that is smaller both ways is taken to hold no text
 _RULE = 5  # and so is one that is thinner than this
 _SLACK = 120  # twentieths of a point

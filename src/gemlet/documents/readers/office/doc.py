@@ -14,6 +14,7 @@ from gemlet.documents.readers.office import doc_tables
 from gemlet.documents.readers.office.compound import PICTURE_PROPERTY, SHAPE, Compound, number, records, wide_text
 from gemlet.documents.readers.office.content import (
     ENCRYPTED,
+    OBJECT,
     Block,
     Omissions,
     Run,
@@ -165,23 +166,25 @@ class _Document:
                 field = fields.pop()
                 text = field.form or ("" if field.has_result else from_field("".join(field.instruction)))
             elif token == "\x01" and look.data_at is not None and not look.hidden:
-                self._inserted(look.data_at, fields[-1] if fields else None)
+                text = self._inserted(look.data_at, fields[-1] if fields else None)
             if fields and not fields[-1].has_result:
                 fields[-1].instruction.append(token if token >= " " else "")
             elif not look.hidden and not (fields and fields[-1].form):
                 yield Run(text, look.struck, look.height)
 
-    def _inserted(self, at: int, field: _Field | None) -> None:
-        """A picture, an object, or the data of a field."""
+    def _inserted(self, at: int, field: _Field | None) -> str:
+        """Takes a picture, an object, or the data of a field, and returns what stands for it in the text."""
         kind = "".join(field.instruction[:4]).strip().partition(" ")[0].upper() if field else ""
         if field and not field.has_result:
             if kind in ("FORMCHECKBOX", "FORMDROPDOWN"):
                 field.form = _form(self._data[at + 68 : at + min(number(self._data, at, 4), 1 << 14)])
         elif kind in ("EMBED", "LINK", "CONTROL"):
             self.omissions.add("embedded object")
+            return OBJECT
         elif kind != "SHAPE":  # which stands for a drawing that is counted with the others
             width, height, across, down = (number(self._data, at + offset) for offset in (28, 30, 32, 34))
             self.omissions.add_picture(width * across / 20_000, height * down / 20_000)
+        return ""
 
     def _find_style(self, index: int) -> doc_tables.Style:
         """With all that it takes from the styles that it builds on."""

@@ -9,6 +9,7 @@ from gemlet.documents.document import Passage
 from gemlet.documents.readers import Unread
 from gemlet.documents.readers.office.archive import Events, Package, events_in, is_on, value, whole, within
 from gemlet.documents.readers.office.content import (
+    OBJECT,
     Block,
     Omissions,
     Place,
@@ -247,7 +248,8 @@ class _Part:
             elif tag in ("ins", "del"):  # inside a run of an equation
                 yield from self._run(part, style, deleted or tag == "del", fields, drawings)
             elif tag in ("drawing", "pict", "object", "AlternateContent") and not deleted and not look.get("vanish"):
-                text = "".join(chr(int(sign.get("char", "FFFD"), 16)) for sign in part.findall("Choice/symEx"))
+                emoji = "".join(chr(int(sign.get("char", "FFFD"), 16)) for sign in part.findall("Choice/symEx"))
+                text = emoji if part.find("OLEObject") is None else OBJECT
                 drawings.append(part)
             # What stands in a field's instruction is not shown.
             if text and not look.get("vanish") and (not fields or fields[-1].has_result):

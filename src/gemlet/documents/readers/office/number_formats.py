@@ -159,7 +159,8 @@ def _number(tokens: list[str], value: Decimal) -> tuple[str, bool]:
             power -= 3
     value = value.scaleb(power)
     if "/" in kept[1:-1] and kept[kept.index("/") - 1] in _PADDING:
-        return _fraction(kept, value, grouped), not value
+        text = _fraction(kept, value, grouped)
+        return text, not re.search("[1-9]", text.partition("/")[0])
     mark = next((at for at, token in enumerate(kept) if token in ("e+", "e-")), len(kept))
     point = kept.index(".") if "." in kept[:mark] else mark
     whole, decimals = kept[:point], kept[point + 1 : mark]

@@ -193,7 +193,11 @@ class _Reader:
         """A frame holds one thing, and then pictures of it for programs that cannot show it."""
         first = shape[0].tag if shape.tag == "frame" and len(shape) else ""
         if first == "object":
-            inner = shape[0] if len(shape[0]) else self._package.xml(resolve("", f"{shape[0].get('href')}/content.xml"))
+            inner = (
+                self._package.xml(resolve("", f"{folder}/content.xml"))
+                if (folder := shape[0].get("href"))
+                else shape[0]
+            )
             if (math := next(inner.iter("math"), None)) is not None:
                 return [(from_mathml(math), "")]
             if (chart := inner.find("body/chart/chart")) is not None and chart.find("table") is not None:

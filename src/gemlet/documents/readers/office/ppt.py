@@ -39,10 +39,9 @@ _ENCRYPTED = 0xF3D1C4DF
 # The bits of a mask, in the order of the fields that they announce, with the size of each; 0 is a list of tab stops.
 _PARAGRAPH_FIELDS = {0xF: 2, 0x80: 2, 0x10: 2, 0x40: 2, 0x20: 4, 0x800: 2, 0x1000: 2, 0x2000: 2, 0x4000: 2, 0x100: 2}
 _PARAGRAPH_FIELDS |= {0x400: 2, 0x8000: 2, 0x100000: 0, 0x10000: 2, 0xE0000: 2, 0x200000: 2}
-_SWITCHES, _TYPEFACE, _SIGN_TYPEFACE, _HEIGHT = 0xFFFF, 0x10000, 0x800000, 0x80000
-_CHARACTER_FIELDS = {_SWITCHES: 2, _TYPEFACE: 2, 0x200000: 2, 0x400000: 2, _SIGN_TYPEFACE: 2, 0x20000: 2, 0x40000: 4}
+_TYPEFACE, _SIGN_TYPEFACE, _HEIGHT = 0x10000, 0x800000, 0x80000
+_CHARACTER_FIELDS = {0xFFFF: 2, _TYPEFACE: 2, 0x200000: 2, 0x400000: 2, _SIGN_TYPEFACE: 2, 0x20000: 2, 0x40000: 4}
 _CHARACTER_FIELDS[_HEIGHT] = 2
-_STRUCK = 0x100  # a switch that only LibreOffice sets
 
 
 def read(file: Compound, notes: list[str]) -> list[Passage]:
@@ -144,15 +143,15 @@ class _Show:
 
     def _table(self, group: Record) -> Table:
         """Its cells are shapes that lie in a grid, and its borders are shapes with no width or no height."""
-        cells: list[tuple[int, int, int, int, str]] = [
-            (*struct.unpack("<4i", anchor.body), " ".join(self._shape(shape, {})))
+        cells = [
+            (struct.unpack("<4i", anchor.body), " ".join(self._shape(shape, {})))
             for shape in list(group.children(SHAPE))[1:]
             for anchor in shape.children(_ANCHOR)
         ]
-        cells = sorted(cell for cell in cells if cell[2] > cell[0] and cell[3] > cell[1])
-        tops = sorted({cell[1] for cell in cells})
+        cells = sorted((box, text) for box, text in cells if box[2] > box[0] and box[3] > box[1])
+        tops = sorted({box[1] for box, _ in cells})
         rows: list[list[Place]] = [[] for _ in tops]
-        for left, top, right, bottom, text in cells:
+        for (left, top, right, bottom), text in cells:
             first = bisect_left(tops, top)
             for index in range(first, min(max(bisect_left(tops, bottom - 2), first + 1), first + 75)):  # its most rows
                 rows[index].append(Place(text, (), left, right, index > first))
@@ -170,7 +169,7 @@ class _Show:
             else:
                 part = "".join(as_drawn(sign, signs) if sign > "\uf000" else sign for sign in part)
             height = look.get(_HEIGHT, 0)
-            runs.append(Run(part, bool(look.get(_SWITCHES, 0) & _STRUCK), (height > 0) - (height < 0)))
+            runs.append(Run(part, height=(height > 0) - (height < 0)))  # the format cannot strike text
         shown = text_of(runs).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         # A lone star stands for the slide's number or the date.
         return [line for line in map(str.strip, shown.split("\n")) if line not in ("", "*")]
@@ -186,7 +185,7 @@ def _looks(styles: bytes | memoryview, length: int) -> Iterator[tuple[int, dict[
             at, covered, look = at + head, covered + count, {}
             for bits, size in fields.items():
                 if mask & bits:
-                    look[bits] = number(styles, at, signed=True) & (mask if bits == _SWITCHES else -1)
+                    look[bits] = number(styles, at, signed=True)
                     at += size or 2 + 4 * number(styles, at)
             if fields is _CHARACTER_FIELDS:
                 yield count, look

@@ -75,7 +75,10 @@ def _zipped(package: Package) -> tuple[str, _Reader]:
 
 
 def _compound(data: bytes) -> tuple[str, _Reader]:
-    file = Compound(data)
+    try:
+        file = Compound(data)
+    except (OSError, ValueError):  # encrypted files of the newer formats have this container too
+        raise UnreadableError("is an old-format or encrypted Office file that is damaged or incomplete") from None
     if "EncryptedPackage" in file:
         raise UnreadableError(ENCRYPTED)
     for stream, (suffix, reader) in _STREAMS.items():

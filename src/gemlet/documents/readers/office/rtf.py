@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, SubElement
 
 from gemlet.documents.document import Passage
-from gemlet.documents.readers.office.content import Omissions, Run, passages_at, text_of, without_repeats
+from gemlet.documents.readers.office.content import OBJECT, Omissions, Run, passages_at, text_of, without_repeats
 from gemlet.documents.readers.office.equations import from_field, from_office
 from gemlet.documents.readers.office.flow import Flow, Row
 from gemlet.documents.readers.office.numbering import bullet
 from gemlet.documents.readers.passages import under_headings
-from gemlet.documents.readers.symbols import as_drawn, is_symbolic
+from gemlet.documents.readers.symbols import UNKNOWN, as_drawn, is_symbolic
 
 _DEEPEST = 1000  # groups
 _TOKEN = re.compile(rb"\\([a-zA-Z]{1,32})(-?\d{1,10})? ?|\\'([\da-fA-F]{2})|\\(.)|([{}])|([^\\{}\r\n]+)", re.DOTALL)
@@ -165,7 +165,9 @@ class _Reader:
             if text.lstrip().lower().startswith(("heading", "title")):
                 self._headings.add(group.style)
         elif group.purpose in ("listtext", "pntext"):
-            group.gathered.append(text if text.isspace() or not is_symbolic(font) else bullet(text, font))
+            group.gathered.append(
+                bullet(text, font) if "\uf000" < text[:1] < "\uf100" or (is_symbolic(font) and text.strip()) else text
+            )
         elif group.purpose:
             group.gathered.append(text)
         elif group.math is not None:
@@ -188,6 +190,7 @@ class _Reader:
             group.purpose = "unseen"
         elif word == "object":
             self.omissions.add("embedded object")
+            self._write_as_is(OBJECT)
             group.purpose = "unseen"
         elif word in _GATHERED:
             group.opened, group.purpose, group.gathered = word, word, []
@@ -306,7 +309,7 @@ def _shown(empty: _Field) -> str:
     chosen = empty.words.get("ffres", 25)
     chosen = empty.words.get("ffdefres", 0) if chosen == 25 else chosen
     if "FORMCHECKBOX" in empty.instruction:
-        return "☒" if chosen else "☐"
+        return UNKNOWN if not empty.words else "☒" if chosen else "☐"  # some programs do not save its state
     return empty.choices[min(chosen, len(empty.choices) - 1)] if empty.choices else from_field(empty.instruction)
 
 

@@ -110,9 +110,7 @@ class Sheet:
             for row in _between(filled, top, bottom):
                 self._room.take(right - left + 1, 0)
                 self.put(row, left, origin[left])
-                cells = self._rows[row]
-                covered = slice(left + 1, min(right + 1, len(cells)))
-                cells[covered] = [""] * len(cells[covered])  # they may keep values that are not shown
+                self._rows[row][left + 1 : right + 1] = [""] * (right - left)  # they may keep values that are not shown
                 if right > left:
                     spans.setdefault(row, []).append((left, right))
         return spans

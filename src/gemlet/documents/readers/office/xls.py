@@ -2,7 +2,8 @@
 
 import io
 import struct
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import islice, pairwise
 from typing import Any
 
 import xlrd
@@ -10,17 +11,20 @@ import xlrd
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import UnreadableError
 from gemlet.documents.readers.office.compound import Compound, number
-from gemlet.documents.readers.office.content import ENCRYPTED, Omissions, text_of
+from gemlet.documents.readers.office.content import ENCRYPTED, Block, Omissions, text_of
 from gemlet.documents.readers.office.number_formats import BUILT_IN, shown_number, shown_text
 from gemlet.documents.readers.office.sheets import Font, Room, Sheet, cell_name
 
-_PASSWORD, _OBJECT = 0x002F, 0x005D  # kinds of record
-_OBJECTS = {5: "chart", 6: "text box", 8: "picture", 11: "form control", 12: "form control"}
+_PASSWORD, _OBJECT, _TEXT, _MORE, _SHEET = 0x002F, 0x005D, 0x01B6, 0x003C, 0x0085  # kinds of record
+_START, _END = 0x0809, 0x000A
+_OBJECTS = {5: "chart", 8: "picture", 11: "form control", 12: "form control"}
+_COMMENT = 25  # a kind of object
 
 
 def read(file: Compound, notes: list[str]) -> list[Passage]:
     stream = file.read("Workbook") or file.read("Book")
-    notes += _omissions(stream).notes()
+    if any(kind == _PASSWORD for kind, _ in islice(_records(stream, 0), 4)):
+        raise UnreadableError(ENCRYPTED)
     book = xlrd.open_workbook(
         file_contents=stream, logfile=io.StringIO(), formatting_info=True, on_demand=True, ragged_rows=True
     )
@@ -30,7 +34,14 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
     for form in book.xf_list:
         code = book.format_map[form.format_key].format_str or BUILT_IN.get(form.format_key, "General")
         styles.append((code, fonts[form.font_index] if form.font_index < len(fonts) else Font()))
-    passages, room = [], Room()
+    passages, room, omissions = [], Room(), Omissions()
+    starts = [body for kind, body in _records(stream, 0) if kind == _SHEET]
+    if len({number(start, 0, 4) for start in starts}) < len(starts):
+        raise ValueError("sheets share their records")
+    for start in starts:
+        if start[5] == 2:  # a sheet that is one chart
+            omissions.add("chart")
+    places = [number(start, 0, 4) for start in starts if start[5] == 0]
     for index in range(book.nsheets):
         stored = book.sheet_by_index(index)
         sheet = Sheet(stored.name, room, bool(stored.visibility))
@@ -44,8 +55,11 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
         sheet.hidden_rows = {row for row, about in stored.rowinfo_map.items() if about.hidden}
         sheet.hidden_columns = [(column, column) for column, about in stored.colinfo_map.items() if about.hidden]
         sheet.comments = [(cell_name(*cell), note.text) for cell, note in sorted(stored.cell_note_map.items())]
+        omissions.place = f"sheet {sheet.name}"
+        sheet.drawings += _floating(_records(stream, places[index]), omissions) if places else ()
         passages += sheet.passages()
         book.unload_sheet(index)
+    notes += omissions.notes()
     return passages
 
 
@@ -64,14 +78,26 @@ def _shown(cell: Any, code: str, fonts: list[tuple[int, Font]], from_1904: bool)
     return font.show(shown_number(cell.value, code, from_1904))
 
 
-def _omissions(stream: bytes) -> Omissions:
-    """What floats over the sheets, which the library passes over."""
-    omissions, at = Omissions(), 0
+def _records(stream: bytes, at: int) -> Iterator[tuple[int, bytes]]:
+    """Of the part that starts at `at`: the workbook's own, or a sheet with the charts in it."""
+    depth = 0
     while at + 4 <= len(stream):
         kind, size = struct.unpack_from("<HH", stream, at)
-        if kind == _PASSWORD:
-            raise UnreadableError(ENCRYPTED)
-        if kind == _OBJECT and number(stream, at + 8) in _OBJECTS:
-            omissions.add(_OBJECTS[number(stream, at + 8)])
+        yield kind, stream[at + 4 : at + 4 + size]
         at += 4 + size
-    return omissions
+        if not (depth := depth + {_START: 1, _END: -1}.get(kind, 0)):
+            return
+
+
+def _floating(records: Iterator[tuple[int, bytes]], omissions: Omissions) -> Iterator[Block]:
+    """What lies over a sheet, which the library passes over. The text of shapes is read, and the rest is counted."""
+    shape = 0
+    for kind, body in records:
+        if kind == _OBJECT and (shape := number(body, 4)) in _OBJECTS:
+            omissions.add(_OBJECTS[shape])
+        elif kind == _TEXT and shape != _COMMENT:
+            text = b""
+            while len(text) < 2 * number(body, 10) and (more := next(records, (0, b"")))[0] == _MORE:
+                is_wide, part = more[1][0] & 1, more[1][1:]
+                text += part if is_wide else part.decode("latin-1").encode("utf-16-le")
+            yield text.decode("utf-16-le", "replace"), ""
