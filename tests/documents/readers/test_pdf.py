@@ -12,7 +12,7 @@ from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 from gemlet import GemletError
 from gemlet.documents import read_bytes
 from gemlet.documents.readers import ocr
-from tests.documents.readers.pdfs import by_hand, pdf, picture
+from tests.documents.readers.pdfs import by_hand, pdf, picture, text_of
 
 PROSE = (
     "The tenant keeps the garden tidy and clears the gutters each autumn, while the owner looks after the roof, the "
@@ -22,10 +22,6 @@ PROSE = (
 TABLE = [["Item", "Count", "Price"], ["Copper pipe", "0", "4.50"], ["Brass valve", "0", "0"], ["Seal", "12", "0.20"]]
 CELLS = [(60 + 120 * x, 500 - 16 * y, cell) for y, row in enumerate(TABLE) for x, cell in enumerate(row)]
 SCAN = ["Payment is due within thirty days.", "Late payment carries interest."]
-
-
-def text_of(data: bytes, password=None) -> str:
-    return "\n".join(passage.text for passage in read_bytes(data, "a.pdf", password).passages)
 
 
 def chinese_font(encoding: bytes, ordering: bytes) -> bytes:

@@ -46,9 +46,8 @@ def _page(number: int, frame: Image.Image) -> Page:
     across, down = frame.info.get("dpi", (1, 1))
     if down and 1.5 < across / down < 2.5:  # a fax has half as many lines as it has dots
         height *= 2
-    scale = min(
-        math.sqrt(_PIXELS / (width * height)), ocr.LONGEST / max(width, height), max(1000 / max(width, height), 1), 3
-    )
+    enlarged = min(max(1000 / max(width, height), 1), 2)
+    scale = min(math.sqrt(_PIXELS / (width * height)), ocr.LONGEST / max(width, height), enlarged)
     width, height = max(round(width * scale), 1), max(round(height * scale), 1)
     pixels = np.asarray(frame.resize((width, height), Image.Resampling.LANCZOS))[..., ::-1]
     density = max(min(width, height) / _POINTS, 1)

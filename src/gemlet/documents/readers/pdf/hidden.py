@@ -1,6 +1,7 @@
 """Takes out the text that a page holds but does not show, and the copies of text that is drawn twice."""
 
 from collections.abc import Iterator
+from ctypes import c_float
 
 from pypdfium2 import raw
 
@@ -123,3 +124,13 @@ def _remove_covered(contents: Contents) -> None:
         elif left < right:
             run.covered += (grown(part, 0, 0.3 * run.size),)
     contents.remove(hidden)
+    for run in contents.runs:
+        if run.covered:
+            _nudge(run)
+
+
+def _nudge(run: Run) -> None:
+    """PDFium omits a glyph that lies on its like, and so would drop the 50 from a 650 that is typed over 950."""
+    raw.FPDFTextObj_GetFontSize(run.handle, size := c_float())
+    raw.FPDFPageObj_GetMatrix(run.handle, matrix := raw.FS_MATRIX())
+    raw.FPDFPageObj_Transform(run.handle, 1, 0, 0, 1, 0.1 * size.value * matrix.c, 0.1 * size.value * matrix.d)

@@ -144,11 +144,10 @@ def _length(text: Words) -> int:
 
 
 def _texts(page: Page, contents: Contents, layer: Layer, annotations: Annotations) -> list[Words]:
-    lines = [*page.rules, *shapes.slanted_strokes(contents)]
-    texts = [
-        Words(turn, spell(layer, words, turn, turned(lines, turn), turned(annotations.struck_out, turn)))
-        for turn, words in layer.words().items()
-    ]
+    texts = []
+    for turn, words in layer.words().items():
+        lines = [*turned(page.rules, turn), *shapes.slanted_strokes(contents, turn)]
+        texts.append(Words(turn, spell(layer, words, turn, lines, turned(annotations.struck_out, turn))))
     texts.sort(key=_length, reverse=True)
     if annotations.values:
         texts = texts or [Words(page.turn, [])]

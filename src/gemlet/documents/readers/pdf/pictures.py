@@ -11,7 +11,7 @@ from pypdfium2 import raw
 from gemlet.documents.readers import ocr
 from gemlet.documents.readers.pdf.areas import Area, Finder, around, clusters, extent, grown, middle, shared
 from gemlet.documents.readers.pdf.drawing import turned
-from gemlet.documents.readers.pdf.objects import Contents, Drawn, Run, without
+from gemlet.documents.readers.pdf.objects import Contents, Drawn, Path, Run, without
 from gemlet.documents.readers.pdf.pieces import Piece
 from gemlet.documents.readers.pdf.shapes import outlines
 
@@ -48,8 +48,10 @@ Known = dict[Hashable, Picture | None]  # so that a letterhead or a background i
 
 
 def groups_of(contents: Contents) -> list[Group]:
-    """Printer drivers cut a picture into strips."""
-    return [*clusters(contents.images, 1, 1), *outlines(contents)]
+    """Printer drivers cut a picture into strips. What lies on a background is not part of it."""
+    large = {image for image in contents.images if extent(image) > 0.7 * extent(contents.area)}
+    small = (image for image in contents.images if image not in large)
+    return [*clusters(large, 1, 1), *clusters(small, 1, 1), *outlines(contents)]
 
 
 def pictures_of(contents: Contents, groups: list[Group], garbled: list[Run], known: Known) -> list[Picture]:
@@ -59,20 +61,27 @@ def pictures_of(contents: Contents, groups: list[Group], garbled: list[Run], kno
     unreadable = set(garbled)
     typed = [run for run in contents.runs if run not in unreadable]
     finder = Finder(typed)
-    wanted = [
-        group for group in groups if not _is_ornament(contents, around(group), typed) and not _is_over(group, finder)
-    ]
-    wanted += clusters(garbled, 60, 30)
+    wanted: list[Group] = [*clusters(garbled, 60, 30)]
+    ornaments: list[Drawn] = []
+    for group in groups:
+        if _is_ornament(contents, around(group), finder):
+            ornaments += group
+        elif not _is_over(group, finder):
+            wanted.append(group)
     pictures: list[Picture] = []
     for group in _merged(wanted):
-        if area := shared(grown(around(group), 2, 2), contents.area):
-            key = tuple(map(_identity, group)) if unreadable.isdisjoint(group) else object()
-            if key not in known:
-                members = set(group)
-                with without([item for item in (*typed, *contents.paths) if item not in members]):
+        # Letters without curves, such as a last "l.", are not known for letters.
+        drawn = any(isinstance(item, Path) for item in group)
+        if not (area := shared(grown(around(group), 12 if drawn else 2, 2), contents.area)):
+            continue
+        key = tuple(map(_identity, group)) if unreadable.isdisjoint(group) else object()
+        if key not in known:
+            with without([*typed] if drawn else [*typed, *contents.paths]):
+                # A compressed scan may be a blank background under very many small pictures.
+                with without([item for item in ornaments if len(ornaments) < 20 and not isinstance(item, Path)]):
                     shows = not unreadable.isdisjoint(group) or _has_detail(contents, area, finder)
-                    known[key] = picture_of(contents, area) if shows else None
-            pictures += filter(None, [known[key]])
+                known[key] = picture_of(contents, area) if shows else None
+        pictures += filter(None, [known[key]])
     return pictures
 
 
@@ -93,7 +102,7 @@ def _merged(groups: list[Group]) -> Iterator[Group]:
         yield [item for area in cluster for item in areas[area]]
 
 
-def _is_ornament(contents: Contents, area: Area, typed: list[Run]) -> bool:
+def _is_ornament(contents: Contents, area: Area, finder: Finder[Run]) -> bool:
     """An icon, a rule, or a logo, which is small and squat, or in the top or bottom margin."""
     page = contents.area
     width, height, page_height = area.right - area.left, area.bottom - area.top, page.bottom - page.top
@@ -102,7 +111,7 @@ def _is_ornament(contents: Contents, area: Area, typed: list[Run]) -> bool:
     if width > 0.45 * (page.right - page.left) or height > 0.12 * page_height:
         return False
     if middle(area) < page.top + 0.15 * page_height:
-        return not any(run.bottom < area.top and run.left < area.right and area.left < run.right for run in typed)
+        return not any(finder.within(area._replace(top=page.top, bottom=area.top)))
     return middle(area) > page.bottom - 0.1 * page_height
 
 
@@ -117,7 +126,7 @@ def _identity(item: Drawn) -> Hashable:
     place = round(item.left), round(item.top), round(item.right), round(item.bottom)
     size = raw.FPDFImageObj_GetImageDataRaw(item.handle, None, 0)
     if not size:
-        return place, raw.FPDFPath_CountSegments(item.handle), object()
+        return object()
     raw.FPDFImageObj_GetImageDataRaw(item.handle, data := create_string_buffer(size), size)
     return place, size, zlib.crc32(data)
 

@@ -8,6 +8,7 @@ from ctypes import c_float
 from pypdfium2 import raw
 
 from gemlet.documents.readers.pdf.areas import Area, Finder, around, clusters, grown, middle
+from gemlet.documents.readers.pdf.drawing import turned
 from gemlet.documents.readers.pdf.objects import Contents, Path
 from gemlet.documents.readers.pdf.pieces import Piece, Rule
 
@@ -29,19 +30,25 @@ def outlines(contents: Contents) -> list[list[Path]]:
     ]
 
 
-def slanted_strokes(contents: Contents) -> list[Rule]:
-    """Single strokes that rise or fall by about a line of text, as level rules through their middle."""
+def slanted_strokes(contents: Contents, turn: int) -> list[Rule]:
+    """Single strokes that rise or fall by about a line of text at that `turn`, as level rules through their middle."""
+    strokes = [path for path in contents.paths if path.segments == 2 and not path.fill and _is_slanted(path)]
     return [
-        Rule(path.left, middle(path), path.right, middle(path))
-        for path in contents.paths
-        if path.segments == 2 and not path.fill and path.bottom - path.top < min(24, 0.7 * (path.right - path.left))
-        if path.right - path.left < 150 and _sides(path)[1]
+        Rule(area.left, middle(area), area.right, middle(area))
+        for area in turned((around([path]) for path in strokes), turn)
+        if area.bottom - area.top < min(24, 0.7 * (area.right - area.left)) and area.right - area.left < 150
     ]
 
 
+def _is_slanted(path: Path) -> bool:
+    return min(path.right - path.left, path.bottom - path.top) > 2.5 and bool(_sides(path)[1])
+
+
 def has_chart(contents: Contents, words: list[Piece]) -> bool:
-    """Bars, lines or slices with figures near them. `words` are upright."""
-    if not (areas := [*_bars(contents), *_plots(contents)]):
+    """A pie, or bars or lines with figures near them. `words` are upright."""
+    if _has_pie(contents):
+        return True
+    if not (areas := [*_bars(contents), *_lines(contents)]):
         return False
     figures = Finder(word for word in words if _NUMBER.fullmatch(word.text))
     return any(len(list(figures.within(grown(area, 70, 40)))) > 1 for area in areas)
@@ -63,20 +70,30 @@ def _bars(contents: Contents) -> Iterator[Area]:
                 yield around(bars)
 
 
-def _plots(contents: Contents) -> Iterator[Area]:
-    slices, strokes = [], []
+def _lines(contents: Contents) -> Iterator[Area]:
+    """Those that rise and fall, drawn whole or stroke by stroke, and the areas under them."""
+    strokes = []
     for path in contents.paths:
-        width, height = path.right - path.left, path.bottom - path.top
-        if path.segments > 2 and width > 25 and height > 12:
+        if path.segments > 2 and path.right - path.left > 80 and path.bottom - path.top > 12:
             curves, slants, moves = _sides(path)
-            if not path.fill and width > 80 and (slants > 2 or (curves > 12 and not slants and moves == 1)):
+            if slants > 2 or (curves > 12 and not path.fill and moves == 1):
                 yield around([path])
-            elif path.fill and slants and (curves or slants > 8) and moves == 1 and height > 25:
-                slices.append(path)
-        elif path.segments == 2 and not path.fill and width > 8 and height > 3 and _sides(path)[1]:
+        elif path.segments == 2 and not path.fill and path.right - path.left > 8 and _is_slanted(path):
             strokes.append(path)
-    yield from (around(group) for group in clusters(slices, 4, 4) if len(group) > 1)
     yield from (around(group) for group in clusters(strokes, 1, 1) if len(group) > 3)
+
+
+def _has_pie(contents: Contents) -> bool:
+    slices = []
+    for path in contents.paths:
+        if path.fill and path.segments > 4 and max(path.right - path.left, path.bottom - path.top) > 30:
+            curves, slants, moves = _sides(path)
+            if slants and (curves or slants > 8) and moves == 1:
+                slices.append(path)
+    pies = (around(group) for group in clusters(slices, 4, 4) if len(group) > 1)
+    return any(
+        pie.bottom - pie.top > 70 and 0.9 < (pie.right - pie.left) / (pie.bottom - pie.top) < 2.5 for pie in pies
+    )
 
 
 def _sides(path: Path) -> tuple[int, int, int]:
