@@ -78,6 +78,15 @@ STYLES = {
     "lines across": [("LINEBELOW", *ALL, 1, BLACK)],
     "lines down": [("LINEBEFORE", *ALL, 1, BLACK), ("BOX", *ALL, 1, BLACK), ("LINEBELOW", (0, 0), (-1, 0), 1, BLACK)],
     "one line down": [("LINEAFTER", (1, 0), (1, -1), 1, BLACK), ("LINEBELOW", *ALL, 1, BLACK)],
+    "a line in the header alone": [
+        ("BOX", *ALL, 1, BLACK),
+        ("LINEBELOW", *ALL, 1, BLACK),
+        *(("LINEBEFORE", (column, 0), (column, 0 if column == 3 else -1), 1, BLACK) for column in range(1, 5)),
+    ],
+    "a column with no lines across": [
+        *(("GRID", (column, 0), (column, 0 if column == 3 else -1), 1, BLACK) for column in range(5)),
+        ("BOX", *ALL, 1, BLACK),
+    ],
     "boxed header": [("GRID", (0, 0), (-1, 0), 1, BLACK)],
     "total outside": [("GRID", (0, 0), (-1, -2), 1, BLACK)],
     "stripes": [("ROWBACKGROUNDS", *ALL, [GREY, None])],
@@ -137,6 +146,22 @@ def test_headings_on_the_left_of_their_figures_and_a_caption_below():
     grid, _ = arrange(typed(page))
     assert list(map("|".join, grid.table.rows)) == ["Item|Debit|Credit", "Rent|120|", "Refund||310", "Post|15|"]
     assert grid.table.caption == "Table 1: Payments"
+
+
+def test_a_long_heading_of_a_section_does_not_end_a_table():
+    page = """
+        Item        Debit     Credit     Balance
+        Rent          120                    880
+        Sums that were paid back in the year:
+        Refund                   310       1,190
+    """
+    assert lines_of(typed(page))[2:] == ["Sums that were paid back in the year:|||", "Refund||310|1,190"]
+
+
+def test_a_label_that_is_centred_between_rules_spans_its_rows():
+    rows = [["Area", "Month", "Sum"]] + [[area if n == 1 else "", f"M{n}", "5"] for area in "AB" for n in range(3)]
+    data = built(Table(rows, style=[("LINEBELOW", (0, row), (-1, row), 1, BLACK) for row in (0, 3, 6)]))
+    assert text_of(data).split("\n")[1:] == [f"{area}\tM{n}\t5" for area in "AB" for n in range(3)]
 
 
 def test_a_table_that_goes_on_from_another_page_has_no_header():

@@ -119,20 +119,19 @@ def body(rows: list[list[Tier]], count: int) -> Rows:
 def _repeat_labels(
     rows: list[list[Tier]], texts: list[list[str]], columns: list[tuple[float, float]], across: list[Stroke]
 ) -> None:
-    """Where rules part groups of rows and each group has one label, the label spans its group."""
+    """A label spans the rows between two rules if it is centred beside them, or if their own rules leave it out."""
     width = columns[0][0], columns[-1][1]
-    label = columns[0]
-    cuts = [
-        at
-        for at, (above, below) in enumerate(pairwise(rows), 1)
-        if is_ruled_off(above[-1], below[0], across, width) and is_ruled_off(above[-1], below[0], across, label)
-    ]
-    groups = [texts[start:end] for start, end in pairwise([0, *cuts, len(rows)])]
-    if cuts and all(sum(bool(row[0]) for row in group) == 1 and all(any(row[1:]) for row in group) for group in groups):
-        for group in groups:
-            text = max(row[0] for row in group)
-            for row in group:
-                row[0] = text
+    rest = columns[1][0], width[1]
+    pairs = [(above[-1], below[0]) for above, below in pairwise(rows)]
+    ruled = [is_ruled_off(*pair, across, rest) for pair in pairs]
+    cuts = [at for at, pair in enumerate(pairs, 1) if ruled[at - 1] and is_ruled_off(*pair, across, columns[0])]
+    for start, end in pairwise([0, *cuts, len(rows)]) if cuts else ():
+        labelled = [at for at in range(start, end) if texts[at][0]]
+        if len(labelled) != 1 or not all(any(row[1:]) for row in texts[start:end]):
+            continue
+        if 2 * labelled[0] == start + end - 1 or all(ruled[start : end - 1]):
+            for row in texts[start:end]:
+                row[0] = texts[labelled[0]][0]
 
 
 def _as_text(lines: list[Strip]) -> Iterator[TextLine | Grid]:
@@ -247,9 +246,11 @@ def _goes_on(lines: list[Strip], before: list[int], after: list[int]) -> bool:
     crossing = [line for line in inner if any(first < last for first, last in map(ruler.reach, line.phrases))]
     width = both[-1][1] - both[0][0]
     long = [line for line in crossing if line.right - line.left > 0.7 * width or ends_sentence(line.text)]
-    if long or len(crossing) > 2 or sum(line.left < both[0][1] for line in inner) > 8:
-        return False
     valued = [any(is_value(cell.text) for cell in cells[1:]) for cells in upper + lower]
+    # Rows of figures go on after the heading of a section, however long it is.
+    rows = valued[len(upper) - 1] and valued[len(upper)]
+    if (long and not (rows and len(both) > 2)) or len(crossing) > 2 or sum(one.left < both[0][1] for one in inner) > 8:
+        return False
     over = below[0][1] < above[0][0] and above[-1][1] < below[-1][1] + lines[before[0]].height and len(below) > 3
     heading = not any(valued[: len(upper)]) or upper[0][0].left > below[0][1]
     if heading and len(before) < 4 and not inner and (gap < 2 if over else gap < 1.5 and len(above) > 2):
@@ -266,7 +267,7 @@ def _goes_on(lines: list[Strip], before: list[int], after: list[int]) -> bool:
     )
     most = max(len(above), len(below))
     if gap > 1.5 or crossing:
-        return not misfits and len(both) == most
+        return not misfits and (len(both) == most or (rows and most < len(both) < len(above) + len(below) - 1))
     return misfits < 2 and (gap < 0.9 or most <= len(both) < len(above) + len(below))
 
 

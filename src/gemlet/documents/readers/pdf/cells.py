@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import inf
 from statistics import median_low
 
 from gemlet.documents.readers.pdf.frames import Stroke, between
@@ -127,8 +128,11 @@ def is_ruled_off(above: Tier, below: Tier, across: list[Stroke], width: Span) ->
 def rows_of(tiers: list[Tier], columns: Sequence[Span], across: list[Stroke]) -> list[list[Tier]]:
     """A line that is centred between two rows is in both, since its cells span them."""
     shared: dict[int, Tier] = {}  # by the id of a line of either row
+    gaps = [below.top - above.bottom for above, below in pairwise(tiers) if above.figures & below.figures]
+    row_gap = median_low(gaps) if gaps else inf
     for above, middle, below in zip(tiers, tiers[1:], tiers[2:], strict=False):
-        if id(above) not in shared and _is_shared(above, middle, below):
+        roomy = below.top - above.bottom > max(row_gap, 0.4 * middle.height) + 0.5 * middle.height
+        if id(above) not in shared and not roomy and _is_shared(above, middle, below):
             shared[id(above)] = shared[id(below)] = middle
     spanning = set(map(id, shared.values()))
     rows = _grouped([tier for tier in tiers if id(tier) not in spanning], columns, across, set(shared))

@@ -66,9 +66,10 @@ class _Page:
         if len(xs) < 3 or len(ys) < 2 or len(words := self.within(xs[0], ys[0], xs[-1], ys[-1])) < 2:
             return
         for upwards in (True, False):
-            for line in self._rows_outside(xs, ys, words[0].height, upwards):
-                if len(ys) < 4:
-                    return  # only a header or a stripe of a table is boxed, and its alignment says more
+            outside = self._rows_outside(xs, ys, words[0].height, upwards)
+            if outside and (len(ys) < 4 or len(outside) > 3):
+                return  # only a header or a stripe of a table is boxed, and its alignment says more
+            for line in outside:
                 at = line.top - 0.01 if upwards else line.bottom + 0.01
                 low, high = sorted((at, ys[0] if upwards else ys[-1]))
                 sides = [Stroke(x, low, high) for x in (xs[0], xs[-1])]
@@ -77,7 +78,8 @@ class _Page:
         if not (grid := ruled.grid(frame, words, across)):
             return
         own = [word for row in grid.pieces for word in row]
-        self.taken.update(map(id, own))
+        places = {(word.order, word.top) for word in own}  # a piece may have been cut in two
+        self.taken.update(id(word) for word in words if (word.order, word.top) in places)
         top = attrgetter("top")
         beside = slice(bisect_right(self.tables, ys[0], key=top), bisect_left(self.tables, ys[-1], key=top))
         inner = [one for one in self.tables[beside] if xs[0] <= one.left < one.right <= xs[-1] + 3 * REACH]
@@ -92,7 +94,7 @@ class _Page:
     def _rows_outside(self, xs: list[float], ys: list[float], height: float, upwards: bool) -> list[Strip]:
         """The lines right above or below a frame that have a phrase in each of several of its columns."""
         edge = ys[0] if upwards else ys[-1]
-        top, bottom = (edge - 3 * height, edge) if upwards else (edge, edge + 8 * height)
+        top, bottom = (edge - 3 * height, edge) if upwards else (edge, edge + 9 * height)
         lines = strips_of(phrases_of(self.within(xs[0] - 3 * height, top, xs[-1] + 3 * height, bottom)))
         rows = []
         for line in lines[::-1] if upwards else lines:

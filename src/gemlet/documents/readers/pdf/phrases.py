@@ -153,6 +153,8 @@ def is_justified(words: list[Piece]) -> bool:
     if len(gaps) < 2 or max(gaps) - min(gaps) > 0.12 * min(gaps):
         return False
     height = words[0].height
+    if any(word.left - last.right > 3 * max(gaps) for last, word in pairwise(words)):
+        return False  # more than the double space after a sentence
     if min(gaps) < 4 * height and 2 * sum(word.text[0].islower() for word in words) >= len(words):
         return True
     # Cells of different widths are not exactly the same distance apart.

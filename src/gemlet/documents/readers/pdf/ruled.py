@@ -58,7 +58,11 @@ def grid(frame: Frame, words: list[Piece], across: list[Stroke]) -> Grid | None:
             if len(cell.lines) == 1 or len(cell.lines[1].phrases) > 1
         ]
         return aligned.grid(lines, sorted(between(across, ys[0] - 1, ys[-1] + 1) + reaches), framed=True)
-    cells = [part for cell in cells for part in _parted_across(cell, xs)]
+    # Cells are not merged across a line that few rows have, such as one that is drawn only in the header.
+    crossed = Counter(column for cell in cells for column in cell.columns[1:])
+    walled = Counter(edge for cell in cells for edge in (cell.columns.start, cell.columns.stop))
+    unruled = {column for column, count in crossed.items() if count > max(1, walled[column] / 2) and walled[column] < 5}
+    cells = [part for cell in cells for part in _parted_across(cell, xs, unruled)]
     level = {(cell.rows.start, round(cell.lines[0].top)) for cell in cells if len(cell.rows) == 1}
     cells = [part for cell in cells for part in _parted_down(cell, xs, ys, level)]
     found = _assembled(cells, xs, across)
@@ -167,7 +171,7 @@ def _hides_columns(cells: list[_Cell]) -> bool:
     return any(several[columns] > 1 and several[columns] >= 0.35 * lines[columns] for columns in headed)
 
 
-def _parted_across(cell: _Cell, xs: list[float]) -> list[_Cell]:
+def _parted_across(cell: _Cell, xs: list[float], unruled: set[int]) -> list[_Cell]:
     """A row with no lines down, such as a shaded header or a total, has a cell for each column that it fills."""
     if len(cell.columns) == 1:
         return [cell]
@@ -177,20 +181,28 @@ def _parted_across(cell: _Cell, xs: list[float]) -> list[_Cell]:
         if phrase.right > xs[column + 1] + REACH and len(cell.lines) > 1:
             return [cell]
         held[column].append(phrase)
-    if len(held) < 2 or all(len(line.phrases) == 1 for line in cell.lines):
+    first, column = cell.lines[0].phrases[0], min(held)
+    loose = not cell.columns.start or unruled.issuperset(cell.columns[1:])
+    placed = loose and is_value(first.text) and first.right < xs[column + 1] + REACH
+    if not placed and (len(held) < 2 or all(len(line.phrases) == 1 for line in cell.lines)):
         return [cell]
     return [_Cell(cell.rows, range(column, column + 1), strips_of(some)) for column, some in sorted(held.items())]
 
 
 def _parted_down(cell: _Cell, xs: list[float], ys: list[float], level: set[tuple[int, int]]) -> list[_Cell]:
     """A column with no lines across has a cell for each row, unlike a merged cell whose text wraps."""
-    if len(cell.rows) == 1 or len(cell.lines) == 1:
+    if len(cell.rows) == 1:
         return [cell]
     held = defaultdict(list)
     for line in cell.lines:
         held[bisect_right(ys, (line.top + line.bottom) / 2, cell.rows.start + 1, cell.rows.stop) - 1].append(line)
     if len(held) < 2:
-        return [cell]
+        # The text of a merged cell is at its top, middle or bottom, and a figure is not merged down a whole column.
+        (row,), top, bottom = held, cell.lines[0].top, cell.lines[-1].bottom
+        centred = abs(top + bottom - ys[cell.rows.start] - ys[cell.rows.stop]) < 1.5 * cell.lines[0].height
+        whole = len(cell.rows) > max(2, len(ys) - 4) and cell.columns.start and is_value(cell.text)
+        if centred or (row in (cell.rows[0], cell.rows[-1]) and not whole) or (row, round(top)) not in level:
+            return [cell]
     for above, below in pairwise(held.values()):
         last, first = above[-1].phrases[-1], below[0].phrases[0]
         if first.top - last.bottom > 0.7 * first.height or (is_figure(last.text) and is_figure(first.text)):
