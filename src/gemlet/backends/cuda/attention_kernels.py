@@ -3,7 +3,7 @@
 from gemlet.backends.cuda.row_kernels import RowWriter, lower_rows
 from gemlet.backends.cuda.source import Buffer, Context, Launch, Lowered, Source, bytes_of, kv_type_of, stride_of
 from gemlet.backends.cuda.stages import Attention
-from gemlet.backends.cuda.tiling import TUNE, AttentionTiling, attention_tiling, power_of_two
+from gemlet.backends.cuda.tiling import AttentionTiling, attention_tiling, power_of_two
 
 _MERGED_VALUES = 2048  # by one program
 
@@ -13,15 +13,14 @@ def lower_attention(stage: Attention, context: Context) -> Lowered:
     rows, heads = shape.rows[node.level], node.width // place.dim
     context = context._replace(stored=context.stored | {node.inputs[0]})
     # While decoding, each program can do for its own row what would otherwise cost a launch.
-    inline = shape.decoding and TUNE["a_prologue"]
-    launches, buffers, _ = lower_rows(stage.before, context) if stage.before and not inline else ([], {}, {})
+    launches, buffers, _ = lower_rows(stage.before, context) if stage.before and not shape.decoding else ([], {}, {})
     if not rows:
         return Lowered(launches, buffers, {})
 
     tiling = attention_tiling(
         context.card.chip, place, heads // place.heads, rows, shape.runs, shape.decoding, place.window
     )
-    launches.append(_attend(stage, context, tiling, buffers, inline))
+    launches.append(_attend(stage, context, tiling, buffers))
     buffers[Buffer(stage.result)] = bytes_of(stage.result, rows)
     if tiling.splits > 1:
         launches.append(_merge(stage, context, tiling))
@@ -30,9 +29,7 @@ def lower_attention(stage: Attention, context: Context) -> Lowered:
     return Lowered(launches, buffers, {})
 
 
-def _attend(
-    stage: Attention, context: Context, tiling: AttentionTiling, buffers: dict[Buffer, int], inline: bool
-) -> Launch:
+def _attend(stage: Attention, context: Context, tiling: AttentionTiling, buffers: dict[Buffer, int]) -> Launch:
     """The grid is [tiles, KV heads * parts of the values, splits]."""
     source, node, place, (q,) = Source(context), stage.node, stage.node.settings["kv"], stage.node.inputs
     heads, dim, early = node.width // place.dim, place.dim, source.early
@@ -57,10 +54,10 @@ def _attend(
     table = source.let(f"{source.field('pages', 'int64')} + {table}", early)
     offset = source.let(f"{source.integer(place.offset)} + {kv_head} * {place.head_bytes}", early)
     splits = source.integer(tiling.splits) if tiling.splits > 1 else "1"
-    share = f"attention.share_of_keys({low}, {high}, tl.program_id(2), {splits}, {tiling.keys}, {TUNE['a_least']})"
+    share = f"attention.share_of_keys({low}, {high}, tl.program_id(2), {splits}, {tiling.keys})"
     first, end = source.let(share, early, 2).split(", ")
     busy = f"({length} > 0) & ({first} < {end})"
-    if context.card.chip.overlaps and context.shape.decoding and TUNE["a_prefetch"]:
+    if context.card.chip.overlaps and context.shape.decoding:
         source.add(f"if {busy}:", early)
         source.add(
             f"    attention.prefetch_head({table}, {offset}, {first} * {tiling.keys}, {place.head_bytes})", early
@@ -69,7 +66,7 @@ def _attend(
     first_value = f"tl.program_id(1) % {parts} * {tiling.values}"
     slot = f"(({row} * {heads} + {head}) * {splits} + tl.program_id(2))"
     with source.block(f"if {busy}"):
-        if inline and stage.before:
+        if context.shape.decoding and stage.before:
             writer = RowWriter(source, first_row, inline=True)
             writer.write(stage.before.nodes)
             buffers |= writer.buffers

@@ -37,6 +37,11 @@ class Chip(NamedTuple):
         """Whether a kernel can start, and fetch its weights, before the one that makes its input has ended."""
         return self.capability >= 90
 
+    @property
+    def roomy(self) -> bool:
+        """The H100 and its like, which suit larger tiles."""
+        return self.shared_bytes > 200_000
+
 
 class Kernel(NamedTuple):
     """Its arguments are 64-bit integers, so that nothing about it depends on their values."""

@@ -115,7 +115,7 @@ def _products(parts: Sequence[Sequence[Node]]) -> list[Node]:
 
 def _prefetch(source: Source, part: Sequence[Node], cut: Cut, mine: str, index: str) -> None:
     """A program's weights depend on no earlier kernel, so they can be on their way while it waits for its input."""
-    if not source.context.card.chip.overlaps or not cut.tiling.prefetches:
+    if not source.context.card.chip.overlaps:
         return
     source.add(f"if {mine} & ({index} % {cut.terms} == 0):", source.early)
     first = f"{index} // {cut.terms} * {cut.outputs}"

@@ -8,35 +8,30 @@ from gemlet.backends.cuda.pages import KvPlace
 from gemlet.backends.cuda.weights import Matrix
 from gemlet.backends.recorder import Node
 
-TUNE = dict(
-    row_div=512,
-    row_max=16,
-    v_warps=2,
-    v_each=4,
-    v_each_big=8,
-    v_big=12,
-    v_fill=8,
-    v_terms=5,
-    v_unroll=24,
-    v_prefetch=1,
-    v_waste=1.125,
-    t16=(64, 128, 4, 4),
-    t64=(64, 64, 4, 4),
-    t_fill=3,
-    big=(256, 128, 64, 8, 3),
-    big_from=1024,
-    mid=(128, 128, 64, 8, 3),
-    gated=(128, 128, 64, 8, 3),
-    a_keys=32,
-    a_least=1,
-    a_warps=4,
-    a_stages=2,
-    a_fill=2,
-    a_prologue=1,
-    a_prefetch=1,
-    a_most=64,
-    p=(128, 64, 8, 2),
-)
+_ROW_VALUES = 512  # for each warp of a row stage
+
+# With one row, a product waits for memory, so small programs with many loads in flight do best.
+_VECTOR_WARPS = 2
+_VECTOR_ROWS, _LARGE_VECTOR_ROWS = 4, 8  # of the matrix, for each thread
+_LARGE_VECTOR_FILL = 12  # warps for each multiprocessor, that the larger count must leave
+_VECTOR_FILL = 8  # with fewer warps for each multiprocessor, a sum is divided into terms
+_VECTOR_TERMS = 5  # its readers add them up
+_UNROLLED_LOADS = 24
+_PADDING = 1.125  # of a row's blocks to whole rounds
+
+# Rows, outputs, columns, warps, stages. Weights are unpacked once for each tile of rows, so those are tall.
+_TILE_FEW = 16, 64, 128, 4, 4
+_TILE_SOME = 64, 64, 64, 4, 4
+_TILE_MANY = 128, 64, 64, 4, 3
+_TILE_ROOMY = 128, 128, 64, 8, 3
+_TILE_LARGEST = 256, 128, 64, 8, 3
+_TILE_FILL = 3  # as `_VECTOR_FILL`, but in programs
+
+# Queries, keys, warps, stages.
+_ATTENTION_FEW = 16, 32, 4, 2
+_ATTENTION_ROOMY = 128, 64, 8, 2
+_ATTENTION_FILL = 2  # programs of few queries for each multiprocessor
+_SPLITS = 64
 
 
 def power_of_two(count: int) -> int:
@@ -45,7 +40,7 @@ def power_of_two(count: int) -> int:
 
 
 def row_warps(values: int) -> int:
-    return min(max(values // TUNE["row_div"], 1), TUNE["row_max"])
+    return min(max(values // _ROW_VALUES, 1), 16)
 
 
 class Cut(NamedTuple):
@@ -66,19 +61,15 @@ class ProductTiling(NamedTuple):
     stages: int
     work: int  # outputs of the whole stage, times its tiles of rows
 
-    @property
-    def prefetches(self) -> bool:
-        return bool(TUNE["v_prefetch"])
-
     def cut(self, products: Sequence[Node], splittable: bool) -> Cut:
         matrix, wanted = products[0].matrices[0], self.chip.multiprocessors
         if self.rows > 1:
             outputs, most = self.outputs, 8 if self.rows <= 64 else 1
-            wanted *= TUNE["t_fill"]
+            wanted *= _TILE_FILL
         else:
             matrices = [node.matrices[0] for node in products]
-            outputs, most = max(map(self._vector_outputs, matrices)), TUNE["v_terms"]
-            wanted = wanted * TUNE["v_fill"] // self.warps
+            outputs, most = max(map(self._vector_outputs, matrices)), _VECTOR_TERMS
+            wanted = wanted * _VECTOR_FILL // self.warps
         rounds = -(-matrix.columns // self.depth(matrix, outputs))
         terms = min(-(-wanted * outputs // self.work), most, rounds) if splittable else 1
         terms = -(-rounds // -(-rounds // max(terms, 1)))  # so that none is empty
@@ -95,25 +86,20 @@ class ProductTiling(NamedTuple):
         if matrix.type[0] != "Q":
             return min(power_of_two(matrix.columns), max(32 * self.warps * 64 // outputs, 64))
         blocks, across = matrix.columns // 32, 32 * self.warps
-        while across > 4 and -(-blocks // across) * across > TUNE["v_waste"] * blocks:
+        while across > 4 and -(-blocks // across) * across > _PADDING * blocks:
             across //= 2
         return 32 * across
 
     def unroll(self, rounds: int, each: int) -> int:
-        return max(
-            count
-            for count in range(1, rounds + 1)
-            if rounds % count == 0 and (count == 1 or count * each <= TUNE["v_unroll"])
-        )
+        return max(count for count in range(1, max(1, _UNROLLED_LOADS // each) + 1) if rounds % count == 0)
 
     def _vector_outputs(self, matrix: Matrix) -> int:
         if matrix.type[0] != "Q":
-            return min(
-                max(power_of_two(self.work // self.chip.multiprocessors) // 8, 2), 128 if matrix.columns < 256 else 16
-            )
+            share = power_of_two(self.work // self.chip.multiprocessors) // 8
+            return min(max(share, 2), 128 if matrix.columns < 256 else 16)
         down = 32 * 32 * self.warps // self.depth(matrix, 0)
-        warps = self.work // (down * TUNE["v_each_big"]) * self.warps
-        return down * (TUNE["v_each_big"] if warps >= TUNE["v_big"] * self.chip.multiprocessors else TUNE["v_each"])
+        warps = self.work // (down * _LARGE_VECTOR_ROWS) * self.warps
+        return down * (_LARGE_VECTOR_ROWS if warps >= _LARGE_VECTOR_FILL * self.chip.multiprocessors else _VECTOR_ROWS)
 
 
 def product_tiling(chip: Chip, rows: int, products: Sequence[Node], routed: tuple[int, int] = (1, 1)) -> ProductTiling:
@@ -121,20 +107,18 @@ def product_tiling(chip: Chip, rows: int, products: Sequence[Node], routed: tupl
     matrices, (chosen, experts) = [node.matrices[0] for node in products], routed
     outputs = sum(matrix.rows for matrix in matrices) * min(rows * chosen, experts)
     if rows == 1 and all(matrix.quantised or matrix.type[0] != "Q" for matrix in matrices):
-        return ProductTiling(chip, 1, 0, 0, TUNE["v_warps"], 1, outputs)
+        return ProductTiling(chip, 1, 0, 0, _VECTOR_WARPS, 1, outputs)
     rows = rows * chosen // experts
     if rows <= 16:
-        tile = (16, *TUNE["t16"])
+        tile = _TILE_FEW
     elif rows <= 128 or not any(matrix.quantised for matrix in matrices):
-        tile = (64, *TUNE["t64"])
-    elif not chip.overlaps:
-        tile = (128, 64, 64, 4, 3)
-    elif rows < TUNE["big_from"]:
-        tile = TUNE["mid"]
-    elif len(matrices) == 2 and matrices[0].rows == matrices[1].rows:
-        tile = TUNE["gated"]
+        tile = _TILE_SOME
+    elif not chip.roomy:
+        tile = _TILE_MANY
+    elif rows < 1024 or (len(matrices) == 2 and matrices[0].rows == matrices[1].rows):  # gate and up hold two sums
+        tile = _TILE_ROOMY
     else:
-        tile = TUNE["big"]
+        tile = _TILE_LARGEST
     return ProductTiling(chip, *tile, outputs * max(1, -(-rows // tile[0])))
 
 
@@ -153,20 +137,19 @@ def attention_tiling(
     chip: Chip, place: KvPlace, group: int, rows: int, runs: int, decoding: bool, window: int | None
 ) -> AttentionTiling:
     """`group` query heads share each KV head."""
-    dim, group = power_of_two(place.padded), power_of_two(group)
-    roomy = chip.shared_bytes > 200_000
+    dim, group, roomy = power_of_two(place.padded), power_of_two(group), chip.roomy
     if place.type == "f32":
         queries, keys, warps, stages = 16, 16 if dim > 64 else 64, 4, 1
     elif decoding or rows * group <= 16:
-        queries, keys, warps, stages = 16, TUNE["a_keys"], TUNE["a_warps"], TUNE["a_stages"]
+        queries, keys, warps, stages = _ATTENTION_FEW
         keys = min(keys, 16 if dim > 256 and not roomy else 32 if dim > 256 or not roomy else 64)
     elif dim > 256:
         queries, keys, warps, stages = (64, 32, 4, 2) if roomy else (32, 16, 4, 2)
     else:
-        queries, keys, warps, stages = TUNE["p"] if roomy and rows > 64 else (64, 32 if dim > 128 else 64, 4, 2)
+        queries, keys, warps, stages = _ATTENTION_ROOMY if roomy and rows > 64 else (64, 32 if dim > 128 else 64, 4, 2)
     queries = max(queries, group)
     each, values = 1 if decoding else queries // group, dim if queries <= 16 else min(dim, 256)
     tiles, likely = min(rows, rows // each + runs), max(rows // each, min(rows, runs))
-    splits = (TUNE["a_fill"] if queries <= 16 else 1) * chip.multiprocessors // (likely * place.heads * dim // values)
-    splits = min(splits, TUNE["a_most"], (window or 1 << 30) // (keys * TUNE["a_least"]))
+    splits = (_ATTENTION_FILL if queries <= 16 else 1) * chip.multiprocessors // (likely * place.heads * dim // values)
+    splits = min(splits, _SPLITS, (window or 1 << 30) // keys)
     return AttentionTiling(queries, each, keys, values, warps, stages, tiles, power_of_two(max(splits, 1) + 1) // 2)

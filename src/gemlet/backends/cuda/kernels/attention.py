@@ -16,11 +16,11 @@ def page_start(table: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def share_of_keys(
-    low: tl.tensor, high: tl.tensor, split: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr, LEAST: tl.constexpr
+    low: tl.tensor, high: tl.tensor, split: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The blocks of `KEYS` positions that `split` takes, of those that any row sees. The first always has some."""
     first, end = tl.min(low) // KEYS, tl.cdiv(tl.max(high), KEYS)
-    each = tl.maximum(tl.cdiv(end - first, splits), LEAST)
+    each = tl.cdiv(end - first, splits)
     return first + split * each, tl.minimum(first + (split + 1) * each, end)
 
 
