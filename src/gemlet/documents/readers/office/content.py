@@ -1,7 +1,7 @@
 """What the readers of this package build on: runs of text, blocks, grids, and a count of what was not read."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -77,6 +77,11 @@ def text_of(runs: Iterable[Run]) -> str:
 def cell_content(blocks: list[Block]) -> tuple[str, tuple[Table, ...]]:
     text = " ".join(block[0] for block in blocks if not isinstance(block, Table))
     return text, tuple(block for block in blocks if isinstance(block, Table))
+
+
+def is_frame(rows: Sequence[Sized]) -> bool:
+    """A table of one cell only draws a box round its paragraphs, which may be the whole document."""
+    return len(rows) == 1 and len(rows[0]) == 1
 
 
 def in_columns(rows: list[list[Place]], slack: int = _SLACK) -> list[list[Place]]:

@@ -11,7 +11,15 @@ from typing import NamedTuple
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import UnreadableError
 from gemlet.documents.readers.office import doc_tables
-from gemlet.documents.readers.office.compound import PICTURE_PROPERTY, SHAPE, Compound, number, records, wide_text
+from gemlet.documents.readers.office.compound import (
+    PICTURE_PROPERTY,
+    SHAPE,
+    WORD_ART_PROPERTY,
+    Compound,
+    number,
+    records,
+    wide_text,
+)
 from gemlet.documents.readers.office.content import (
     ENCRYPTED,
     OBJECT,
@@ -61,8 +69,9 @@ class _Look(NamedTuple):
 
 
 class _Field:
-    def __init__(self) -> None:
+    def __init__(self, outer: "_Field | None") -> None:
         self.instruction: list[str] = []
+        self.is_shown: bool = not outer or (outer.is_shown and outer.has_result)
         self.has_result = False
         self.form = ""  # what it shows if it is a check box or a list of choices
 
@@ -105,6 +114,8 @@ class _Document:
             for shape in part.find(SHAPE):
                 if shape.properties().get(PICTURE_PROPERTY):
                     self.omissions.add_picture()
+                elif shape.properties().get(WORD_ART_PROPERTY):
+                    self.omissions.add("WordArt text")
             drawings = drawings[8 + len(part.body) + 1 :]
 
     def story(self, start: int, end: int) -> list[Block]:
@@ -133,7 +144,9 @@ class _Document:
                 if token == "\x07" or _is_on(settings, _ENDS_INNER_CELL):
                     flow.end_cell(depth)
             tokens = []
-            fields = [field for field in fields[-8:] if field.has_result]  # a broken field must not hide the rest
+            fields = [
+                field for field in fields[-8:] if field.is_shown and field.has_result
+            ]  # a broken field must not hide the rest
         flow.add(0, text_of(self._runs(tokens, 0, fields)))
         return flow.finished()
 
@@ -159,7 +172,7 @@ class _Document:
             if look.sign and token >= " ":
                 text = look.sign * len(token)
             if token == "\x13":
-                fields.append(_Field())
+                fields.append(_Field(fields[-1] if fields else None))
             elif token == "\x14" and fields:
                 fields[-1].has_result = True
             elif token == "\x15" and fields:
@@ -169,7 +182,7 @@ class _Document:
                 text = self._inserted(look.data_at, fields[-1] if fields else None)
             if fields and not fields[-1].has_result:
                 fields[-1].instruction.append(token if token >= " " else "")
-            elif not look.hidden and not (fields and fields[-1].form):
+            elif not look.hidden and not (fields and (fields[-1].form or not fields[-1].is_shown)):
                 yield Run(text, look.struck, look.height)
 
     def _inserted(self, at: int, field: _Field | None) -> str:

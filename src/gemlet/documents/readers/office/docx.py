@@ -17,6 +17,7 @@ from gemlet.documents.readers.office.content import (
     cell_content,
     grid,
     in_columns,
+    is_frame,
     passages_at,
     text_of,
     without_repeats,
@@ -106,8 +107,9 @@ class _Styles:
 
 
 class _Field:
-    def __init__(self, start: Element) -> None:
+    def __init__(self, start: Element, is_shown: bool) -> None:
         self.instruction: list[str] = []
+        self.is_shown = is_shown  # which one inside another's instruction is not
         self.has_result = False
         self._form = start.find("ffData")
 
@@ -138,7 +140,7 @@ class _Part:
         blocks: list[Block] = []
         for element in within(events, ("p", "tbl", "altChunk"), _UNSEEN):
             if element.tag == "tbl":
-                blocks.append(self._table(events))
+                blocks += self._table(events)
             elif whole(events, element).tag == "p":
                 blocks += self._paragraph(element)
             elif not any("inserted" in note for note in self._notes):
@@ -153,8 +155,9 @@ class _Part:
                 taken.add(id(beside))
         return blocks
 
-    def _table(self, events: Events) -> Table:
+    def _table(self, events: Events) -> list[Block]:
         rows: list[list[Place]] = []
+        content: list[Block] = []  # of the latest cell
         header_rows, outer_deleted = 0, self._row_deleted
         edges = [0]
 
@@ -175,7 +178,7 @@ class _Part:
                     self._row_deleted = outer_deleted or element.find("del") is not None
                     is_hidden = is_on(element.find("hidden"))
                     continue
-                text, tables = cell_content(self.blocks(events))
+                text, tables = cell_content(content := self.blocks(events))
                 left, column = column, column + int(value(element, "tcPr/gridSpan") or 1)
                 if places and _continues(element, "hMerge") and not text and not tables:
                     places[-1] = places[-1]._replace(right=edge(column))
@@ -184,7 +187,7 @@ class _Part:
             self._row_deleted = outer_deleted
             if not is_hidden or any(place.text for place in places):
                 rows.append(places)
-        return grid(in_columns(rows), header_rows)
+        return content if is_frame(rows) else [grid(in_columns(rows), header_rows)]
 
     def _paragraph(self, paragraph: Element) -> list[Block]:
         style = self._styles.get(value(paragraph, "pPr/pStyle") or self._styles.default)
@@ -236,7 +239,7 @@ class _Part:
             elif tag == "sym":
                 text = as_drawn(chr(int(part.get("char", "FFFD"), 16)), part.get("font", ""))
             elif tag == "fldChar" and part.get("fldCharType") == "begin":
-                fields.append(_Field(part))
+                fields.append(_Field(part, _shows(fields)))
             elif tag == "fldChar" and fields and part.get("fldCharType") == "separate":
                 fields[-1].has_result = True
             elif tag == "fldChar" and fields:
@@ -251,9 +254,12 @@ class _Part:
                 emoji = "".join(chr(int(sign.get("char", "FFFD"), 16)) for sign in part.findall("Choice/symEx"))
                 text = emoji if part.find("OLEObject") is None else OBJECT
                 drawings.append(part)
-            # What stands in a field's instruction is not shown.
-            if text and not look.get("vanish") and (not fields or fields[-1].has_result):
+            if text and not look.get("vanish") and _shows(fields):
                 yield Run(text, struck, height)
+
+
+def _shows(fields: list[_Field]) -> bool:
+    return not fields or (fields[-1].is_shown and fields[-1].has_result)
 
 
 def _continues(cell: Element, merge: str) -> bool:

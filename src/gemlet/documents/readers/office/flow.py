@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gemlet.documents.readers.office.content import Block, Place, cell_content, grid, in_columns
+from gemlet.documents.readers.office.content import Block, Place, cell_content, grid, in_columns, is_frame
 
 _DEEPEST = 32  # tables that are nested further count as being at this depth
 _USUAL_WIDTH = 1440  # of a cell whose row does not describe it
@@ -23,6 +23,7 @@ class _OpenTable:
     rows: list[list[Place]] = field(default_factory=list)
     cells: list[list[Block]] = field(default_factory=lambda: [[]])  # of this row; the last is still being filled
     header_rows: int = 0
+    first: list[Block] = field(default_factory=list)  # the content of the latest row's first cell
 
 
 class Flow:
@@ -54,7 +55,7 @@ class Flow:
                 places.append(Place(*cell_content(blocks), left, right, index in row.joined_above))
         table.header_rows += row.is_header and table.header_rows == len(table.rows)
         table.rows.append(places)
-        table.cells = [[]]
+        table.first, table.cells = table.cells[0], [[]]
 
     def finished(self) -> list[Block]:
         self._reach(0)
@@ -67,7 +68,9 @@ class Flow:
         depth = min(max(depth, 0), _DEEPEST)
         while len(self._open) > depth:
             table = self._open.pop()
-            if table.rows:
+            if is_frame(table.rows):
+                self._target().extend(table.first)
+            elif table.rows:
                 self._target().append(grid(in_columns(table.rows), table.header_rows))
             self._target().extend(block for cell in table.cells for block in cell)  # of a row that never ended
         self._open += [_OpenTable() for _ in range(depth - len(self._open))]

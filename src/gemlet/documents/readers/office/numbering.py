@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 from gemlet.documents.readers.office.archive import value
 from gemlet.documents.readers.symbols import as_drawn
 
+LONGEST_LABEL = 255  # more than word processors allow; a label repeats in every item of its list
 _DIGITS = "零一二三四五六七八九"
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
@@ -44,7 +45,7 @@ class Numbering:
             count = counts.setdefault(at, int(value(shown, "start") or 1))
             return spell(count, value(shown, "numFmt") if own.find("isLgl") is None else "decimal")
 
-        return re.sub(r"%([1-9])", part, value(own, "lvlText"))
+        return re.sub(r"%([1-9])", part, value(own, "lvlText")[:LONGEST_LABEL])
 
     def _level(self, item: Element, level: int) -> Element | None:
         if (own := item.find(f"lvlOverride[@ilvl='{level}']/lvl")) is not None:

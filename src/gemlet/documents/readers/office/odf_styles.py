@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from gemlet.documents.readers.office.numbering import bullet, spell
+from gemlet.documents.readers.office.numbering import LONGEST_LABEL, bullet, spell
 
 _NUMERALS = {"": "none", "a": "lowerLetter", "A": "upperLetter", "i": "lowerRoman", "I": "upperRoman"}
 _NUMERALS |= {"一": "chineseCounting", "①": "decimalEnclosedCircle", "甲": "ideographTraditional", "0": "decimalZero"}
@@ -91,7 +91,8 @@ class Styles:
             shown = levels.get(at, own)
             count = counts.setdefault(at, int(shown.get("start-value", 1)))
             numbers.append(spell(count, _NUMERALS.get(shown.get("num-format", "")[:1], "decimal")))
-        return own.get("num-prefix", "") + ".".join(filter(None, numbers)) + own.get("num-suffix", "")
+        before, after = (own.get(side, "")[:LONGEST_LABEL] for side in ("num-prefix", "num-suffix"))
+        return before + ".".join(filter(None, numbers)) + after
 
     def _settings(self, family: str, name: str) -> dict[str, str]:
         """With all that a style takes from those that it builds on."""

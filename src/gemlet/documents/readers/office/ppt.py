@@ -10,6 +10,7 @@ from gemlet.documents.readers.office.compound import (
     FILL_PICTURE_PROPERTY,
     PICTURE_PROPERTY,
     SHAPE,
+    WORD_ART_PROPERTY,
     Compound,
     Record,
     number,
@@ -136,6 +137,8 @@ class _Show:
             self.omissions.add("embedded object")
         elif any(map(shape.properties().get, (PICTURE_PROPERTY, FILL_PICTURE_PROPERTY))):
             self.omissions.add_picture()
+        elif shape.properties().get(WORD_ART_PROPERTY):
+            self.omissions.add("WordArt text")
         text = [record for box in shape.children(_TEXT_BOX) for record in box.children()]
         if text and text[0].kind == _TEXT_ELSEWHERE:
             text = placeholders.pop(number(text[0].body, 0, 4), [])
