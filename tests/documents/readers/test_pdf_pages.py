@@ -54,6 +54,11 @@ def test_a_header_whose_figure_changes_is_kept_each_time(title):
     assert " ".join(texts) == " ".join(f"{' '.join(title.format(n).split())} Paid." for n in (71, 72, 73))
 
 
+def test_an_amount_that_two_pages_share_is_kept_on_both():
+    pages = [[(50, 600, name), (50, 80, "Total due 120.00")] for name in ("Ann", "Bob")]
+    assert [passage.page for passage in passages(pdf(*pages)) if "120.00" in passage.text] == [1, 2]
+
+
 def test_a_sentence_that_crosses_a_page_lies_in_one_passage():
     first = [(50, 812, "Terms"), (50, 100, "Prices are fixed. If a delivery is late, then the supplier pays to the")]
     first += [(50, 88, "buyer, without being asked, a penalty for each day of delay of"), (290, 30, "1")]

@@ -235,6 +235,18 @@ def test_an_identifier_gains_no_spaces(way, name):
     assert text_of(pdf(draw)) == f"Pay account {name}"
 
 
+def test_spread_words_keep_the_spaces_between_them():
+    content = b"BT/F 10 Tf 50 700 Td(The )Tj[%s]TJ ET" % b"-400".join(b"(%c)" % letter for letter in b"TERMS OF USE")
+    assert text_of(by_hand(content)) == "The TERMS OF USE"
+
+
+def test_signs_of_a_renamed_symbol_font_are_known_by_their_codes():
+    names = b"/uniF02D/uniF06D/uniF0A3/uniF052"
+    font = b"<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding<</Differences[1%s]>>>>" % names
+    content = b"BT/F 10 Tf 50 700 Td(\x0120, \x03 5 \x02g, \x04 yes, \x03 no)Tj ET"
+    assert text_of(by_hand(content, font)) == "−20, ≤ 5 μg, ☑ yes, ☐ no"
+
+
 def test_spaces_between_single_letters_stay():
     assert text_of(pdf([(50, 700, "Grades A B C D and 1 2 3 4")])) == "Grades A B C D and 1 2 3 4"
     words = b"Choose any one from the four grades that follow: 1 2 3 4".split()

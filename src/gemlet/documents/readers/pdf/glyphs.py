@@ -1,19 +1,18 @@
 """What a glyph of a symbol font looks like. PDFium gives its character if the file names it, and otherwise its code."""
 
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from gemlet.documents.readers.symbols import as_drawn
 
 _FAMILY = re.compile(r"(?i)wingdings ?[23]?|webdings|zapfdingbats|symbol(?=mt|\W|$)")
 _NAMED_IN_SYMBOL = "×÷µ¬®©·"  # it has these, at other codes
-# Printer drivers rename fonts, and LibreOffice replaces them. These codes are in common use in only one of the two.
+# Printer drivers rename fonts, and LibreOffice replaces them. Then only the code is left, with what stands around it.
 _USUAL = {
-    chr(0xF000 + code): as_drawn(chr(code), font)
-    for font, codes in (("Symbol", b"\x2d\xa3\xb0\xb1\xb3\xb4\xb7"), ("Wingdings", b"\xa7\xa8\xd8\xfb\xfc\xfd\xfe"))
-    for code in codes
+    "Symbol": re.compile(r"[\uf02d\uf0b0\uf0b1\uf0b3\uf0b4\uf0b7]|\uf06d(?=[A-Za-z]{1,3}\b)|\uf0a3(?= ?[-−]?\d)"),
+    "Wingdings": re.compile(r"[\uf0a7\uf0a8\uf0d8\uf0fb-\uf0fe]"),
+    "Wingdings 2": re.compile(r"[\uf052\uf0a3]"),
 }
-_MOVED = re.compile(f"[{''.join(_USUAL)}]")
 
 
 @lru_cache(maxsize=256)
@@ -31,4 +30,12 @@ def shown(font: str, letter: str) -> str:
 
 
 def with_usual_signs(text: str) -> str:
-    return _MOVED.sub(lambda found: _USUAL[found[0]], text)
+    if text.isascii():
+        return text
+    for font, codes in _USUAL.items():
+        text = codes.sub(partial(_drawn, font), text)
+    return as_drawn(text, "")
+
+
+def _drawn(font: str, found: re.Match[str]) -> str:
+    return as_drawn(found[0], font)

@@ -53,11 +53,19 @@ def remove_copies(contents: Contents) -> None:
 def grounds(contents: Contents) -> dict[Run, Colour | None]:
     """The colour that each run is written on, if that is not bare paper. A picture has None."""
     finder, found = Finder(contents.runs), dict[Run, Colour | None]()
-    for item in sorted([*_fills(contents), *contents.images, *contents.shadings], key=lambda item: item.order):
+    # The rectangle of a drawn watermark says little about where its ink is.
+    fills = [path for path in _fills(contents) if path.segments < 7 or (path.fill and lightness(path.fill) < 185)]
+    for item in sorted([*fills, *contents.images, *contents.shadings], key=lambda item: item.order):
         for run in finder.within(item):
             if item.order < run.order and item.left < centre(run) < item.right:
                 found[run] = item.fill if isinstance(item, Path) else None
     return found
+
+
+def lightness(colour: Colour) -> float:
+    """On white, from 0 to 255."""
+    red, green, blue, opacity = colour
+    return 255 - (255 - 0.3 * red - 0.59 * green - 0.11 * blue) * opacity / 255
 
 
 def _amount(runs: list[Run]) -> float:
@@ -88,14 +96,14 @@ def _suspects(contents: Contents) -> Iterator[tuple[Run, Placed]]:
     finder = Finder(run for run in contents.runs if fills and run.colour[3])
     for run in contents.runs:
         # A font that this machine lacks paints nothing, and would always seem hidden.
-        if (run.layered or _alike(run.colour, under.get(run, WHITE))) and run.colour[3] and extent(run) > 0.01:
+        if (run.layered or _alike(run.colour, under.get(run, WHITE))) and run.colour[3] and not run.inkless:
             yield run, run
     for fill in fills:
         for run in finder.within(fill):
             if fill.order > run.order:
                 hides = not raw.FPDFPageObj_HasTransparency(fill.handle)
             else:
-                hides = _alike(run.colour, fill.fill) and extent(run) > 0.01 and not _alike(run.colour, WHITE)
+                hides = _alike(run.colour, fill.fill) and not run.inkless and not _alike(run.colour, WHITE)
             if hides and min(fill.bottom, run.bottom) - max(fill.top, run.top) >= 0.65 * (run.bottom - run.top):
                 yield run, fill
 

@@ -43,6 +43,7 @@ class Run(Drawn):
     angle: float  # in degrees, clockwise
     font: str
     layered: bool  # it is in a layer, which may be switched off
+    inkless: bool  # its glyphs are spaces, or missing from its font
     covered: tuple[Area, ...] = ()  # the parts of it that cannot be seen
 
     @property
@@ -153,8 +154,8 @@ class _Look:
         """None if it is only spaces."""
         font, mode = raw.FPDFTextObj_GetFont(item), raw.FPDFTextObj_GetTextRenderMode(item)
         bounds = self.bounds(item, outer)
-        if min(bounds[2] - bounds[0], bounds[3] - bounds[1]) < 0.01:
-            if raw.FPDFFont_GetIsEmbedded(font) == 1:
+        if inkless := min(bounds[2] - bounds[0], bounds[3] - bounds[1]) < 0.01:
+            if raw.FPDFFont_GetIsEmbedded(font) == 1 and mode not in _UNSEEN_MODES:
                 return None
             _give_width(item, mode)
         paint = raw.FPDFPageObj_GetStrokeColor if mode in _STROKED_MODES else raw.FPDFPageObj_GetFillColor
@@ -168,9 +169,8 @@ class _Look:
             x, y = x * outer.a + y * outer.c, x * outer.b + y * outer.d
         if not 0 < (size := math.hypot(x, y)) < math.inf:
             x, y, size = 1, 0, 1
-        return Run(
-            item, order, *bounds, colour, size, math.degrees(math.atan2(-y, x)), self._font(font), self._in_layer(item)
-        )
+        angle = math.degrees(math.atan2(-y, x))
+        return Run(item, order, *bounds, colour, size, angle, self._font(font), self._in_layer(item), inkless)
 
     def _colour(self, get: Any, item: Any) -> Colour:
         red, green, blue, opacity = self._channels

@@ -75,7 +75,9 @@ def take_page(document: Any, number: int, known: Known) -> Page:
     source, annotations = annotated_page(document, number - 1)
     with closing(source):
         contents = contents_of(source)
-        page = Page(number, contents.area, -source.get_rotation() // 90 % 4, rules=drawn_rules(source))
+        page = Page(
+            number, contents.area, -source.get_rotation() // 90 % 4, rules=drawn_rules(source) if contents.paths else []
+        )
         groups = groups_of(contents)
         transcribed = set(remove_unseen(contents, list(map(around, groups))))
         remove_copies(contents)

@@ -132,7 +132,7 @@ def _identity(item: Drawn) -> Hashable:
 
 
 def _has_detail(contents: Contents, area: Area, finder: Finder[Run]) -> bool:
-    """Whether it has the many sharp edges of writing. A photograph with text typed over it is a background."""
+    """Whether it has the sharp edges of writing. Under typed text, a photograph or a pale picture is a background."""
     import numpy as np
 
     scale = min(2, 1200 / max(area.right - area.left, area.bottom - area.top, 1))
@@ -140,5 +140,5 @@ def _has_detail(contents: Contents, area: Area, finder: Finder[Run]) -> bool:
     edges = np.diff((abs(np.diff(grey)) > 32).astype(np.int8)) > 0
     if np.count_nonzero(edges.sum(1) >= 7) < 4:
         return False
-    paper = np.mean(abs(grey - np.median(grey)) < 32) > 0.6
+    paper = np.mean(abs(grey - np.median(grey)) < 32) > 0.6 and grey.min() < 170
     return bool(paper or len(list(finder.within(area))) < 5)

@@ -23,6 +23,7 @@ _PAGE_NUMBER = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _LABEL = re.compile(r"(?i)(?:[:：#号]|\bno\.?|\bnumber)\s$")
+_AMOUNT = re.compile(r"[$€£¥￥] ?\d|(?<![\d.])\d{1,9}[.,]\d\d(?![\d.])|\d ?元")  # two pages may have one total
 _DIGITS = re.compile(r"\d+")
 
 
@@ -109,8 +110,9 @@ def _strip(current: Framed, others: list[Framed]) -> None:
                 break
             running.append((margin, new))
         # The innermost stands clear of the body, as a table's repeated header row or a wrapped line does not.
-        while running and (running[-1][0].tabular or running[-1][0].gap < (0.7 if running[-1][1] else 0.5)):
-            running.pop()
+        least = 0.6
+        while running and (running[-1][0].tabular or running[-1][0].gap < least):
+            least = 1.3 if running.pop()[0].tabular else least
         found.append(running[:: -1 if side else 1])
     taken = {id(word) for running in found for margin, _ in running for word in margin.words}
     if not taken or not (body := [word for word in current.page.texts[0].pieces if id(word) not in taken]):
@@ -137,7 +139,7 @@ def _news(margin: Margin, number: int, twins: list[tuple[Margin, int]]) -> str |
     earlier = [twin.text for twin, step in twins if step < 0]
     if numbered:
         earlier += [_without(line, match) for line in earlier for match in _PAGE_NUMBER.finditer(line)]
-    if text in earlier:
+    if text in earlier and not _AMOUNT.search(text):
         return ""
     # Any other number that changes may matter, as that of an invoice does, and so the line is kept each time.
     shape = _DIGITS.sub("0", margin.text)

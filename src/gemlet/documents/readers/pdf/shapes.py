@@ -72,25 +72,32 @@ def _bars(contents: Contents) -> Iterator[Area]:
 
 def _lines(contents: Contents) -> Iterator[Area]:
     """Those that rise and fall, drawn whole or stroke by stroke, and the areas under them."""
-    strokes = []
+    strokes, finder = [], Finder(run for run in contents.runs if run.right - run.left > 200)
     for path in contents.paths:
-        if path.segments > 2 and path.right - path.left > 80 and path.bottom - path.top > 12:
+        if path.segments > (5 if path.fill else 3) and path.right - path.left > 80 and path.bottom - path.top > 12:
             curves, slants, moves = _sides(path)
-            if slants > 2 or (curves > 12 and not path.fill and moves == 1):
+            plotted = (slants > 2 and not _is_grey(path)) or (curves > 12 and not path.fill and moves == 1)
+            # A diagonal watermark may be drawn in outline too, but then it has prose over it.
+            if plotted and len(list(finder.within(path))) < 3:
                 yield around([path])
         elif path.segments == 2 and not path.fill and path.right - path.left > 8 and _is_slanted(path):
             strokes.append(path)
     yield from (around(group) for group in clusters(strokes, 1, 1) if len(group) > 3)
 
 
+def _is_grey(path: Path) -> bool:
+    """As the letters of a drawn watermark are."""
+    return path.fill is not None and (max(path.fill[:3]) - min(path.fill[:3]) < 30 or path.fill[3] < 255)
+
+
 def _has_pie(contents: Contents) -> bool:
     slices = []
     for path in contents.paths:
-        if path.fill and path.segments > 4 and max(path.right - path.left, path.bottom - path.top) > 30:
+        if path.fill and path.segments > 5 and max(path.right - path.left, path.bottom - path.top) > 30:
             curves, slants, moves = _sides(path)
             if slants and (curves or slants > 8) and moves == 1:
                 slices.append(path)
-    pies = (around(group) for group in clusters(slices, 4, 4) if len(group) > 1)
+    pies = (around(group) for group in clusters(slices, 4, 4) if len({path.fill for path in group}) > 1)
     return any(
         pie.bottom - pie.top > 70 and 0.9 < (pie.right - pie.left) / (pie.bottom - pie.top) < 2.5 for pie in pies
     )

@@ -88,11 +88,11 @@ def _closed_up(layer: Layer, words: list[Word], turn: int) -> list[Word]:
     loose = layer.loose(words)
     chains: list[list[Word]] = []
     for at, word in enumerate(words):
-        if loose[at] and at and loose[at - 1] and _is_gap(layer, words[at - 1][-1], word[0]):
+        if loose[at] and at and loose[at - 1] and _is_near(words[at - 1][-1], word[0]):
             chains[-1].append(word)
         else:
             chains.append([word])
-    long = [chain for chain in chains if len(chain) > 1]
+    long = [chain for chain in chains if len(chain) > 1 and any(_gaps(layer, chain))]
     if not long:
         return words
     # In line heights, of a page that has no spaces of its own, as TeX writes it.
@@ -107,6 +107,14 @@ def _closed_up(layer: Layer, words: list[Word], turn: int) -> list[Word]:
     return [word for chain in chains for word in _close_up(layer, chain, turn, space, digit_rows > 1)]
 
 
+def _is_near(before: Piece, after: Piece) -> bool:
+    return -before.height < after.left - before.right < 1.6 * before.height and level(before, after)
+
+
+def _gaps(layer: Layer, chain: list[Word]) -> Iterator[bool]:
+    return (_is_gap(layer, before[-1], after[0]) for before, after in pairwise(chain))
+
+
 def _is_gap(layer: Layer, before: Piece, after: Piece) -> bool:
     """Whether the two are parted by a narrow gap, and by no space in the file."""
     if layer.text[after.order - 1] not in " \n" or not layer.is_guessed(after.order - 1):
@@ -115,7 +123,7 @@ def _is_gap(layer: Layer, before: Piece, after: Piece) -> bool:
 
 
 def _close_up(layer: Layer, chain: list[Word], turn: int, space: float, tabular: bool) -> list[Word]:
-    if len(chain) == 1:
+    if len(chain) == 1 or not any(gaps := list(_gaps(layer, chain))):
         return chain
     words = [layer.glyphs(word, turn) for word in chain]
     glyphs = [glyph for word in words for glyph in word]
@@ -133,8 +141,8 @@ def _close_up(layer: Layer, chain: list[Word], turn: int, space: float, tabular:
         if sum(regular := [abs(step - usual) < 0.02 * height for step in steps]) > 0.7 * len(steps):
             even = [one or other for one, other in zip(even, regular, strict=True)]
     closed, at = [words[0]], len(words[0])
-    for word in words[1:]:
-        if even[at - 1]:
+    for word, is_gap in zip(words[1:], gaps, strict=True):
+        if is_gap and even[at - 1]:
             closed[-1] += word
         else:
             closed.append(word)

@@ -7,7 +7,7 @@ from itertools import groupby
 from pypdfium2 import raw
 
 from gemlet.documents.readers.pdf.areas import Finder, around, extent, grown, shared
-from gemlet.documents.readers.pdf.hidden import WHITE, grounds
+from gemlet.documents.readers.pdf.hidden import WHITE, grounds, lightness
 from gemlet.documents.readers.pdf.objects import Colour, Contents, Drawn, Run, without
 from gemlet.documents.readers.pdf.pieces import Piece
 from gemlet.documents.readers.pdf.words import characters, repaired
@@ -54,7 +54,7 @@ def _pale_marks(contents: Contents, runs: list[Run]) -> list[Run]:
     looks: dict[tuple[Colour, int], list[Run]] = defaultdict(list)
     plain = []
     for run in runs:
-        if run.colour[3] and _lightness(run.colour) > (110 if run.size >= _LARGE else 145):
+        if run.colour[3] and lightness(run.colour) > (110 if run.size >= _LARGE else 145):
             looks[run.colour, round(run.size)].append(run)
         else:
             plain.append(run)
@@ -67,7 +67,7 @@ def _pale_marks(contents: Contents, runs: list[Run]) -> list[Run]:
         grey = max(colour[:3]) - min(colour[:3]) < 30 or colour[3] < 255
         bare = all(under.get(run, WHITE) == WHITE for run in group)
         crossing = sum(any(_crosses(run, other) for other in finder.within(run)) for run in group)
-        if crossing > len(group) / 12 or (size >= _LARGE and grey and bare and _lightness(colour) > 170):
+        if crossing > len(group) / 12 or (size >= _LARGE and grey and bare and lightness(colour) > 170):
             marks += group
     return marks
 
@@ -75,9 +75,3 @@ def _pale_marks(contents: Contents, runs: list[Run]) -> list[Run]:
 def _crosses(run: Run, other: Run) -> bool:
     common = shared(run, other)
     return common is not None and extent(common) > min(0.5 * extent(run), 0.5 * extent(other), other.size**2)
-
-
-def _lightness(colour: Colour) -> float:
-    """On white, from 0 to 255."""
-    red, green, blue, opacity = colour
-    return 255 - (255 - 0.3 * red - 0.59 * green - 0.11 * blue) * opacity / 255

@@ -4,10 +4,10 @@ import math
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from ctypes import CFUNCTYPE, c_double, c_int, c_ushort, c_void_p, cast
+from collections.abc import Iterable, Iterator, Sequence
+from ctypes import PYFUNCTYPE, addressof, c_double, c_int, c_ushort, c_void_p, cast
 from functools import partial
-from itertools import repeat
+from itertools import compress, repeat
 from operator import neg
 from typing import Any
 
@@ -29,8 +29,10 @@ _NONSENSE = re.compile("[\x00\x01\x03-\x08\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-
 _CONTROLS = re.compile("[\x00\x01\x03-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _HALVES = re.compile("[\ud800-\udfff]")
 
-# Takes plain addresses, so that it can fill an array.
-_LOOSE_BOX = cast(raw.FPDFText_GetLooseCharBox, CFUNCTYPE(c_int, c_void_p, c_int, c_void_p))
+# With plain addresses these cost half as much, and can be mapped over thousands of characters.
+_LOOSE_BOX = cast(raw.FPDFText_GetLooseCharBox, PYFUNCTYPE(c_int, c_void_p, c_int, c_void_p))
+_OBJECT = cast(raw.FPDFText_GetTextObject, PYFUNCTYPE(c_void_p, c_void_p, c_int))
+_UNMAPPED = cast(raw.FPDFText_HasUnicodeMapError, PYFUNCTYPE(c_int, c_void_p, c_int))
 
 Sides = tuple[float, float, float, float]
 
@@ -65,7 +67,7 @@ class Layer:
 
     def __init__(self, layer: Any, runs: list[Run]) -> None:
         self._layer, self._address = layer, cast(layer, c_void_p).value
-        self._runs = {bytes(run.handle): run for run in runs}
+        self._runs = {addressof(run.handle.contents): run for run in runs}
         self.text = characters(layer)
         self.garbled: list[Run] = []
         self._read_symbols({run for run in runs if run.covered or family(run.font)})
@@ -77,27 +79,30 @@ class Layer:
         """By quarter turn. A word is one piece, or if its ends lie oddly a piece for each glyph."""
         turns = {run.turn for run in self._runs.values()}
         matches = list(_WORD.finditer(self.text))
-        starts = [match.start() for match in matches]
+        texts, starts = list(map(re.Match.group, matches)), list(map(re.Match.start, matches))
         if len(turns) > 1:
-            directions = [run.turn if (run := self.run(start)) else 0 for start in starts]
+            directions = [run.turn if run else 0 for run in self.runs(starts)]
         else:
             directions = [min(turns, default=0)] * len(starts)
         firsts, lasts = self._boxes(starts, directions), self._boxes([match.end() - 1 for match in matches], directions)
         found: dict[int, list[list[Piece]]] = defaultdict(list)
         seen = set()
-        for match, start, turn, first, last in zip(matches, starts, directions, firsts, lasts, strict=True):
-            word, (left, top, right, bottom), (last_left, last_top, last_right, last_bottom) = match[0], first, last
+        for word, start, turn, first, last in zip(texts, starts, directions, firsts, lasts, strict=True):
+            left, top, right, bottom = first
+            last_left, last_top, last_right, last_bottom = last
             if (copy := (word, left // 1, top // 1)) in seen:
                 continue
             seen.add(copy)
+            piece, slack = Piece(word, left, top, last_right, bottom, start), 0.2 * (bottom - top)
             # PDFium may put no space between two cells.
-            height, width = bottom - top, len(word) * max(right - left, last_right - last_left)
-            plain = 0 <= last_right - right <= width + 0.5 * height
-            plain = plain and abs(last_top - top) + abs(last_bottom - bottom) <= 0.2 * height
+            widest = right - left if right - left > last_right - last_left else last_right - last_left
+            plain = 0 <= last_right - right <= len(word) * widest + 2.5 * slack
+            plain = plain and (last_top == top or abs(last_top - top) + abs(last_bottom - bottom) <= slack)
             if plain and not word.isalpha() and (digit := _INNER_DIGIT.search(word)):
-                inner = self.glyph(start + digit.start(), turn)
-                plain = inner.height > 0.9 * height and bottom - inner.bottom < 0.2 * height
-            piece = Piece(word, left, top, last_right, bottom, start)
+                at = start + digit.start()
+                if self.run(at) is not self.run(start):
+                    inner = self.glyph(at, turn)
+                    plain = inner.height > 0.9 * piece.height and bottom - inner.bottom < slack
             found[turn].append([piece] if plain else self.glyphs([piece], turn))
         return found
 
@@ -122,7 +127,10 @@ class Layer:
         return list(map(_turned, boxes, turns)) if any(turns) else boxes
 
     def run(self, at: int) -> Run | None:
-        return self._runs.get(bytes(raw.FPDFText_GetTextObject(self._layer, at)))
+        return self._runs.get(_OBJECT(self._address, at))
+
+    def runs(self, places: Iterable[int]) -> Iterator[Run | None]:
+        return map(self._runs.get, map(_OBJECT, repeat(self._address), places))
 
     def baseline(self, at: int, turn: int) -> float:
         raw.FPDFText_GetCharOrigin(self._layer, at, x := c_double(), y := c_double())
@@ -133,7 +141,8 @@ class Layer:
         lone = {run for run in self._runs.values() if max(run.right - run.left, run.bottom - run.top) < 1.1 * run.size}
         if len(lone) < 3:
             return [len(word) == 1 == len(word[0].text) for word in words]
-        return [len(word[0].text) == 1 or self.run(word[0].order) in lone for word in words]
+        runs = self.runs([word[0].order for word in words])
+        return [run in lone or len(word[0].text) == 1 for word, run in zip(words, runs, strict=True)]
 
     def is_guessed(self, at: int) -> bool:
         """Whether PDFium made up this space or line end, from the width of a gap."""
@@ -143,38 +152,40 @@ class Layer:
         if not special:
             return
         letters = list(self.text)
-        for at, letter in enumerate(letters):
-            if not letter.isspace() and (run := self.run(at)) and run in special:
-                letters[at] = " " if self._is_under(at, run.covered) else shown(run.font, letter)
+        for at in compress(range(len(letters)), map(special.__contains__, self.runs(range(len(letters))))):
+            if not letters[at].isspace() and (run := self.run(at)):
+                letters[at] = " " if run.covered and self._is_under(at, run.covered) else shown(run.font, letters[at])
         self.text = "".join(letters)
 
     def _is_under(self, at: int, covers: tuple[Area, ...]) -> bool:
         glyph = self.glyph(at, 0)
         return any(area.left < centre(glyph) < area.right and area.top < middle(glyph) < area.bottom for area in covers)
 
-    def _is_unmapped(self, at: int) -> bool:
-        return not self.text[at].isspace() and raw.FPDFText_HasUnicodeMapError(self._layer, at) == 1
-
     def _drop_garbled(self) -> None:
         """A font with no Unicode map gives glyph numbers, which look like letters. Its runs are left to OCR."""
         text = self.text
-        sample = map(raw.FPDFText_HasUnicodeMapError, repeat(self._layer), range(0, len(text), 11))
+        sample = map(_UNMAPPED, repeat(self._address), range(0, len(text), 11))
         if len(_NONSENSE.findall(text)) < 3 and 1 not in sample:
             return
-        owners = {at: run for at in range(len(text)) if not text[at].isspace() and (run := self.run(at))}
-        every, bad, kinds = Counter[str](), Counter[str](), defaultdict(set)
-        for at, run in owners.items():
-            every[run.font] += 1
-            if _NONSENSE.match(text, at) or (self._is_unmapped(at) and not family(run.font)):
-                bad[run.font] += 1
-                kinds[run.font].add(text[at])
+        owners = list(self.runs(range(len(text))))
+        unmapped = compress(range(len(text)), map(_UNMAPPED, repeat(self._address), range(len(text))))
+        doubtful = {at for at in unmapped if not text[at].isspace() and (run := owners[at]) and not family(run.font)}
+        bad: dict[str, list[str]] = defaultdict(list)
+        for at in doubtful.union(found.start() for found in _NONSENSE.finditer(text)):
+            if run := owners[at]:
+                bad[run.font].append(text[at])
         # One or two kinds of glyph are bullets or icons.
-        fonts = {font for font in bad if bad[font] > 0.3 * every[font] and len(kinds[font]) > 2}
-        self.garbled = [run for run in self._runs.values() if run.font in fonts]
-        self.text = "".join(" " if at in owners and owners[at].font in fonts else text[at] for at in range(len(text)))
+        if not (fonts := {font for font, letters in bad.items() if len(set(letters)) > 2}):
+            return
+        every = Counter(run.font for run, letter in zip(owners, text, strict=True) if run and not letter.isspace())
+        self.garbled = [
+            run for run in self._runs.values() if run.font in fonts and len(bad[run.font]) > 0.3 * every[run.font]
+        ]
+        garbled = set(self.garbled)
+        self.text = "".join(" " if run in garbled else letter for run, letter in zip(owners, text, strict=True))
 
     @property
     def has_unknown(self) -> bool:
-        """Whether a glyph with no known meaning is left in a word or a number, which it may change."""
-        text = self.text
-        return any(text[found.end() : found.end() + 1].isalnum() for found in _NONSENSE.finditer(text))
+        """Whether a glyph with no known meaning is left, other than the bullet of a list."""
+        places = (found.start() for found in _NONSENSE.finditer(self.text))
+        return any(self.text[at - 1 : at] not in "\n" or self.text[at + 1 : at + 2].isalnum() for at in places)
