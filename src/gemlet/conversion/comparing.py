@@ -40,9 +40,8 @@ def read_text(path: Path) -> str:
     with path.open("rb") as file:
         data = file.read(_MOST_BYTES)
     text = decode(data, [])
-    if text is None and len(data) == _MOST_BYTES:
-        # The cut may have split a character. In GBK, Big5 and Shift JIS, no byte below 0x30 is part of a longer one.
-        text = decode(data.rstrip(bytes(range(0x30, 0x100))), []) or None
+    if text and len(data) == _MOST_BYTES:
+        text = text.removesuffix("\ufffd")  # the cut may have split a character
     if text is None or not text.strip():
         raise GemletError(f"{path} is {'not a text file' if text is None else 'empty'}.")
     return text

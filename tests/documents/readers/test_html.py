@@ -28,6 +28,7 @@ SHOWN = {
     "<div style='display:flex'><span>30</span><span>45</span></div>": "30 45",
     "<span style='display:block'>30</span>45<div style='display:inline'>%</div>": "30\n45%",
     "10<sup>-3</sup> m<sup>2</sup> 2<sup>n</sup> 2<sup>nd</sup> 2020.<sup>3</sup>": "10^-3 m^2 2^n 2nd 2020.^3",
+    "10<sup>1</sup><sup>2</sup> 10<span style='position:relative;top:-.33em;font-size:.58em'>6</span>": "10^12 10^6",
     "H<sub>2</sub>O 101<sub>2</sub> 1<sup>1</sup>/<sub>2</sub>": "H2O 101_2 1 1/2",
     "<math><mn>2</mn><mfrac><mn>1</mn><mn>3</mn></mfrac></math>": "2 1/3",
     "<math><mfrac><mrow><mi>a</mi><mo>+</mo><mn>1</mn></mrow><msqrt><mn>2</mn></msqrt></mfrac></math>": "(a+1)/(√2)",
@@ -42,7 +43,7 @@ SHOWN = {
     "<?xml version='1.0'?><html><head><title/><script src='a'/></head><body><s/>a<br/>b": "a\nb",
     "<table><tfoot><tr><td>z<td>9</tfoot><tr><td rowspan=5>a<td>1<tr><td>2</table>": "a\t1\na\t2\nz\t9",
     "<table><tr><td style='visibility:hidden'>a<td hidden>b<td>1<tr><td>c<td>2</table>": "\t1\nc\t2",
-    "<table><tr><th rowspan=2>a<th colspan=2>b<tr><th>c<th>d<tr><td colspan=2>e<td>1</table>": "a\tb\tb\na\tc\td\ne\t\t1",
+    "<table><tr><th rowspan=2>a<th colspan=2>b<tr><th>c<th>d<tr><td colspan=2>e<td>1": "a\tb\tb\na\tc\td\ne\t\t1",
     "<table><tr><th>a<th>b<th>c<tr><td>d<td><table><tr><td>1<td>2<tr><td><td>3</table><td>e</table>": (
         "a\tb\tc\nd\t[nested table 1]\te\n[nested table 1] d\n1\t2\n\t3"
     ),
@@ -108,7 +109,7 @@ MARKDOWN = {
         "in ~~30~~45 *days*, 10^6 & more"
     ),
     "a\n\n<!--\nold\n\nolder\n-->\n\nb<br>c": "a\n\n\nb\nc",
-    "| a | b |\n|---|---|\n| 1<br>2 | <s>3</s> |": "| a | b |\n|---|---|\n| 1 2 | ~~3~~ |",
+    "| a | b |\n|---|---|\n| 1<br>2 | <s>3</s>&#124; |": "| a | b |\n|---|---|\n| 1 2 | ~~3~~\\| |",
     "<table>\n<tr><td rowspan=2>a<td>1\n\n    <tr><td>2\n</table>\n\nb": "a\t1\na\t2\n\nb",
     "<div hidden>\n\nold\n\n</div>\n\nnew": "new",
     "<details>\n<summary>More</summary>\n\n    <b>code</b>\n\n</details>": "More\n\n    <b>code</b>",

@@ -84,7 +84,7 @@ def test_an_unclosed_quote_loses_no_rows():
 @pytest.mark.parametrize("seed", range(10))
 def test_passages_hold_all_the_text_and_name_their_lines(seed):
     chance = random.Random(seed)
-    parts = ["word", "条款", "𠮷", " ", ". ", "。", "\n", "\n\n", "\u3000", "\x0c"]
+    parts = ["word", "条款", "𠮷", " ", ". ", "。", "\n", "\n\n", "\u3000", "\x0c", "…"]
     text = "".join(chance.choices(parts, [chance.random() ** 4 for _ in parts], k=4000))
     found = places(text, "a.txt")
     assert "".join("".join(piece for _, piece in found).split()) == "".join(text.split())
@@ -94,6 +94,10 @@ def test_passages_hold_all_the_text_and_name_their_lines(seed):
         first, last = text.count("\n", 0, at) + 1, text.count("\n", 0, at := at + len(piece)) + 1
         assert location == (f"line {first}" if first == last else f"lines {first}-{last}")
         assert len(piece.encode()) <= PASSAGE_BYTES
+
+
+def test_text_may_end_in_an_ellipsis():
+    assert places("hello…", "a.txt") == [("line 1", "hello…")]
 
 
 def test_markdown_keeps_its_headings():

@@ -46,6 +46,8 @@ def read(data: bytes, encoding: str | None, notes: list[str], read_file: ReadFil
         return _Reader(encoding, read_file).message(message, notes, 0)
     except RecursionError:
         raise UnreadableError("has parts nested too deeply") from None
+    except (UnicodeError, TypeError) as error:  # how `email` fails on a malformed parameter
+        raise UnreadableError("is a damaged e-mail message") from error
 
 
 def _parsed(data: bytes) -> Message:
@@ -92,8 +94,7 @@ class _Reader:
         own: list[str] = []
         self._attachments += 1
         if self._attachments > MOST_ATTACHMENTS:
-            note = Unread(f"only the first {MOST_ATTACHMENTS} attachments were read")
-            notes += [] if note in notes else [note]
+            _note_once(notes, Unread(f"only the first {MOST_ATTACHMENTS} attachments were read"))
             return []
         try:
             if is_message and depth == MOST_NESTING:
@@ -105,7 +106,9 @@ class _Reader:
         except UnreadableError as error:
             notes.append(Unread(f"its {where} was not read, as it {error}"))
             return []
-        notes += (note if note == PRIVATE else type(note)(f"in its {where}, {note}") for note in own)
+        notes += (type(note)(f"in its {where}, {note}") for note in own if note != PRIVATE)
+        if PRIVATE in own:
+            _note_once(notes, PRIVATE)
         # Pages and boxes would be taken for those of the message, which has none.
         return [
             replace(passage, page=None, location=f"{where}, {passage.location}".rstrip(", "), boxes=())
@@ -113,12 +116,16 @@ class _Reader:
         ]
 
 
+def _note_once(notes: list[str], note: str) -> None:
+    if note not in notes:
+        notes.append(note)
+
+
 def _shown_parts(part: Message, notes: list[str]) -> Iterator[Message]:
     """Of alternatives, HTML is taken, since only it shows tables and what is struck out."""
     kind = part.get_content_type()
     if any(isinstance(defect, errors.CloseBoundaryNotFoundDefect) for defect in part.defects):
-        note = Unread("it is cut short, so its end is missing")
-        notes += [] if note in notes else [note]
+        _note_once(notes, Unread("it is cut short, so its end is missing"))
     if kind in ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime"):
         notes.append(Unread("its body was not read, as it is encrypted or sealed by a signature"))
     elif kind.startswith("multipart/") and part.is_multipart():

@@ -76,7 +76,8 @@ class _Reader:
         return [(Line(min(start + 1 + at, end), text), "" if at else heading) for at, text in enumerate(texts)]
 
     def _table(self, start: int, end: int) -> list[tuple[Line, str]]:
-        texts = [self._shown(line, " ").replace("\n", " ") for line in self._source[start:end]]
+        rows = (re.sub(r"&(?:#124|#x7[cC]|vert);", r"\\|", line) for line in self._source[start:end])
+        texts = [self._shown(row, " ").replace("\n", " ") for row in rows]
         lead = "\n".join(filter(None, [as_caption(self._before), *texts[:2]]))
         return [
             (Line(start + 1 + at, text, lead if at > 1 else "", separator="|"), "") for at, text in enumerate(texts)

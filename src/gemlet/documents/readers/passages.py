@@ -165,8 +165,10 @@ class _Cutter:
                 end = breaks[-1].end()
                 break
         else:
-            while end > start + 1 and self._text[end - 1] == "~":  # a mark stays whole, and with its text
-                end -= 1
+            # A mark stays whole, and with its text.
+            near = bisect_right(self._marks, end - 2)
+            if near < len(self._marks) and self._marks[near] <= end + 2:
+                end = max(self._marks[near] - 3, start + 1)
         index = self._line_at(end)
         while end == self._starts[index] and index - 1 in self._first_rows and index - 1 > first:
             index -= 1

@@ -14,6 +14,7 @@ class Flow:
         self.items: list[Item] = []
         self.marker = ""  # a list's number, which waits for its item's first text
         self.headings = 0  # that are open
+        self.is_raised = False  # the last run, so that a superscript in several pieces is marked once
         self._runs: list[tuple[str, bool]] = []
         self._preformatted = False
 
@@ -28,6 +29,7 @@ class Flow:
             text = text.lstrip() if self.last in " \n" else text
         if text:
             self._preformatted |= preformatted
+            self.is_raised = False
             self._runs.append((text, struck))
 
     def end_line(self) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gemlet.documents.readers.headers import HEADER_ROWS
 from gemlet.documents.readers.html.flow import Flow, Item
 from gemlet.documents.readers.lines import row_text
 from gemlet.documents.readers.tables import Cell, Table, table_of
@@ -51,7 +52,7 @@ def _is_layout(rows: list[list[Box]]) -> bool:
 def _header_rows(rows: list[list[Box]]) -> int | None:
     """The rows of `th` at the top. None if they are to be guessed."""
     count = 0
-    for row in rows:
+    for row in rows[: HEADER_ROWS + 1]:
         if not row or not all(box.is_heading or not box.flow.items for box in row) or not row[-1].is_heading:
             break
         if len(row) == 1 and any(len(above) > 1 for above in rows[:count]) and row[0].columns > 1:

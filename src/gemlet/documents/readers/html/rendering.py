@@ -38,6 +38,7 @@ _NUMBERINGS = {  # by the names that Word gives them
     **dict.fromkeys(("cjk-ideographic", "simp-chinese-informal", "trad-chinese-informal"), "chineseCounting"),
     **dict.fromkeys(("none", "disc", "circle", "square"), ""),
 }
+_EMS = {"em": 1, "%": 1 / 100, "pt": 1 / 12, "px": 1 / 16}
 _UNDRAWN = dict.fromkeys(map(ord, "\xad\u200b\u2060\ufeff"))
 
 
@@ -108,7 +109,7 @@ class _Renderer:
         tag, display = element.tag, element.style.get("display")
         is_block = tag == "table" or (display in _BLOCK_DISPLAYS if display else tag in BLOCKS)
         is_spaced = display in _SPACED_DISPLAYS or tag in ("button", "input", "select", "textarea", "text")
-        shift = element.style.get("vertical-align", {"sup": "super", "sub": "sub"}.get(tag))
+        shift = _shift(element)
         if is_block or tag == "br":
             flow.end_line()
         elif is_spaced:
@@ -119,7 +120,7 @@ class _Renderer:
             yield self._table(element, flow)
         elif tag == "ol":
             yield self._list(element, flow)
-        elif tag == "rt" or (shift in ("super", "sub") and not is_block and flow.last.strip()):
+        elif tag == "rt" or (shift and not is_block and flow.last.strip()):
             yield self._shifted(element, flow, shift == "super")
         else:
             heading = tag in _HEADINGS
@@ -183,10 +184,11 @@ class _Renderer:
             is_fraction = (after.text_content or "").strip() in "/⁄" and flow.last.isdecimal()
             text = f" {text}" if is_fraction else raised(flow.last, text)
         elif is_raised:
-            text = raised(flow.last, text)
+            text = text if flow.is_raised else raised(flow.last, text)
         elif flow.last.isdecimal() and text[:1].isdecimal():
             text = f"_{text}"
         flow.add(f"{text} " if is_spaced else text, struck=element.look.struck)
+        flow.is_raised |= is_raised and bool(text) and not is_spaced
         flow.items += inner.tables()
 
     def _list(self, element: _Element, flow: Flow) -> Step:
@@ -257,6 +259,20 @@ def _styled(look: _Look, style: Style) -> _Look:
     if font := style.get("font-family", "").partition(",")[0]:
         look = look._replace(font=font if symbols.is_symbolic(font) else "")
     return look
+
+
+def _shift(element: _Element) -> str:
+    """Gives "super", "sub" or "". Word processors export these as smaller text that is moved by some length."""
+    style = element.style
+    align = style.get("vertical-align", "").partition(" ")[0]
+    if align in ("super", "sub") or element.tag in ("sup", "sub"):
+        return align if align in ("super", "sub") else {"sup": "super", "sub": "sub"}[element.tag]
+    is_moved = style.get("position") == "relative" and "top" in style
+    length = re.match(r"(-?\d*\.?\d+)(em|%|pt|px)", style["top"] if is_moved else align)
+    if not length or "font-size" not in style:
+        return ""
+    up = float(length[1]) * _EMS[length[2]] * (-1 if is_moved else 1)
+    return "super" if up > 0.15 else "sub" if up < -0.1 else ""
 
 
 def _numbering(element: _Element, inherited: str) -> str:

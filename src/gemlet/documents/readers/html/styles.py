@@ -12,12 +12,13 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 MOST_SELECTORS = 2000  # other than a single class, id or tag: each is a search through the page
 _NAMES = {
     **{name: name for name in ("display", "visibility", "vertical-align", "font-family", "font-size", "white-space")},
+    **{name: name for name in ("position", "top")},
     **dict.fromkeys(("text-decoration", "text-decoration-line"), "text-decoration"),
     **dict.fromkeys(("list-style", "list-style-type"), "list-style"),
 }
 # Most styles set only margins and colours, and need not be parsed.
 _TELLING = re.compile(
-    r"display|visibility|line-through|list-style|super|sub\b|symbol|dings|font-size|:\s*pre", re.IGNORECASE
+    r"display|visibility|line-through|list-style|super|sub\b|symbol|dings|font-size|relative|:\s*pre", re.IGNORECASE
 )
 _SIMPLE = re.compile(r"([a-z][a-z\d]*)?([.#][\w-]+)?")
 _OTHER_MEDIA = re.compile(r"\b(?:not|max-|prefers-|forced-|speech|portrait)|<|^(?!.*\b(?:screen|all)\b).*print")
