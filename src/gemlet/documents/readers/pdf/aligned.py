@@ -232,11 +232,26 @@ def _goes_on(lines: list[Strip], before: list[int], after: list[int]) -> bool:
     """Whether two groups of rows, with space or other lines between them, are one table."""
     stretch = lines[before[-1] : after[0] + 1]
     inner = [line for line in stretch[1:-1] if not _is_typed_rule(line)]
-    gap = max((below.top - above.bottom) / max(above.height, below.height, 1e-3) for above, below in pairwise(stretch))
+    gap = max((below.top - above.bottom) / max(above.height, below.height) for above, below in pairwise(stretch))
     if gap > 3.5 or not all(map(_is_plain, inner)):
         return False
     if len(inner) == 1 and stretch[-1].top - stretch[0].bottom < 0.8 * inner[0].height:
         return True  # a cell that is centred between two rows
+    return _is_same_row(stretch[0], inner, stretch[-1]) or _share_columns(lines, before, after, inner, gap)
+
+
+def _is_same_row(above: Strip, inner: list[Strip], below: Strip) -> bool:
+    """The quick and common case: two rows of figures, cell under cell, with only a label or two between them."""
+    first, second = parts(above), parts(below)
+    if len(first) != len(second) or len(first) < 3 or len(inner) > 2:
+        return False
+    under = all(one.left < other.right and other.left < one.right for one, other in zip(first, second, strict=True))
+    labels = all(line.right < first[1].left for line in inner)
+    return under and labels and is_value(first[-1].text) and is_value(second[-1].text)
+
+
+def _share_columns(lines: list[Strip], before: list[int], after: list[int], inner: list[Strip], gap: float) -> bool:
+    """`inner` are the lines between the groups, and `gap` is the widest space there, in line heights."""
     upper = [parts(lines[index]) for index in sorted({*before[:2], *before[-_NEAR:]})]
     lower = [parts(lines[index]) for index in after[:_NEAR]]
     above, below, both = columns_of(upper), columns_of(lower), columns_of(upper + lower)
@@ -251,9 +266,11 @@ def _goes_on(lines: list[Strip], before: list[int], after: list[int]) -> bool:
     rows = valued[len(upper) - 1] and valued[len(upper)]
     if (long and not (rows and len(both) > 2)) or len(crossing) > 2 or sum(one.left < both[0][1] for one in inner) > 8:
         return False
-    over = below[0][1] < above[0][0] and above[-1][1] < below[-1][1] + lines[before[0]].height and len(below) > 3
-    heading = not any(valued[: len(upper)]) or upper[0][0].left > below[0][1]
-    if heading and len(before) < 4 and not inner and (gap < 2 if over else gap < 1.5 and len(above) > 2):
+    over = below[0][1] < above[0][0] and above[-1][1] < below[-1][1] + lines[before[0]].height and len(below) > 2
+    heading = not any(valued[: len(upper)]) or (upper[0][0].left > below[0][1] and valued[len(upper)])
+    heading = heading and not any(cells[0].text.endswith((":", "：")) for cells in upper)
+    clear = all(line.left > below[0][1] for line in inner)
+    if heading and clear and len(before) < 4 and (gap < 2.5 if over else gap < 1.5 and len(above) > 2):
         return True  # a header, whose headings need not line up with anything
     # The heading of a new table stands over figures, or says again what the first one said.
     figures = {ruler.reach(cell) for cell in upper[-1][1:] if is_value(cell.text)}

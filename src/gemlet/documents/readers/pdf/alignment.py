@@ -17,7 +17,8 @@ _LEADER = re.compile(r"[ .·…]{2,}")
 def parts(line: Strip) -> list[Phrase]:
     """A line's would-be cells. They can be closer together than phrases, and a currency sign goes with its figure."""
     if line.parts is None:
-        line.parts = list(map(phrase_of, _runs(line)))
+        whole = {id(phrase.words[0]): phrase for phrase in line.phrases if len(phrase.words) == 1}
+        line.parts = [(len(run) == 1 and whole.get(id(run[0]))) or phrase_of(run) for run in _runs(line)]
     return line.parts
 
 
@@ -25,7 +26,7 @@ def _runs(line: Strip) -> list[list[Piece]]:
     runs: list[list[Piece]] = []
     for phrase in line.phrases:
         words = phrase.words
-        # A figure of a fixed-width font is as wide as its space, and a stretched space says nothing.
+        # The space of a fixed-width font is as wide as a letter, and a stretched space says nothing.
         space = 0.42 * phrase.height
         if len(words) > 1 and is_justified(words):
             space = phrase.height

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from gemlet.documents.readers.pdf.cells import Span, Tier, is_ruled_off, is_value, rows_of
 from gemlet.documents.readers.pdf.frames import Stroke, between
-from gemlet.documents.readers.pdf.phrases import Phrase, unwrapped
+from gemlet.documents.readers.pdf.phrases import Phrase, is_figure, unwrapped
 
 _DEPTH = 10  # lines that a header can have
 _WIDTH = 40  # headings on a line, above which none is taken to stand over several columns
@@ -125,7 +125,8 @@ def _underlined(tiers: list[Tier], at: int, columns: list[Span], across: list[St
 def _centred(tier: Tier, below: Tier, columns: list[Span], spans: dict[int, range]) -> dict[int, range]:
     """Widens the headings of a line to all the columns that they are centred over, or stand at the start of."""
     middles = [(left + right) / 2 for left, right in columns]
-    repeats = _repeats([cell.text for column, cell in below.cells.items() if column])
+    texts = [cell.text for column, cell in below.cells.items() if column]
+    repeats = _repeats(texts) or (len(texts) > 1 and all(map(is_figure, texts)))  # such as years
     loose = below.top - tier.bottom > 0.35 * tier.height and len(below.cells) > len(tier.cells)
     if len(tier.cells) > _WIDTH or not (spans or loose or (repeats and 2 * len(tier.cells) <= len(below.cells) + 1)):
         return spans

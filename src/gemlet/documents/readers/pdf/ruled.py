@@ -9,7 +9,7 @@ from gemlet.documents.readers.pdf import aligned
 from gemlet.documents.readers.pdf.alignment import parts
 from gemlet.documents.readers.pdf.cells import Tier, is_full, is_value, rows_of, tier_of, without_leader
 from gemlet.documents.readers.pdf.frames import REACH, Frame, Groups, Stroke, between
-from gemlet.documents.readers.pdf.phrases import Strip, is_figure, is_prose, phrases_of, strips_of, unwrapped
+from gemlet.documents.readers.pdf.phrases import Strip, is_figure, is_prose, phrase_of, phrases_of, strips_of, unwrapped
 from gemlet.documents.readers.pdf.pieces import Grid, Piece
 from gemlet.documents.readers.tables import Table
 
@@ -22,7 +22,8 @@ class _Cell:
 
     @property
     def text(self) -> str:
-        return unwrapped(without_leader(line.text) for line in self.lines)
+        texts = [without_leader(line.text) for line in self.lines]
+        return texts[0] if len(texts) == 1 else unwrapped(texts)
 
 
 def edges(frame: Frame) -> tuple[list[float], list[float]]:
@@ -98,7 +99,7 @@ def _cells(frame: Frame, xs: list[float], ys: list[float], words: list[Piece]) -
         _Cell(
             range(root // width, last[root] // width + 1),
             range(root % width, last[root] % width + 1),
-            strips_of(phrases_of(some)),
+            [Strip([phrase_of(some)])] if len(some) == 1 else strips_of(phrases_of(some)),
         )
         for root, some in sorted(held.items())
     ]
@@ -155,7 +156,10 @@ def _hides_columns(cells: list[_Cell]) -> bool:
     for cell in cells:
         lines[cell.columns] += len(cell.lines)
         for line in cell.lines:
-            if len(found := parts(line) if len(line.words) > 1 else []) < 2:
+            words = line.phrases[0].words
+            if len(line.phrases) == 1 and (len(words) == 1 or not is_figure(words[-1].text)):
+                continue
+            if len(found := parts(line)) < 2:
                 continue
             several[cell.columns] += is_value(found[-1].text)
             if aligned.is_row(line):
@@ -240,7 +244,7 @@ def _assembled(cells: list[_Cell], xs: list[float], across: list[Stroke]) -> Gri
                 text = cell.text
                 for column in cell.columns if number < header else cell.columns[:1]:
                     row[column] = text
-        words = [word for cell in some if cell.rows.start == band for line in cell.lines for word in line.words]
+        words = [word for cell in some if cell.rows.start == band for word in _words(cell)]
         if not inner:
             rows.append(row)
             pieces.append(words)
@@ -253,7 +257,7 @@ def _assembled(cells: list[_Cell], xs: list[float], across: list[Stroke]) -> Gri
 
 
 def _words(cell: _Cell) -> list[Piece]:
-    return [word for line in cell.lines for word in line.words]
+    return [word for line in cell.lines for phrase in line.phrases for word in phrase.words]
 
 
 def _under_one_heading(cells: list[_Cell], xs: list[float], height: float) -> set[int]:
@@ -303,6 +307,8 @@ def _inner_rows(
     plain = sum(labelled in tier.cells and not tier.cells[labelled].text[0].islower() for tier in data)
     brackets = sum(all(tier.cells[column].text[0] in "([" for column in tier.figures) for tier in data)
     stacks = figures > 1 and plain > 1 and (bands < 5 or (len(data) - brackets > 1 and 2 * len(data) > len(tiers)))
+    values = Counter(at for tier in data for at in tier.figures - {labelled} if tier.cells[at].text[0] not in "([")
+    stacks = stacks or (len(data) == len(tiers) and sum(count > 1 for count in values.values()) > 1)
     rows = rows_of(tiers, columns, across) if stacks or bands < 4 else []
     if not stacks:
         whole = sum(len({column for tier in row for column in tier.cells}) == len(cells) for row in rows)
