@@ -96,6 +96,8 @@ class Layer:
             piece, slack = Piece(word, left, top, last_right, bottom, start), 0.2 * (bottom - top)
             # PDFium may put no space between two cells.
             widest = right - left if right - left > last_right - last_left else last_right - last_left
+            if widest < 2.2 * slack and word.isalpha():  # both its ends are narrow letters
+                widest = 2.2 * slack
             plain = 0 <= last_right - right <= len(word) * widest + 2.5 * slack
             plain = plain and (last_top == top or abs(last_top - top) + abs(last_bottom - bottom) <= slack)
             if plain and not word.isalpha() and (digit := _INNER_DIGIT.search(word)):
