@@ -148,6 +148,10 @@ def _format_of(source: Source) -> Format:
                 source.notes.append(f"it is {one.name} file despite its name, and was read as one")
             return one
     opening = source.data[:512].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n").lower()
+    if source.suffix in (".doc", ".xls") and b"<?mso-application" in opening:
+        raise UnreadableError("is in an XML format of Office 2003; save it as DOCX or XLSX")
+    if source.suffix == ".xls" and b"\t" in opening and not opening.startswith(b"<"):
+        return _BY_SUFFIX[".tsv"]  # as many programs export a table
     # Many programs export a web page under the name of an old Office file. Under any other, it is a failed download.
     if named and named.recognises and not (source.suffix in (".doc", ".xls") and opening.startswith(b"<")):
         raise UnreadableError(f"is not {named.name} file, despite its name")

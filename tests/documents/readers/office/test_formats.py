@@ -178,3 +178,9 @@ def test_a_part_that_is_used_over_and_over_counts_towards_the_limit(monkeypatch)
 )
 def test_rtf_as_other_programs_write_it(content, shown):
     assert text_of(read_bytes(rb"{\rtf1\ansi " + content.encode() + b"}", "a.rtf")) == shown
+
+
+def test_what_programs_export_under_the_name_of_an_xls_file():
+    assert text_of(read_bytes(b"a\tb\r\n\t2\r\n", "a.xls")) == "a\tb\n\t2"
+    with pytest.raises(GemletError, match="XML format of Office 2003"):
+        read_bytes(b'<?xml version="1.0"?>\n<?mso-application progid="Excel.Sheet"?><Workbook/>', "a.xls")

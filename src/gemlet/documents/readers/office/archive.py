@@ -122,14 +122,23 @@ def whole(events: Events, element: Element) -> Element:
 
 def events_in(parent: Element) -> Events:
     """The events of a tree that is in memory already."""
-    for child in parent:
-        yield "start", child
-        yield from events_in(child)
-        yield "end", child
+    for element in parent:
+        yield "start", element
+        yield from events_in(element)
+        yield "end", element
+
+
+def at_path(element: Element | None, path: str) -> Element | None:
+    """Step by step, since `find` is many times slower on a path than on a tag."""
+    for tag in path.split("/"):
+        if element is None:
+            break
+        element = element.find(tag)
+    return element
 
 
 def value(element: Element | None, path: str) -> str:
-    found = None if element is None else element.find(path)
+    found = at_path(element, path)
     return "" if found is None else found.get("val", "")
 
 

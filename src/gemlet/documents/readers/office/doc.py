@@ -71,8 +71,8 @@ class _Look(NamedTuple):
 class _Field:
     def __init__(self, outer: "_Field | None") -> None:
         self.instruction: list[str] = []
+        self.has_result: bool = False
         self.is_shown: bool = not outer or (outer.is_shown and outer.has_result)
-        self.has_result = False
         self.form = ""  # what it shows if it is a check box or a list of choices
 
 

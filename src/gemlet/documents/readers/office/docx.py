@@ -1,13 +1,13 @@
 """DOCX: the text as Word shows it, then its notes, comments, headers and footers."""
 
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import Unread
-from gemlet.documents.readers.office.archive import Events, Package, events_in, is_on, value, whole, within
+from gemlet.documents.readers.office.archive import Events, Package, at_path, events_in, is_on, value, whole, within
 from gemlet.documents.readers.office.content import (
     OBJECT,
     Block,
@@ -146,14 +146,17 @@ class _Part:
             elif not any("inserted" in note for note in self._notes):
                 advice = "open it in a word processor and save it"
                 self._notes.append(Unread(f"another file is inserted in it, and was not read; {advice}"))
-        # A caption above a table is its own; failing that, one below it which no other table has.
-        taken = set()
-        for table, beside in [*((b, a) for a, b in pairwise(blocks)), *pairwise(blocks)]:
-            is_free = not isinstance(beside, Table) and beside[0] in self._captions and id(beside) not in taken
-            if is_free and isinstance(table, Table) and isinstance(beside, tuple) and not table.caption:
-                table.caption = beside[0]
-                taken.add(id(beside))
+        if self._captions:
+            self._give_captions(blocks)
         return blocks
+
+    def _give_captions(self, blocks: list[Block]) -> None:
+        """A caption above a table is its own; failing that, one below it which no other table has."""
+        free = {at: one[0] for at, one in enumerate(blocks) if isinstance(one, tuple) and one[0] in self._captions}
+        for step in (-1, 1):
+            for at, block in enumerate(blocks):
+                if isinstance(block, Table) and not block.caption:
+                    block.caption = free.pop(at + step, "")
 
     def _table(self, events: Events) -> list[Block]:
         rows: list[list[Place]] = []
@@ -197,7 +200,7 @@ class _Part:
         if paragraph.find("pPr") is not None:
             settings = settings | _settings(paragraph)
         if "list" in settings:
-            mark = paragraph.find("pPr/rPr")
+            mark = at_path(paragraph, "pPr/rPr")
             deleted = mark is not None and any(change.tag in ("del", "moveFrom") for change in mark)
             if not deleted and not self._styles.look(style, mark).get("vanish"):
                 label = self._numbering.next(settings["list"], int(settings.get("level", 0)))
@@ -263,7 +266,7 @@ def _shows(fields: list[_Field]) -> bool:
 
 
 def _continues(cell: Element, merge: str) -> bool:
-    found = cell.find(f"tcPr/{merge}")
+    found = at_path(cell, f"tcPr/{merge}")
     return found is not None and found.get("val") != "restart"
 
 
