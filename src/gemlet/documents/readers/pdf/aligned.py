@@ -151,7 +151,7 @@ def _cells(phrases: list[Phrase], gap: float = CELL_GAP) -> list[Phrase]:
     stretched = is_justified(words)
     runs = [list(phrases[0].words)]
     for last, phrase in pairwise(phrases):
-        bullet = len(last.text) == 1 and not last.text.isdecimal() and _is_sentence(phrase)
+        bullet = len(last.text) < (4 if last.text.isdecimal() else 2) and len(phrases) == 2 and _is_sentence(phrase)
         item = len(runs) == 1 and (bullet or _is_label(last.text)) and not is_figure(phrase.text)
         if stretched or item or phrase.left - last.right < gap * max(last.height, phrase.height):
             runs[-1] += phrase.words

@@ -73,7 +73,10 @@ def _is_right(phrase: Phrase, edge: float) -> bool:
 
 
 def _crosses(line: Strip, edge: float) -> bool:
-    return any(phrase.right > edge - 0.2 * phrase.height and not _is_right(phrase, edge) for phrase in line.phrases)
+    if not line.left < edge < line.right + line.height:
+        return False
+    reaching = (phrase for phrase in line.phrases if phrase.left < edge < phrase.right + line.height)
+    return any(phrase.right > edge - 0.2 * phrase.height and not _is_right(phrase, edge) for phrase in reaching)
 
 
 def _bands(lines: Block, edge: float) -> list[tuple[Block, bool]]:

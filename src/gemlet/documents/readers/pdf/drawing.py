@@ -22,11 +22,20 @@ def drawn_rules(page: Any) -> list[Rule]:
     """For upright text: `left` is the page's x and `top` is minus its y, whatever the page's /Rotate."""
     rules: list[Rule] = []
     fills: deque[tuple[Colour, Rule]] = deque(maxlen=4)
-    filled, stroked = c_int(), c_int()
+    filled, stroked, bounds = c_int(), c_int(), [c_float() for _ in range(4)]
     for path, outer in _paths(page.raw, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, (1, 0, 0, -1, 0, 0)):
         raw.FPDFPath_GetDrawMode(path, filled, stroked)
         stroke = _colour(raw.FPDFPageObj_GetStrokeColor, path) if stroked.value else None
         fill = _colour(raw.FPDFPageObj_GetFillColor, path) if filled.value else None
+        # Most of a table's rules are thin filled boxes, whose bounds cost far less to fetch than their points.
+        if fill and not stroke and not (outer[1] or outer[2]) and raw.FPDFPath_CountSegments(path) < 6:
+            raw.FPDFPageObj_GetBounds(path, *bounds)
+            left, right = sorted(outer[0] * x.value + outer[4] for x in bounds[::2])
+            top, bottom = sorted(outer[3] * y.value + outer[5] for y in bounds[1::2])
+            if min(right - left, bottom - top) <= _THIN:
+                if _is_line(right - left, bottom - top):
+                    rules.append(Rule(left, top, right, bottom, _is_white(fill)))
+                continue
         for points, sides in _outlines(path, outer) if stroke or fill else ():
             xs, ys = zip(*points, strict=True)
             box = Rule(min(xs), min(ys), max(xs), max(ys))
@@ -34,7 +43,7 @@ def drawn_rules(page: Any) -> list[Rule]:
             if not _SHORT < length < 1e6:  # nor is it when a coordinate is not a number
                 continue
             if thickness <= _THIN and (colour := stroke or fill):
-                if length > 2 * thickness and (sides or fill):
+                if _is_line(thickness, length) and (sides or fill):
                     rules.append(box._replace(faint=True) if _is_white(colour) else box)
             elif stroke:
                 rules += _square(sides, _is_white(stroke))
@@ -110,6 +119,10 @@ def _colour(get: Any, path: Any) -> Colour | None:
     red, green, blue, alpha = c_uint(), c_uint(), c_uint(), c_uint(255)
     get(path, red, green, blue, alpha)
     return (red.value, green.value, blue.value) if alpha.value else None
+
+
+def _is_line(width: float, height: float) -> bool:
+    return max(2 * min(width, height), _SHORT) < max(width, height) < 1e6
 
 
 def _is_white(colour: Colour) -> bool:

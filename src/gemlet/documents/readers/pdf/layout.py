@@ -25,8 +25,8 @@ def arrange(words: Iterable[Piece], rules: Sequence[Rule] = ()) -> list[TextLine
     drawn = strokes(rules)
     if drawn.down:
         # Shading marks out cells only where lines do not.
-        solid = strokes(rule for rule in rules if not rule.faint)
-        for some in [solid, drawn] if solid != drawn else [solid]:
+        solid = [rule for rule in rules if not rule.faint]
+        for some in [strokes(solid), drawn] if len(solid) < len(rules) else [drawn]:
             for frame in sorted(frames(some), key=_area):
                 page.take(frame, drawn.across)
     lines = strips_of(phrases_of(page.left_over()) + page.tables)

@@ -85,6 +85,9 @@ def phrases_of(words: Iterable[Piece]) -> list[Phrase]:
 
 def strips_of(phrases: Iterable[Phrase]) -> list[Strip]:
     """From top to bottom."""
+    phrases = list(phrases)
+    if len(phrases) == 1:
+        return [Strip(phrases)]
     rows: list[list[Phrase]] = []
     anchor = None  # a short phrase replaces a very tall one, which would draw two lines together
     for phrase in sorted(phrases, key=lambda phrase: phrase.top + phrase.bottom):

@@ -63,9 +63,11 @@ def grid(frame: Frame, words: list[Piece], across: list[Stroke]) -> Grid | None:
     crossed = Counter(column for cell in cells for column in cell.columns[1:])
     walled = Counter(edge for cell in cells for edge in (cell.columns.start, cell.columns.stop))
     unruled = {column for column, count in crossed.items() if count > max(1, walled[column] / 2) and walled[column] < 5}
-    cells = [part for cell in cells for part in _parted_across(cell, xs, unruled)]
-    level = {(cell.rows.start, round(cell.lines[0].top)) for cell in cells if len(cell.rows) == 1}
-    cells = [part for cell in cells for part in _parted_down(cell, xs, ys, level)]
+    if crossed:
+        cells = [part for cell in cells for part in _parted_across(cell, xs, unruled)]
+    if any(len(cell.rows) > 1 for cell in cells):
+        level = {(cell.rows.start, round(cell.lines[0].top)) for cell in cells if len(cell.rows) == 1}
+        cells = [part for cell in cells for part in _parted_down(cell, xs, ys, level)]
     found = _assembled(cells, xs, across)
     found.table.caption = title
     return found
@@ -81,18 +83,21 @@ def _cells(frame: Frame, xs: list[float], ys: list[float], words: list[Piece]) -
         runs = [0, *(column for column in range(1, width) if (column, row) in walls), width]
         for start, end in pairwise(runs):
             box = row * width + start
-            first[box : box + end - start] = [box] * (end - start)
+            if end - start > 1:
+                first[box : box + end - start] = [box] * (end - start)
+            if (row, start) in floors:
+                continue
             # Only boxes of one width are joined downwards, so that every cell is a rectangle.
             alike = row and first[box - width] == first[box - width + end - start - 1] == box - width
             alike = alike and (end == width or (end, row - 1) in walls)
             if alike and not any((row, column) in floors for column in range(start, end)):
                 groups.join(box - width, box)
-    roots = [groups.root(box) for box in first]
+    roots = [box if groups.parents[box] == box else groups.root(box) for box in first]
     last = {root: box for box, root in enumerate(roots)}
     held: dict[int, list[Piece]] = defaultdict(list)
     for word in words:
         # Text that overflows its cell belongs where it starts.
-        x = min((word.left + word.right) / 2, word.left + 2 * word.height)
+        x = min((word.left + word.right) / 2, word.left + 2 * (word.bottom - word.top))
         column = bisect_right(xs, x, 1, width) - 1
         held[roots[(bisect_right(ys, (word.top + word.bottom) / 2, 1, depth) - 1) * width + column]].append(word)
     return [
