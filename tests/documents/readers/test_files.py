@@ -59,10 +59,10 @@ def test_a_file_of_white_space_is_named():
 
 def test_folders_are_expanded_in_order_and_once(tmp_path):
     (tmp_path / "sub").mkdir()
-    for name in ("b.TXT", "a.md", "sub/c.csv", ".hidden.txt", "~$lock.docx", "photo.png"):
+    for name in ("b.TXT", "a.md", "sub/c.csv", ".hidden.txt", "~$lock.docx", "clip.mp4"):
         (tmp_path / name).write_text("x")
     (tmp_path / "sub/loop").symlink_to(tmp_path)
-    with pytest.warns(UserWarning, match="photo.png, loop"):
+    with pytest.warns(UserWarning, match="clip.mp4, loop"):
         found = find_files([tmp_path / "b.TXT", tmp_path])
     assert [file.name for file in found] == ["b.TXT", "a.md", "c.csv"]
     with pytest.raises(GemletError, match="no file or folder"):

@@ -43,6 +43,7 @@ def lead(passage):
         ([["Item", "Sold", "Price"], *BODY[:9], [], ["Fruit"], *BODY], "Item\tSold\tPrice"),
         ([["Item", "Sold", "Price"], *(row for one in BODY for row in ([], one))], "Item\tSold\tPrice"),
         ([["Item", "Sold", "Price"], *BODY, [], ["Stock"], ["Part", "Left", "Cost"], *BODY], "Stock\nPart\tLeft\tCost"),
+        ([["Shop:", "12"], ["Item", "Sold", "Price"], *BODY], "Shop:\t12\nItem\tSold\tPrice"),
         (BODY, ""),
         (WORDS, ""),
         ([["Sales"], *BODY], "Sales"),
@@ -77,6 +78,22 @@ def test_every_value_stands_once_under_its_heading_however_the_table_is_cut(seed
                     assert headings[at] == f"heading of {column}"
                     found += [value] if at else []  # the first column is repeated to name a row that is cut
     assert sorted(found) == sorted(word for row in rows for cell in row[1:] for word in cell.split())
+
+
+@pytest.mark.parametrize(
+    ("top", "expected"),
+    [
+        ("<tr><th>A<th>B<tr><td>x<td>1<tr><th>C<th>D", "C\tD"),
+        ("<tr><th>A<th>B<tr><td>x<td>1<tr><th>Sum<th>1", "A\tB"),
+        (
+            "<tr><td><td colspan=4>Year<tr><td><td colspan=2>2021<td colspan=2>2020",
+            "\tYear\tYear\tYear\tYear\n\t2021\t2021\t2020\t2020",
+        ),
+    ],
+)
+def test_the_header_in_force_is_the_one_repeated(top, expected):
+    page = f"<table>{top}" + "<tr><td>Sales<td>$<td>1,000<td>$<td>1,500" * 200
+    assert lead(read_bytes(page.encode(), "a.html").passages[-1]) == expected
 
 
 def test_a_row_that_fits_a_passage_is_never_cut():

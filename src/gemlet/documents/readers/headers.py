@@ -84,9 +84,12 @@ def _width(row: Row) -> int:
 
 
 def _titles_in(rows: list[Row], counts: list[int]) -> int:
-    """How many rows at the top are titles or notes: they fill at most half as many cells as the fullest."""
+    """How many rows at the top are titles or notes: they fill half as many cells as the fullest, or are labels."""
     most = max(counts)
-    full = next(index for index, count in enumerate(counts) if count * 2 > most)
+    is_note = [
+        count * 2 <= most or row[0].rstrip().endswith((":", "：")) for row, count in zip(rows, counts, strict=True)
+    ]
+    full = next(index for index, count in enumerate(counts) if count == most or not is_note[index])
     if full > _TITLE_ROWS:
         return 0
     if _votes(rows[full], rows[full + 1 :]) < 0:  # that is data, so a header with gaps may lie above it
@@ -109,11 +112,10 @@ def _kind(cell: str) -> str:
 
 def _votes(row: Row, below: Sequence[Row]) -> int:
     """Columns in which `row` differs from the figures below it, less those in which it is like them."""
-    steps = [int(cell) for cell in row[1:_SAMPLE_COLUMNS] if cell.isdecimal() and len(cell) < 5]
-    counts_up = all(after - before == 1 for before, after in pairwise(steps))
-    if counts_up and len(steps) == len(row[1:_SAMPLE_COLUMNS]) > 3 and _kind(row[0]) in ("text", "blank"):
-        return len(steps)  # months, weeks or sizes
-    votes = 0
+    if _counts_up(row[1:_SAMPLE_COLUMNS]) and _kind(row[0]) in ("text", "blank"):
+        return 1
+    # The corner above the rows' labels is often empty.
+    votes = int(not row[0].strip() and len(below) > 1 and all(other[0].strip() for other in below[1:]))
     for column, cell in enumerate(row[:_SAMPLE_COLUMNS]):
         if (kind := _kind(cell)) == "blank":
             continue
@@ -130,6 +132,18 @@ def _votes(row: Row, below: Sequence[Row]) -> int:
         elif usual in _KINDS:
             votes += 1
     return votes
+
+
+def _counts_up(cells: Row) -> bool:
+    """As years, months and weeks do. Three small numbers may do so by chance."""
+    if len(cells) < 3 or not all(cell.isdecimal() and len(cell) < 5 for cell in cells):
+        return False
+    steps = {int(after) - int(before) for before, after in pairwise(cells)}
+    return steps in ({1}, {-1}) and (len(cells) > 3 or _kind(cells[0]) == "year")
+
+
+def is_figure(cell: str) -> bool:
+    return _kind(cell) in ("number", "share")
 
 
 def _could_head(row: Row) -> bool:

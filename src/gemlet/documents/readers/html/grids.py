@@ -1,8 +1,10 @@
 """Makes a table of an HTML table's cells, or plain lines if it only lays out the page."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
-from gemlet.documents.readers.headers import HEADER_ROWS
+from gemlet.documents.readers.headers import HEADER_ROWS, is_figure
 from gemlet.documents.readers.html.flow import Flow, Item
 from gemlet.documents.readers.lines import row_text
 from gemlet.documents.readers.tables import Cell, Table, table_of
@@ -31,8 +33,24 @@ def table_items(rows: list[list[Box]], head_rows: int, caption: str) -> list[Ite
             else:
                 items += (item for box in row for item in box.flow.items)
         return items
-    cells = ([Cell(box.flow.text(), box.rows, box.columns, box.flow.tables()) for box in row] for row in rows)
-    return [*items, table_of(cells, head_rows or _header_rows(rows), caption)]
+    for start, end in pairwise([0, *_new_headers(rows, head_rows), len(rows)]):
+        part = rows[start:end]
+        cells = ([Cell(box.flow.text(), box.rows, box.columns, box.flow.tables()) for box in row] for row in part)
+        items.append(table_of(cells, head_rows if head_rows and not start else _header_rows(part), caption))
+    return items
+
+
+def _new_headers(rows: list[list[Box]], head_rows: int) -> Iterator[int]:
+    """The rows of `th` among the data, which head what follows them. A row of totals may be of `th` too."""
+    spanned_until, after_data = 0, False
+    for index, row in enumerate(rows[:-1]):
+        is_header = index < head_rows or all(box.is_heading or not box.flow.items for box in row)
+        if is_header and after_data and index >= spanned_until:
+            texts = [box.flow.text() for box in row if box.flow.items]
+            if len(texts) > 1 and not any(map(is_figure, texts)):
+                yield index
+        after_data = not is_header
+        spanned_until = max([spanned_until, *(index + box.rows for box in row)])
 
 
 def _is_layout(rows: list[list[Box]]) -> bool:
