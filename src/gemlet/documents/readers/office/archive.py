@@ -2,6 +2,7 @@
 
 import io
 import posixpath
+import re
 from collections.abc import Container, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from gemlet.documents.readers import MOST_EXPANDED, UnreadableError
 
 _MOST_RATIO = 100  # real documents' XML packs about 10 to 50 times
 _SMALL = 16 << 20
-_MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".tif", ".tiff", ".bmp", ".emf", ".wmf", ".mp3", ".mp4", ".mov", ".wmv")
+_MEDIA = re.compile(r"/media/|\.(?:png|jpe?g|gif|mp[34])$", re.IGNORECASE)  # which is never unpacked
 
 Events = Iterator[tuple[str, Element]]  # "start" and "end" of each element, as `iterparse` gives them
 
@@ -31,7 +32,7 @@ class Package:
         parts = self._zip.infolist()
         # `zipfile` gives no more than the size that a part declares.
         size = sum(part.file_size for part in parts)
-        media = sum(part.file_size for part in parts if part.filename.lower().endswith(_MEDIA))
+        media = sum(part.file_size for part in parts if _MEDIA.search(part.filename))
         if size - media > MOST_EXPANDED or size > max(_SMALL, _MOST_RATIO * len(data)):
             raise UnreadableError(f"expands to {size >> 20:,} MiB, which is over the limit for a file of its size")
         if any(part.flag_bits & 1 or part.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for part in parts):

@@ -61,8 +61,7 @@ def read(package: Package, notes: list[str]) -> list[Passage]:
             for table in within(events, ("table",), ("tracked-changes", "dde-links")):
                 passages += reader.sheet(table, events).passages()
         elif element.tag == "presentation":
-            for number, page in enumerate(within(events, ("page",)), 1):
-                passages += reader.slide(number, page, events)
+            passages += _presentation(reader, events, common)
         else:
             reader.styles.add(whole(events, element))
     if reader.uncalculated:
@@ -70,6 +69,24 @@ def read(package: Package, notes: list[str]) -> list[Passage]:
         notes.append(Unread(f"no result is stored for {reader.uncalculated} of its formulas; {advice}"))
     notes += reader.omissions.notes()
     return passages
+
+
+def _presentation(reader: "_Reader", events: Events, common: Element) -> list[Passage]:
+    passages: list[Passage] = []
+    standing: list[Block] = []
+    used, number = set(), 0
+    for element in within(events, ("page", "footer-decl")):
+        if element.tag == "page":
+            used.add(element.get("master-page-name"))
+            passages += reader.slide(number := number + 1, element, events)
+        else:
+            standing.append((whole(events, element).text or "", ""))
+    # A master's frames that have a class hold only prompts, and its pictures are the design.
+    masters = (master for master in common.findall("master-styles/master-page") if master.get("name") in used)
+    for shape in (shape for master in masters for shape in master):
+        if shape.tag in _SHAPES and not shape.get("class"):
+            standing += reader.of(shape)
+    return passages + passages_at("slide master", without_repeats(standing))
 
 
 def _count(element: Element, what: str) -> int:

@@ -25,8 +25,10 @@ from gemlet.documents.readers.office.content import (
     Run,
     grid,
     in_columns,
+    passages_at,
     slide_passages,
     text_of,
+    without_repeats,
 )
 from gemlet.documents.readers.symbols import as_drawn, is_symbolic
 from gemlet.documents.readers.tables import Table
@@ -35,6 +37,7 @@ from gemlet.documents.readers.tables import Table
 _EDIT, _LIST, _ENTRY, _FONT, _SLIDE, _SHOW, _OBJECT = 0x0FF5, 0x0FF0, 0x03F3, 0x0FB7, 0x03EF, 0x03F9, 0x0BC1
 _TEXT_START, _WIDE_TEXT, _NARROW_TEXT, _TEXT_STYLES, _TEXT_ELSEWHERE = 0x0F9F, 0x0FA0, 0x0FA8, 0x0FA1, 0x0F9E
 _DRAWING, _GROUP, _TEXT_BOX, _ANCHOR, _TAGS, _COMMENT, _STRING = 0xF002, 0xF003, 0xF00D, 0xF00F, 0x138B, 0x2EE0, 0x0FBA
+_MARGINS, _MARGINS_SHOWN, _PLACEHOLDER = 0x0FD9, 0x0FDA, 0x0BC3
 _TABLE_PROPERTY = 0x039F
 _ENCRYPTED = 0xF3D1C4DF
 # The bits of a mask, in the order of the fields that they announce, with the size of each; 0 is a list of tab stops.
@@ -58,6 +61,7 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
         show.omissions.place = f"slide {count}"
         slide = show.take(entry)
         body, said = show.blocks(slide, texts), []
+        body += [block for block in show.footers(slide) if block not in body]
         if page := spoken.pop(number(next(slide.children(_SLIDE)).body, 16, 4), None):
             said = show.blocks(show.take(page[0]), page[1])
         hidden = any(number(settings.body, 10) & 4 for settings in slide.children(_SHOW))
@@ -67,7 +71,7 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
         comments: list[Block] = [(str(text.body, "utf-16-le", "replace"), "") for text in strings if text.instance == 1]
         passages += slide_passages(count, hidden, body, said, comments)
     notes += show.omissions.notes()
-    return passages
+    return passages + passages_at("slide master", without_repeats(show.standing()))
 
 
 class _Show:
@@ -91,6 +95,7 @@ class _Show:
         self._fonts = {
             font.instance: wide_text(font.body[:64]).partition("\0")[0] for font in self._document.find(_FONT)
         }
+        self._margins = next((one for one in self._document.children(_MARGINS) if one.instance == 3), None)
         self._room = len(stream)
 
     def take(self, entry: Record) -> Record:
@@ -117,6 +122,21 @@ class _Show:
         placeholders = dict(enumerate(texts))
         blocks = [block for drawing in page.find(_DRAWING) for block in self._group(drawing, placeholders)]
         return blocks + [(line, "") for text in placeholders.values() for line in self._lines(text)]
+
+    def footers(self, slide: Record) -> list[Block]:
+        """The slide's own, or else that of all slides."""
+        margins = next(slide.children(_MARGINS), self._margins)
+        if not margins or not any(number(shown.body, 2) & 0x20 for shown in margins.children(_MARGINS_SHOWN)):
+            return []
+        texts = (text.body[:510] for text in margins.children(_STRING) if text.instance == 2)  # the longest allowed
+        return [(str(text, "utf-16-le", "replace"), "") for text in texts]
+
+    def standing(self) -> Iterator[Block]:
+        """The text that masters add to slides. Their placeholders hold only prompts."""
+        for entry, _ in self.pages(1):
+            for shape in self.take(entry).find(SHAPE):
+                for box in shape.children(_TEXT_BOX) if not next(shape.find(_PLACEHOLDER), None) else ():
+                    yield from ((line, "") for line in self._lines(list(box.children())))
 
     def _at(self, place: int) -> Record:
         return next(records(self._stream[place:]))
