@@ -282,7 +282,7 @@ class _Reader:
             self._end_paragraph(0)
         self._group = self._groups.pop()
         if group.opened in ("listtext", "pntext") and not self._group.words.get("v"):
-            group.story.runs.append(Run(f"{text.strip()} "))
+            group.story.runs.append(Run(f"{text.strip().replace(UNKNOWN, '•')} "))
         elif group.opened == "pict":
             sizes, self._sizes = self._sizes, {}
             width = sizes.get("picwgoal", 0) * sizes.get("picscalex", 100)
