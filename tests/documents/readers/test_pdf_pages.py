@@ -79,6 +79,19 @@ def test_a_sentence_that_crosses_a_page_lies_in_one_passage():
     assert start.boxes[3].right == pytest.approx(rest.boxes[0].left, abs=0.01)
 
 
+def test_a_chinese_sentence_is_joined_without_a_space():
+    halves = (
+        "本合同自签字之日起生效。乙方逾期交货的，每逾期一日应按合同总价的",
+        "千分之五支付违约金；最高不超过一成。争议提交仲裁。",
+    )
+
+    def page(y, text):
+        return lambda canvas: (canvas.setFont("STSong-Light", 12), canvas.drawString(50, y, text))
+
+    found = located(pdf(page(90, halves[0]), page(760, halves[1])))
+    assert found == [("page 1", "".join(halves).removesuffix("争议提交仲裁。")), ("page 2", "争议提交仲裁。")]
+
+
 @pytest.mark.parametrize(
     ("last", "first"),
     [

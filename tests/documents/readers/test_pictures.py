@@ -3,7 +3,7 @@
 import io
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageChops
 from reportlab.graphics import renderPDF
 from reportlab.graphics.charts.barcharts import HorizontalBarChart, VerticalBarChart
 from reportlab.graphics.charts.linecharts import HorizontalLineChart
@@ -77,6 +77,17 @@ def test_a_scan_under_a_long_stamp_is_named(no_ocr):
     def draw(canvas):
         canvas.drawImage(ImageReader(picture(pdf([(50, 700, CLAUSE)]))), 0, 0, 595, 842)
         for n in range(20):
+            canvas.drawString(50, 300 - 12 * n, f"{ABOVE} {n}")
+
+    assert "page 1" in read_bytes(pdf(draw), "a.pdf").unread[0]
+
+
+def test_a_photographed_page_under_a_stamp_is_named(no_ocr):
+    def draw(canvas):
+        page = picture(pdf([(50, 700, CLAUSE)])).convert("L")
+        light = Image.linear_gradient("L").resize(page.size).point(lambda tone: 255 - tone * 3 // 4)
+        canvas.drawImage(ImageReader(ImageChops.multiply(page, light)), 0, 0, 595, 842)
+        for n in range(6):
             canvas.drawString(50, 300 - 12 * n, f"{ABOVE} {n}")
 
     assert "page 1" in read_bytes(pdf(draw), "a.pdf").unread[0]

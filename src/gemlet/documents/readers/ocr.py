@@ -28,7 +28,8 @@ def recognise(picture: Any, likely: int = 0) -> Reading:
     import numpy as np
 
     tries: list[tuple[float, Reading]] = []
-    for turn in ((likely + more) % 4 for more in (0, 1, 3, 2)):
+    turns = [likely]
+    for turn in turns:
         upright = np.ascontiguousarray(np.rot90(picture, turn))
         pieces, sure = _pieces(upright)
         if not pieces and not tries:
@@ -36,6 +37,9 @@ def recognise(picture: Any, likely: int = 0) -> Reading:
         tries.append((sure, Reading(pieces, turn, _share(upright, pieces))))
         if sure > 0.6 * sum(len(piece.text) for piece in pieces):
             return tries[-1][1]
+        if len(tries) == 1:  # lines that run across are upright or upside down
+            across = sum(piece.right - piece.left - piece.height for piece in pieces) > 0
+            turns += [(likely + more) % 4 for more in ((2,) if across else (1, 3))]
     return max(tries, key=lambda attempt: attempt[0])[1]
 
 

@@ -17,12 +17,12 @@ from gemlet.documents.readers.tables import Table, table_lines
 
 _SENTENCE_BYTES = 1150  # a line of no more is never cut in two
 _TOUCHING = re.compile(r"(?<=[^~\s])~~ ~~(?=[^~\s])")
+_PAUSES = (";", ":", "；", "：")
 _CLOSERS = "\"'”’)]」』）~"
 _END = re.compile(
-    rf"""[。！？；][{re.escape(_CLOSERS)}]*
+    rf"""[。！？][{re.escape(_CLOSERS)}]*
     | (?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\b(?:Art|Inc|Ltd|Mrs|Sec|Fig|e\.g|i\.e))
-      [.!?][{re.escape(_CLOSERS)}]*(?=\ +[^\sa-z]|$)
-    | [;:：]$""",
+      [.!?][{re.escape(_CLOSERS)}]*(?=\ +[^\sa-z]|$)""",
     re.VERBOSE,
 )
 _ITEM = re.compile(
@@ -206,7 +206,7 @@ def _join_sentence(before: Body, body: Body) -> None:
         if len(begun) > 16:
             return
     # With no end in sight, a line that starts with a capital is more likely a heading.
-    if not (rest or _END.search(tail[-1].text) or tail[0].text[0].islower()):
+    if not (rest or _END.search(tail[-1].text) or tail[0].text[0].islower() or tail[-1].text.endswith(_PAUSES)):
         return
     whole = _joined([*(entry.line for entry in head), *tail])
     if len(whole.text.encode(errors="replace")) > _SENTENCE_BYTES:
@@ -255,6 +255,8 @@ def _runs_on(ended: list[Entry], begun: list[Entry]) -> bool:
     final = text.split()[-1]
     if first.line.text[0].islower():
         return text.count(" ") > 2 or (len(ended) > 1 and " " in text and _wraps(ended[-2], last))
+    if text.endswith(_PAUSES):
+        return False
     edge = max(
         entry.area.right for entry in ended[-4:] if abs(centre(entry.area) - centre(last.area)) < 200 or entry is last
     )

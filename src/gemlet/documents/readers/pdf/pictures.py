@@ -138,7 +138,12 @@ def _has_detail(contents: Contents, area: Area, finder: Finder[Run]) -> bool:
     scale = min(2, 1200 / max(area.right - area.left, area.bottom - area.top, 1))
     grey = contents.render(area, scale)[..., 1].astype(np.int16)
     edges = np.diff((abs(np.diff(grey)) > 32).astype(np.int8)) > 0
-    if np.count_nonzero(edges.sum(1) >= 7) < 4:
+    over = list(finder.within(area))
+    if np.count_nonzero(edges.sum(1) >= (7 if over else 5)) < 4:
         return False
-    paper = np.mean(abs(grey - np.median(grey)) < 32) > 0.6 and grey.min() < 170
-    return bool(paper or len(list(finder.within(area))) < 5)
+    if len(over) < 5:
+        return True
+    # A page that was photographed has no even ground, but the stamp on it takes few of its lines.
+    lines = {round(middle(run) / run.size): run.size for run in over}
+    paper = np.mean(abs(grey - np.median(grey)) < 32) > 0.6
+    return bool(grey.min() < 170 and (paper or sum(lines.values()) < 0.15 * (area.bottom - area.top)))

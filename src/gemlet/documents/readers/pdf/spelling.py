@@ -27,7 +27,8 @@ def spell(layer: Layer, words: list[Word], turn: int, rules: list[Rule], struck_
     for word in words:
         start = word[0].order
         if len(word) > 1 or (struck and not struck.isdisjoint(range(start, start + len(word[0].text)))):
-            pieces += (_written(part, struck) for part in _parts(layer.glyphs(word, turn)))
+            written = (_written(part, struck) for part in _parts(layer.glyphs(word, turn)))
+            pieces += (piece for piece in written if piece.text)  # nothing is left of struck tildes
         else:
             pieces += word
     for piece in pieces:
