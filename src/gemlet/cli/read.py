@@ -1,7 +1,6 @@
 """`gemlet read`: the text of documents, as searches and questions see it."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +11,9 @@ from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption
 from gemlet.cli.terminal import describe, json_text, notice, printable
 from gemlet.documents.document import Box, Document, Passage
 from gemlet.documents.files import find_files
-from gemlet.documents.parsing import each_file, read_file
+from gemlet.documents.parsing import each_file
 from gemlet.documents.readers.lines import moved
-from gemlet.documents.reading import label
+from gemlet.documents.reading import label, load, read_bytes
 from gemlet.errors import GemletError
 
 
@@ -33,7 +32,7 @@ def command(
     pages: list[dict[str, object]] = []
     warnings: list[str] = []
     unread: list[str] = []
-    with each_file(files, partial(read_file, password=password, encoding=encoding)) as documents:
+    with each_file(files, lambda file, run: run(read_bytes, load(file), str(file), password, encoding)) as documents:
         for file, document in zip(files, documents, strict=True):
             if isinstance(document, Exception):
                 if len(files) == 1:

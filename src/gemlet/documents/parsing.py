@@ -6,6 +6,7 @@ and results come back, through a socket; it writes no file.
 
 import os
 import signal
+import stat
 import subprocess
 import sys
 import threading
@@ -185,9 +186,10 @@ def _worth_a_worker(files: Sequence[Path]) -> list[int]:
     sizes = {}
     for number, file in enumerate(files):
         with suppress(OSError):
-            if not file.is_file():  # Ctrl-C could not reach a thread that waits for a pipe
+            status = file.stat()
+            if not stat.S_ISREG(status.st_mode):  # Ctrl-C could not reach a thread that waits for a pipe
                 continue
-            size = file.stat().st_size
+            size = status.st_size
             if file.suffix.lower() not in _PLAIN:
                 sizes[number] = max(size, _SMALL_JOB_BYTES)
             elif size > _TINY_BYTES:
