@@ -48,6 +48,8 @@ class Share:
 
     def load(self, load: Callable[[int], T]) -> T:
         """Call `load` with the number of threads, in the replica's process. Errors name a node that is not ours."""
+        if 0 < self.gpus < 1:  # or each would keep prompts in half of the whole card
+            os.environ.setdefault("GEMLET_CACHE_MEMORY", "1G")
         if self.memory is not None:
             os.environ["GEMLET_MEMORY"] = f"{max(1, self.memory >> 20)}M"  # or each would plan for all of it
             return load(self.threads)

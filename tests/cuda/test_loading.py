@@ -101,6 +101,15 @@ def test_a_card_on_which_torch_fails_too_is_unusable(open_model, monkeypatch):
         open_model(prepare=refusing)
 
 
+def test_a_file_that_fits_only_as_torch_holds_it_runs_there(open_model, monkeypatch):
+    monkeypatch.setattr(loading.memory, "part_bytes", lambda *_: [1 << 50])
+    with pytest.warns(UserWarning, match="too large for gemlet's kernels"):
+        assert isinstance(open_model(), TorchBackend)
+    monkeypatch.setattr("gemlet.backends.torch.placement.WORKING_BYTES", 1 << 50)
+    with pytest.raises(choose.TooLargeError, match="in its own types"):
+        open_model()
+
+
 @pytest.fixture
 def machine(monkeypatch):
     def machine(*capabilities, cuda="12.8", triton="3.6.0"):

@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 import gemlet
-from gemlet.backends.base import PAGE_TOKENS, CardBackend, PageRoom
+from gemlet.backends.base import PAGE_TOKENS, CardBackend, OutOfMemoryError, PageRoom
 from gemlet.backends.cuda import memory
 from gemlet.backends.native import NativeBackend
 from gemlet.checkpoint import open_checkpoint
@@ -204,3 +204,22 @@ def test_with_room_prompts_stay_on_the_card_and_a_dropped_model_leaves_it(on_car
         assert backend() is None
     finally:
         gc.enable()
+
+
+def test_the_store_gives_way_when_others_have_filled_the_card(on_card, monkeypatch):
+    model, new_page = on_card(1 << 16, cache="memory"), NativeBackend.new_page
+    pages = model._engine.pages
+    reply_to(model, 900, 0)
+    full = 3 * sum(pages.live_bytes) // 2
+
+    def scarce(self, kind):
+        if sum(pages.live_bytes) >= full:
+            raise OutOfMemoryError("The card is full.")
+        return new_page(self, kind)
+
+    expected = reply_to(on_card(2048, cache=False), 900, 1).token_ids
+    monkeypatch.setattr(NativeBackend, "new_page", scarce)
+    assert reply_to(model, 900, 1).token_ids == expected
+    full = 0
+    with pytest.raises(GemletError, match="The card is full"):
+        reply_to(model, 900, 2)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.checkpoint.stored import StoredTensor
+from gemlet.errors import GemletError
 from gemlet.model.adapter import LowRank
 from gemlet.model.spec import LayerSpec, ModelSpec
 
@@ -34,6 +35,10 @@ Changes = Any
 
 # A definition `block(ops, *inputs) -> value` that needs no tokens, such as one layer of a vision tower.
 Block = Callable[..., Any]
+
+
+class OutOfMemoryError(GemletError):
+    """A device has no room just now, and stays usable."""
 
 
 def stored_kv(kv_type: KvType, weight_types: Iterable[str]) -> StoredKv:

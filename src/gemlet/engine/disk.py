@@ -18,8 +18,8 @@ from gemlet.backends.cores import usable_cores
 from gemlet.checkpoint.home import atomic_writer
 from gemlet.engine.disk_format import DamagedError, Folder, Header, digest, names_in, read_point
 from gemlet.engine.pages import Page, Pages
-from gemlet.engine.pipeline import run_pipeline
 from gemlet.engine.points import Extent, Keys, Match, Point, Search
+from gemlet.pipeline import run_pipeline
 
 T = TypeVar("T")
 R = TypeVar("R")

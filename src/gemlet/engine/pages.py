@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from weakref import WeakMethod
 
 from gemlet.backends import base
-from gemlet.backends.base import Backend, Bytes, PageRoom
+from gemlet.backends.base import Backend, Bytes, OutOfMemoryError, PageRoom
 
 
 class Page:
@@ -38,24 +38,27 @@ class Pages:
         return [len(live) * size for live, size in zip(self._live, self.backend.page_bytes, strict=True)]
 
     def new(self, kind: int) -> Page:
-        self._make_room(kind)
-        return self._hold(kind, self.backend.new_page(kind))
+        return self._hold(kind, lambda: self.backend.new_page(kind))
 
     def copy(self, page: Page) -> Page:
-        self._make_room(page.kind)
-        return self._hold(page.kind, self.backend.copy_page(page.kind, page.data))
+        return self._hold(page.kind, lambda: self.backend.copy_page(page.kind, page.data))
 
     def load(self, kind: int, data: Bytes) -> Page:
-        self._make_room(kind)
-        return self._hold(kind, self.backend.import_page(kind, data))
+        return self._hold(kind, lambda: self.backend.import_page(kind, data))
 
-    def _make_room(self, kind: int) -> None:
-        while self._rooms:
-            counts = [len(live) + (each == kind) for each, live in enumerate(self._live)]
-            if all(room.cost(counts) <= room.free for room in self._rooms):
-                return
-            if not ((give_way := self._give_way()) and give_way()):
-                return
+    def _hold(self, kind: int, make: Callable[[], base.Page]) -> Page:
+        while not self._has_room(kind) and self._gave_way():
+            pass
+        while True:
+            try:
+                return Page(kind, make(), self.backend.page_bytes[kind], self._live)
+            except OutOfMemoryError:  # others may have taken memory since the rooms were measured
+                if not self._gave_way():
+                    raise
 
-    def _hold(self, kind: int, data: base.Page) -> Page:
-        return Page(kind, data, self.backend.page_bytes[kind], self._live)
+    def _has_room(self, kind: int) -> bool:
+        counts = [len(live) + (each == kind) for each, live in enumerate(self._live)]
+        return all(room.cost(counts) <= room.free for room in self._rooms)
+
+    def _gave_way(self) -> bool:
+        return bool((give_way := self._give_way()) and give_way())

@@ -1,7 +1,8 @@
 """A model on NVIDIA's GPUs."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from gemlet.backends.base import (
     Choice,
     Floats,
     KvType,
+    OutOfMemoryError,
     PageRoom,
     PageRun,
     StoredKv,
@@ -66,7 +68,8 @@ class CudaBackend:
         self.spec, self.step_rows = spec, memory.step_rows(spec)
         self.description = f"cuda {dtype}, {_describe(home, self._cards)}"
         self.numerics = f"cuda {_PAGE_VERSION} {dtype} {stored}"
-        self._pages = [Pages(kind, stored) for kind in (GLOBAL, LOCAL)]
+        # Each step of a long prompt lets go of as many local pages as it takes.
+        self._pages = [Pages(GLOBAL, stored), Pages(LOCAL, stored, spare=self.step_rows // PAGE_TOKENS)]
         self._places = {index: self._place(index) for index in spec.kv_owners}
         self.page_bytes = [pages.bytes for pages in self._pages]
         self._kinds = [kind for kind, size in enumerate(self.page_bytes) if size]
@@ -81,19 +84,16 @@ class CudaBackend:
         self._head = Program(recorder, head(recorder, spec, recorder.input(spec.width)).node, self._workspaces)
 
     def new_page(self, kind: int) -> Page:
-        with memory_checked():
-            return self._pages_for(kind).new()
+        return self._made(self._pages[kind].new)
 
     def copy_page(self, kind: int, page: Page) -> Page:
-        with memory_checked():
-            return self._pages_for(kind).copy(page)
+        return self._made(lambda: self._pages[kind].copy(page))
 
     def export_page(self, kind: int, page: Page) -> Bytes:
         return self._pages[kind].export(page)
 
     def import_page(self, kind: int, data: Bytes) -> Page:
-        with memory_checked():
-            return self._pages_for(kind).restore(data)
+        return self._made(lambda: self._pages[kind].restore(data))
 
     def page_rooms(self) -> list[PageRoom]:
         shares = {card: [0, 0] for card in self._workspaces}
@@ -171,9 +171,15 @@ class CudaBackend:
     def _place_of(self, layer: int, heads: int, dim: int) -> KvPlace:
         return self._places[layer]
 
-    def _pages_for(self, kind: int) -> Pages:
-        self._pages[1 - kind].drop_empty_pools(keep=1)
-        return self._pages[kind]
+    def _made(self, make: Callable[[], Page]) -> Page:
+        for pages in self._pages:
+            pages.drop_empty_pools()
+        with suppress(OutOfMemoryError), memory_checked():
+            return make()
+        for pages in self._pages:
+            pages.drop_empty_pools(spare_too=True)
+        with memory_checked():
+            return make()
 
     def _record(self, recorder: Recorder) -> Program:
         hidden = decode(recorder, self.spec)

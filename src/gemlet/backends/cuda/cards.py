@@ -2,8 +2,8 @@
 
 import hashlib
 import linecache
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from gemlet.backends.cores import usable_cores
+from gemlet.pipeline import run_pipeline
 
 _IMPORTS = """\
 import triton
@@ -23,6 +24,8 @@ import triton.language as tl
 from gemlet.backends.cuda.kernels import attention, blocks, instructions, products, ranking, rows
 
 """
+
+_NOT_CAPTURING = threading.Lock()  # PyTorch cannot empty its cache while any thread captures a graph
 
 
 class Chip(NamedTuple):
@@ -86,18 +89,25 @@ class Card:
         )
         self._compiled: dict[Kernel, Any] = {}
 
+    # These outlive the caller's mode, and an inference tensor could not be written outside it.
+    @torch.inference_mode(False)
     def allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    @torch.inference_mode(False)
     def staging(self, size: int) -> Tensor:
         """Host memory that copies to and from the card need not wait for."""
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def prepare(self, kernels: Iterable[Kernel]) -> None:
         if missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._compiled]:
-            with ThreadPoolExecutor(usable_cores()) as pool:
-                compiled = pool.map(lambda kernel: kernel.compile(self.chip), missing)
-                self._compiled.update(zip(missing, compiled, strict=True))
+            run_pipeline(
+                missing,
+                lambda kernel: {kernel: kernel.compile(self.chip)},
+                self._compiled.update,
+                threads=min(usable_cores(), len(missing)),
+                in_flight=len(missing),
+            )
 
     def launcher(self, kernel: Kernel, grid: tuple[int, int, int]) -> Callable[..., None]:
         """To be made and called inside `current`."""
@@ -112,12 +122,13 @@ class Card:
     def capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:
         """Record the launches, without running them, as a graph that the result replays."""
         graph = torch.cuda.CUDAGraph()
-        with self.current(), torch.cuda.stream(torch.cuda.Stream(self.device)):  # type: ignore[no-untyped-call]
-            graph.capture_begin(capture_error_mode="thread_local")
+        with _NOT_CAPTURING, self.current(), torch.cuda.stream(torch.cuda.Stream(self.device)):  # type: ignore[no-untyped-call]
             try:
+                graph.capture_begin(capture_error_mode="thread_local")
                 launch_all()
             finally:
-                graph.capture_end()
+                if torch.cuda.is_current_stream_capturing():
+                    graph.capture_end()
         return graph.replay
 
     def synchronize(self) -> None:
@@ -128,7 +139,8 @@ class Card:
         return torch.cuda.mem_get_info(self.device)[0]
 
     def release_unused(self) -> None:
-        torch.cuda.empty_cache()
+        with _NOT_CAPTURING:
+            torch.cuda.empty_cache()
 
 
 @cache

@@ -11,7 +11,7 @@ import torch
 import triton
 
 from gemlet.backends.base import Backend, KvType
-from gemlet.backends.choose import UnusableError
+from gemlet.backends.choose import TooLargeError, UnusableError
 from gemlet.backends.cuda import memory
 from gemlet.backends.cuda.backend import CudaBackend
 from gemlet.backends.cuda.cards import Card, open_card
@@ -30,7 +30,16 @@ def open_on_cards(
     types = {name: tensor.type for name, tensor in tensors.items()}
     products = memory.product_type(dtype, types.values())
     costs = memory.part_bytes(spec, types, memory.kv_on_card(kv_type, products))
-    cards = [open_card(each) for each in place_parts(costs, memory.working_bytes(spec), device, "in its own types")]
+    try:
+        cards = list(map(open_card, place_parts(costs, memory.working_bytes(spec), device, "in its own types")))
+    except TooLargeError:
+        # The torch back end leaves per-layer embeddings in the file and narrows float32, so it may need less.
+        with contextlib.suppress(TooLargeError):
+            backend = TorchBackend(spec, tensors, device, kv_type=kv_type, dtype=dtype)
+            words = "This file is too large for gemlet's kernels. Using PyTorch's, which are slower; a quantised file"
+            warnings.warn(f"{words} would not need them.", stacklevel=1)
+            return backend
+        raise
     for card in dict.fromkeys(cards):
         if fault := _fault_on(card, kv_type, products):
             problem = f"gemlet's kernels fail their check on {card.name} ({card.device}): {fault}"

@@ -54,10 +54,11 @@ class Page:
 
 
 class Pages:
-    """Of one kind of layer. A pool is added when all are full, and only one is kept that is empty."""
+    """Of one kind of layer. A pool is added when all are full."""
 
-    def __init__(self, kind: int, kv_type: StoredKv) -> None:
-        self._kind, self._type = kind, kv_type
+    def __init__(self, kind: int, kv_type: StoredKv, spare: int = 1) -> None:
+        """Empty pools are kept for `spare` pages."""
+        self._kind, self._type, self._spare = kind, kv_type, spare
         self._sizes: dict[Card, int] = {}
         self._pools: list[_Pool] = []
 
@@ -85,7 +86,7 @@ class Pages:
         return new
 
     def export(self, page: Page) -> Bytes:
-        data = torch.empty(self.bytes, dtype=torch.uint8)
+        data = torch.empty(self.bytes, dtype=torch.uint8, device="cpu")
         for to, source in zip(data.split_with_sizes(list(self._sizes.values())), page.parts().values(), strict=True):
             to.copy_(source)
         return data.numpy()
@@ -98,8 +99,9 @@ class Pages:
             to.copy_(source)
         return page
 
-    def drop_empty_pools(self, keep: int = 0) -> None:
-        count = self._pool_pages if self._pools else 0
+    def drop_empty_pools(self, *, spare_too: bool = False) -> None:
+        count = self._pool_pages if self._pools else 1
+        keep = 0 if spare_too else -(-self._spare // count)
         empty = [id(pool) for pool in self._pools if len(pool.free) == count][keep:]
         self._pools = [pool for pool in self._pools if id(pool) not in empty]
 
@@ -108,10 +110,11 @@ class Pages:
         return pool_pages(self.bytes)
 
     def _take(self) -> Page:
-        self.drop_empty_pools(keep=1)
         pool = next((pool for pool in self._pools if pool.free), None)
         if pool is None:
             count = self._pool_pages
+            for card in self._sizes:
+                card.release_unused()  # cut from a larger cached block, a pool would keep the rest of that from use
             memory = {
                 card: card.allocate(pool_bytes(count, size))[: count * size].view(count, size)
                 for card, size in self._sizes.items()

@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from gemlet.backends.base import LEAST_CONTEXT, KvType
+from gemlet.backends.base import LEAST_CONTEXT, KvType, OutOfMemoryError
 from gemlet.backends.choose import TooLargeError
 from gemlet.backends.cores import control_groups
 from gemlet.backends.torch.pages import token_bytes
 from gemlet.backends.torch.weights import ON_DISK, dtype_of
-from gemlet.errors import GemletError
 from gemlet.model.spec import ModelSpec, layer_of
 
 # Kept free on each device for a step's activations, gathered keys, scores and logits.
@@ -105,7 +104,7 @@ def memory_checked() -> Iterator[None]:
     except RuntimeError as error:
         if not lacks_memory(error):
             raise
-        raise GemletError(
+        raise OutOfMemoryError(
             "PyTorch ran out of memory; use a shorter prompt, fewer requests at once, KV type q8 or a smaller model."
         ) from None
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from gemlet.engine.pipeline import run_pipeline
+from gemlet.pipeline import run_pipeline
 
 
 @pytest.mark.parametrize(("threads", "in_flight"), [(1, 2), (2, 2), (4, 8)])
