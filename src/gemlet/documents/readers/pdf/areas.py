@@ -1,14 +1,14 @@
 """Rectangles on a page. As in `drawing`, x is the page's and y is minus the page's, until they are turned."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from gemlet.documents.readers.pdf.pieces import Rule
 
 Area = Rule
-_SIDES = attrgetter("left", "top", "right", "bottom")
 
 
 class Placed(Protocol):
@@ -26,8 +26,14 @@ Item = TypeVar("Item", bound=Placed)
 
 
 def around(items: Iterable[Placed]) -> Area:
-    lefts, tops, rights, bottoms = zip(*map(_SIDES, items), strict=True)
-    return Area(min(lefts), min(tops), max(rights), max(bottoms))
+    left = top = inf
+    right = bottom = -inf
+    for item in items:  # twice as fast as `min` and `max`, and every word passes through here
+        left = item.left if item.left < left else left
+        top = item.top if item.top < top else top
+        right = item.right if item.right > right else right
+        bottom = item.bottom if item.bottom > bottom else bottom
+    return Area(left, top, right, bottom)
 
 
 def shared(one: Placed, other: Placed) -> Area | None:
@@ -54,21 +60,19 @@ def centre(item: Placed) -> float:
 
 def clusters(items: Iterable[Item], across: float, down: float) -> list[list[Item]]:
     """Parts the items into bands at gaps wider than `down`, and each band at gaps wider than `across`."""
-    bands: list[list[Item]] = []
-    edge = float("-inf")
-    for item in sorted(items, key=lambda item: item.top):
-        if item.top > edge + down:
-            bands.append([])
-        bands[-1].append(item)
-        edge = max(edge, item.bottom)
+    bands = _parted(items, attrgetter("top", "bottom"), down)
+    return [group for band in bands for group in _parted(band, attrgetter("left", "right"), across)]
+
+
+def _parted(items: Iterable[Item], span: Callable[[Item], tuple[float, float]], gap: float) -> list[list[Item]]:
     groups: list[list[Item]] = []
-    for band in bands:
-        edge = float("-inf")
-        for item in sorted(band, key=lambda item: item.left):
-            if item.left > edge + across:
-                groups.append([])
-            groups[-1].append(item)
-            edge = max(edge, item.right)
+    edge = -inf
+    for item in sorted(items, key=span):
+        start, end = span(item)
+        if start > edge + gap:
+            groups.append([])
+        groups[-1].append(item)
+        edge = max(edge, end)
     return groups
 
 

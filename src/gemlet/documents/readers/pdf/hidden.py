@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from ctypes import c_float
+from itertools import product
 
 from pypdfium2 import raw
 
@@ -42,7 +43,7 @@ def remove_copies(contents: Contents) -> None:
             {(left - reach) // _CELL, (left + reach) // _CELL},
             {(top - reach) // _CELL, (top + reach) // _CELL},
         )
-        near = [other for x in columns for y in rows if (x, y) in kept for other in kept[x, y][-16:]]
+        near = [other for square in product(columns, rows) if square in kept for other in kept[square][-16:]]
         if near and any(_is_copy(run, other, reach) for other in near):
             copies.append(run)
         else:

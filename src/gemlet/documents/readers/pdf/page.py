@@ -150,7 +150,8 @@ def _texts(page: Page, contents: Contents, layer: Layer, annotations: Annotation
     for turn, words in layer.words().items():
         lines = [*turned(page.rules, turn), *shapes.slanted_strokes(contents, turn)]
         texts.append(Words(turn, spell(layer, words, turn, lines, turned(annotations.struck_out, turn))))
-    texts.sort(key=_length, reverse=True)
+    if len(texts) > 1:
+        texts.sort(key=_length, reverse=True)
     if annotations.values:
         texts = texts or [Words(page.turn, [])]
         for order, (value, area) in enumerate(annotations.values, len(layer.text)):

@@ -70,7 +70,7 @@ def _margins(page: Page, way: int) -> list[Margin]:
     # The line after the last in the margin matters only if it is near enough to belong with it.
     near = [word for word in page.texts[0].pieces if abs(word.top - edge) < 1.6 * reach]
     for word in sorted(near, key=middle, reverse=way < 0):
-        if rows and level(rows[-1][0], word):
+        if rows and (rows[-1][0].top == word.top or level(rows[-1][0], word)):
             rows[-1].append(word)
         elif len(rows) > _DEPTH or (rows and abs(middle(rows[-1][0]) - edge) > reach):
             break
@@ -88,7 +88,7 @@ def _margins(page: Page, way: int) -> list[Margin]:
 def _margin(words: list[Piece], edge: float) -> Margin:
     cells = [[words[0]]]
     for word in words[1:]:
-        if word.left - cells[-1][-1].right > CELL_GAP * word.height:
+        if word.left - cells[-1][-1].right > CELL_GAP * (word.bottom - word.top):
             cells.append([])
         cells[-1].append(word)
     text = "\t".join(" ".join(word.text for word in cell) for cell in cells)

@@ -78,19 +78,19 @@ class Layer:
     def words(self) -> dict[int, list[list[Piece]]]:
         """By quarter turn. A word is one piece, or if its ends lie oddly a piece for each glyph."""
         turns = {run.turn for run in self._runs.values()}
-        matches = list(_WORD.finditer(self.text))
-        texts, starts = list(map(re.Match.group, matches)), list(map(re.Match.start, matches))
+        texts, starts = _WORD.findall(self.text), list(map(re.Match.start, _WORD.finditer(self.text)))
         if len(turns) > 1:
             directions = [run.turn if run else 0 for run in self.runs(starts)]
         else:
             directions = [min(turns, default=0)] * len(starts)
-        firsts, lasts = self._boxes(starts, directions), self._boxes([match.end() - 1 for match in matches], directions)
+        ends = [start + len(word) - 1 for start, word in zip(starts, texts, strict=True)]
+        firsts, lasts = self._boxes(starts, directions), self._boxes(ends, directions)
         found: dict[int, list[list[Piece]]] = defaultdict(list)
-        seen = set()
+        seen = set()  # of hashes, which unlike tuples give the garbage collector no work
         for word, start, turn, first, last in zip(texts, starts, directions, firsts, lasts, strict=True):
             left, top, right, bottom = first
             last_left, last_top, last_right, last_bottom = last
-            if (copy := (word, left // 1, top // 1)) in seen:
+            if (copy := hash((word, left // 1, top // 1))) in seen:
                 continue
             seen.add(copy)
             piece, slack = Piece(word, left, top, last_right, bottom, start), 0.2 * (bottom - top)
@@ -109,7 +109,7 @@ class Layer:
         return found
 
     def glyph(self, at: int, turn: int) -> Piece:
-        return Piece(self.text[at], *self._boxes([at], [turn])[0], at)
+        return Piece(self.text[at], *next(self._boxes([at], [turn])), at)
 
     def glyphs(self, word: list[Piece], turn: int) -> list[Piece]:
         if len(word) > 1:
@@ -118,15 +118,15 @@ class Layer:
         boxes = self._boxes(places, [turn] * len(places))
         return [Piece(self.text[at], *box, at) for at, box in zip(places, boxes, strict=True)]
 
-    def _boxes(self, places: Sequence[int], turns: list[int]) -> list[Sides]:
+    def _boxes(self, places: Sequence[int], turns: list[int]) -> Iterator[Sides]:
         """Of so many characters at once, which takes a third of the time of a loop in Python."""
         sides = array("f", bytes(16 * len(places)))
         start = sides.buffer_info()[0]
         sum(map(_LOOSE_BOX, repeat(self._address), places, range(start, start + 16 * len(places), 16)))
         if not math.isfinite(sum(sides)):
             sides = array("f", (side if math.isfinite(side) else 0 for side in sides))
-        boxes = list(zip(sides[0::4], map(neg, sides[1::4]), sides[2::4], map(neg, sides[3::4]), strict=True))
-        return list(map(_turned, boxes, turns)) if any(turns) else boxes
+        boxes = zip(sides[0::4], map(neg, sides[1::4]), sides[2::4], map(neg, sides[3::4]), strict=True)
+        return map(_turned, boxes, turns) if any(turns) else boxes
 
     def run(self, at: int) -> Run | None:
         return self._runs.get(_OBJECT(self._address, at))
@@ -140,7 +140,7 @@ class Layer:
 
     def loose(self, words: list[list[Piece]]) -> list[bool]:
         """Whether the glyphs of each word are placed one by one."""
-        lone = {run for run in self._runs.values() if max(run.right - run.left, run.bottom - run.top) < 1.1 * run.size}
+        lone = {run for run in self._runs.values() if run.right - run.left < 1.1 * run.size > run.bottom - run.top}
         if len(lone) < 3:
             return [len(word) == 1 == len(word[0].text) for word in words]
         runs = self.runs([word[0].order for word in words])
