@@ -293,3 +293,19 @@ def test_any_scatter_of_words_and_rules_gives_each_word_once():
         rows = [row for block in blocks for row in (block.pieces if isinstance(block, Grid) else [block.pieces])]
         found = [(word.order, text) for row in rows for word in row for text in word.text.split()]
         assert sorted(found) == sorted((word.order, text) for word in words for text in word.text.split()), seed
+
+
+@pytest.mark.parametrize(("font", "size"), [("Helvetica", 10), ("Helvetica-Bold", 9), ("Times-Bold", 12)])
+def test_labels_beside_a_ruled_block_keep_their_rows_in_any_face(font, size):
+    rows = [["Item", "Paid", "Owed"]]
+    rows += [
+        [name, f"{10 * n}", "" if n % 2 else f"{n}"] for n, name in enumerate(["Rent", "Gas", "Post", "Tax", "Ink"])
+    ]
+    style = [
+        ("GRID", (1, 0), (-1, -1), 0.5, colors.black),
+        ("LINEBELOW", (0, 0), (0, 0), 0.5, colors.black),
+        ("FONTNAME", (0, 1), (0, -1), font),
+        ("FONTSIZE", (0, 1), (0, -1), size),
+    ]
+    table = Table(rows, colWidths=80, rowHeights=14, style=[*style, ("TOPPADDING", (0, 0), (-1, -1), 0)])
+    assert text_of(built(table)) == "\n".join("\t".join(row).rstrip() for row in rows)

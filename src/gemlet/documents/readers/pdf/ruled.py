@@ -66,8 +66,11 @@ def grid(frame: Frame, words: list[Piece], across: list[Stroke]) -> Grid | None:
     if crossed:
         cells = [part for cell in cells for part in _parted_across(cell, xs, unruled)]
     if any(len(cell.rows) > 1 for cell in cells):
-        level = {(cell.rows.start, round(cell.lines[0].top)) for cell in cells if len(cell.rows) == 1}
-        cells = [part for cell in cells for part in _parted_down(cell, xs, ys, level)]
+        tops: dict[int, set[int]] = defaultdict(set)
+        for cell in cells:
+            if len(cell.rows) == 1:
+                tops[cell.rows.start].add(round(cell.lines[0].top))
+        cells = [part for cell in cells for part in _parted_down(cell, xs, ys, tops)]
     found = _assembled(cells, xs, across)
     found.table.caption = title
     return found
@@ -198,8 +201,16 @@ def _parted_across(cell: _Cell, xs: list[float], unruled: set[int]) -> list[_Cel
     return [_Cell(cell.rows, range(column, column + 1), strips_of(some)) for column, some in sorted(held.items())]
 
 
-def _parted_down(cell: _Cell, xs: list[float], ys: list[float], level: set[tuple[int, int]]) -> list[_Cell]:
-    """A column with no lines across has a cell for each row, unlike a merged cell whose text wraps."""
+def _parted_down(cell: _Cell, xs: list[float], ys: list[float], tops: dict[int, set[int]]) -> list[_Cell]:
+    """A column with no lines across has a cell for each row, unlike a merged cell whose text wraps.
+
+    `tops` are those of the other cells' text, by row.
+    """
+
+    def is_level(row: int, line: Strip) -> bool:
+        """Another face or size on the same baseline has another top."""
+        return any(abs(top - line.top) < 0.5 + 0.25 * line.height for top in tops[row])
+
     if len(cell.rows) == 1:
         return [cell]
     held = defaultdict(list)
@@ -210,14 +221,15 @@ def _parted_down(cell: _Cell, xs: list[float], ys: list[float], level: set[tuple
         (row,), top, bottom = held, cell.lines[0].top, cell.lines[-1].bottom
         centred = abs(top + bottom - ys[cell.rows.start] - ys[cell.rows.stop]) < 1.5 * cell.lines[0].height
         whole = len(cell.rows) > max(2, len(ys) - 4) and cell.columns.start and is_value(cell.text)
-        if centred or (row in (cell.rows[0], cell.rows[-1]) and not whole) or (row, round(top)) not in level:
+        if centred or (row in (cell.rows[0], cell.rows[-1]) and not whole) or not is_level(row, cell.lines[0]):
             return [cell]
+    level = sum(is_level(row, lines[0]) for row, lines in held.items()) >= 0.8 * len(held)
     for above, below in pairwise(held.values()):
         last, first = above[-1].phrases[-1], below[0].phrases[0]
         if first.top - last.bottom > 0.7 * first.height or (is_figure(last.text) and is_figure(first.text)):
             continue
         wraps = first.text[0].islower() or is_full(last, first, (xs[cell.columns.start], xs[cell.columns.stop]))
-        if (wraps and len(held) < 4) or not all((row, round(some[0].top)) in level for row, some in held.items()):
+        if (wraps and len(held) < 4) or not level:
             return [cell]
     return [_Cell(range(row, row + 1), cell.columns, lines) for row, lines in held.items()]
 
