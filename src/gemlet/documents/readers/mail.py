@@ -24,6 +24,8 @@ MOST_ATTACHMENTS = 200
 _ICON_BYTES = 8000  # a smaller picture among the text is a logo or an icon
 _HEADERS = ("From", "To", "Cc", "Bcc", "Date", "Subject")
 _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
+# A character may be split between neighbours, but `decode_header` costs the square of how many it is given.
+_ENCODED_WORDS = re.compile(r"(?:=\?[^?\s]*+\?[bBqQ]\?[^?]*+\?=){1,200}")
 
 ReadFile = Callable[[bytes, str, list[str]], list[Passage]]  # takes an attachment, its name and notes to add to
 
@@ -189,13 +191,15 @@ def _text(data: bytes, charset: str, notes: list[str]) -> str | None:
 
 def _words(value: str) -> str:
     """A header's value on one line, with its encoded words decoded."""
+    joined = " ".join(value.split()).replace("?= =?", "?==?")  # the space between encoded words is not text
+    return " ".join(_ENCODED_WORDS.sub(_decoded_words, joined).split())
+
+
+def _decoded_words(words: re.Match[str]) -> str:
     try:
-        pieces = decode_header(" ".join(value.split()))
+        pieces = decode_header(words[0])
     except errors.HeaderParseError:
-        pieces = [(value, None)]
-    texts = []
-    for piece, charset in pieces:
-        if isinstance(piece, bytes):
-            piece = _text(piece, charset, []) if charset else piece.decode("raw-unicode-escape", "replace")
-        texts.append(piece or "")
-    return " ".join("".join(texts).split())
+        return words[0]
+    return "".join(
+        _text(piece, charset or "", []) or "" if isinstance(piece, bytes) else piece for piece, charset in pieces
+    )
