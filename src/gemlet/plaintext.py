@@ -13,6 +13,12 @@ from itertools import islice
 
 from gemlet.errors import GemletError
 
+# Other alphabets' code pages would win by chance in English text: £ is the Polish Ł, and é a Thai tone mark.
+_GUESSES = (
+    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5hkscs", "cp932", "euc_jis_2004",
+    "iso2022_jp_2", "cp949", "cp1252", "cp1251",
+)  # fmt: skip
+_PLAIN_LINES = re.compile(rb"(?m)^[\t -;=-~]++\r?\n")  # ASCII, with no tag that could declare an encoding
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
@@ -36,37 +42,23 @@ def decode(data: bytes, notes: list[str], encoding: str | None = None) -> str | 
     except UnicodeError as error:
         line = data[: getattr(error, "start", 0)].count(b"\n") + 1
         raise EncodingError(f"is not in the encoding {encoding}, which does not fit its line {line}") from None
-    if text is None or len(_CONTROL.findall(text, 0, 1 << 16)) > min(len(text), 1 << 16) // 50 + 1:
+    if len(_CONTROL.findall(text, 0, 1 << 16)) > min(len(text), 1 << 16) // 50 + 1:
         return None
     if damaged := text.count("\ufffd"):
         notes.append(f"{damaged} of its characters are damaged, and appear as \ufffd")
     return re.sub(r"\r+\n|\r", "\n", text.rstrip("\x1a\0")).replace("\ufeff", "")
 
 
-def _guessed(data: bytes, notes: list[str]) -> str | None:
-    # UTF-8 is not left to a guess, which one bad byte would turn into nonsense throughout. Other encodings seldom
-    # form it by chance, except UTF-16, with its many zeros, and ISO 2022, with its escapes.
-    text = data.decode(errors="replace")
-    damaged, beyond_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
-    extends_ascii = data.rstrip(b"\0").count(0) <= 1 + len(data) // 1000 and b"\x1b$" not in data
-    if extends_ascii and (damaged == data.count("\ufffd".encode()) or damaged * 4 <= beyond_ascii):
-        return text
+def _guessed(data: bytes, notes: list[str]) -> str:
     import chardet
 
-    # Rare encodings win by chance, so they compete only where a page may have declared one.
-    sample, era, signs = data, chardet.EncodingEra.MODERN_WEB, 256
-    if extends_ascii:
-        # Lines of plain English would drown the few that tell.
-        sample = b"\n".join(islice((line for line in data.splitlines() if not line.isascii()), 10_000))
-        signs = len(set(sample.translate(None, bytes(range(128)))))
-        if declaration := re.search(rb"(?i)<(?:meta|\?xml)[^<>]*(?:charset|encoding) ?=[^<>]*>", data[:4096]):
-            sample, era, signs = declaration[0] + sample, chardet.EncodingEra.ALL, 256
-    # One or two signs are no evidence of a language: £ alone would be taken for the Polish Ł.
-    among = ["cp1252"] if signs <= 2 else None
-    found = chardet.detect(sample, encoding_era=era, include_encodings=among, prefer_superset=True)["encoding"]
-    if found and signs <= 6 and codec_name(found) != "cp1252":
-        notes.append(f"its encoding was guessed to be {found} from very few characters")
-    return data.decode(found, "replace") if found else None
+    sample = _PLAIN_LINES.sub(b"", data)  # they would drown the few that tell
+    found = chardet.detect(sample, max_bytes=len(data) or 1, include_encodings=_GUESSES, no_match_encoding="utf-8")
+    name = found["encoding"] or "utf-8"  # one control character makes it none; `decode` judges what is text
+    # A few Western signs among ASCII never give much confidence.
+    if not data.isascii() and found["confidence"] < (0.001 if codec_name(name) == "cp1252" else 0.02):
+        notes.append(f"its encoding is unclear and was taken to be {name}; if that is wrong, give --encoding")
+    return data.decode(name, "replace")
 
 
 def table_rows(text: str, separator: str | None = None) -> Iterator[tuple[range, list[str]]]:

@@ -13,6 +13,12 @@ def text_of(source: str, name: str = "a.html") -> str:
 
 
 SHOWN = {
+    "<style>.n::before{content:'\\2212' 'US$'} b:after{content:'%'}</style><i class=n>5</i> <b>3</b>": "−US$5 3%",
+    "<style>p:after{content:'.';visibility:hidden} p:before{content:'\\f101'}</style><p>5": "5",
+    "<style>.r{position:absolute;clip:rect(0,0,0,0)}</style>1<b class=r>2</b>": "1",
+    "1<b style='position:absolute;left:-9999px'>2</b> <b style='position:absolute;left:-9px'>3</b>": "1 3",
+    "<style>div{display:table} p{display:table-row} b{display:table-cell}</style>"
+    "<div><p><b>Item</b><b>In</b><b>Out</b><p><b>a</b><b></b><b>5</b></div>": "Item\tIn\tOut\na\t\t5",
     "in <s>30</s>45 days, <del>a</del><strike><b>b</b> c </strike>d": "in ~~30~~45 days, ~~ab c~~ d",
     '<span style="TEXT-DECORATION: underline line-through">9</span>6': "~~9~~6",
     "<style>.old{text-decoration-line:line-through}</style><b class='x old'>9</b>6": "~~9~~6",
@@ -98,8 +104,8 @@ def test_pictures_and_frames_are_named_but_icons_are_not():
     ]
 
 
-@pytest.mark.parametrize("encoding", ["iso-8859-2", "utf-16"])
-def test_a_page_may_declare_a_rare_encoding_or_pass_for_a_workbook(encoding):
+@pytest.mark.parametrize("encoding", ["gb18030", "utf-16"])
+def test_a_page_may_declare_its_encoding_and_pass_for_a_workbook(encoding):
     page = f"<html><meta charset={encoding}><table><tr><td>piątek<td>5"
     assert read_bytes(page.encode(encoding), "a.xls").passages[0].text == "piątek\t5"
 
@@ -133,3 +139,8 @@ def test_markdown_keeps_its_line_numbers_past_html():
     source = "---\ntitle: a\n---\n<!--\n\n-->\n# <b>Fees</b>\n<table>\n<tr><td>a\n<tr><td>b\n</table>\n\n# End\nc"
     found = read_bytes(source.encode(), "a.md").passages
     assert [passage.location for passage in found] == ["lines 1-3", "Fees, lines 7-11", "End, lines 13-14"]
+
+
+@pytest.mark.parametrize("text", ["Add a <script> tag, then pay 45.", "A <style> or <iframe> costs 5.", "a<b and c>d"])
+def test_markdown_keeps_what_only_looks_like_html(text):
+    assert text_of(text, "a.md") == text
