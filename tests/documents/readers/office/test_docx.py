@@ -214,3 +214,27 @@ def test_a_long_table_is_streamed_and_each_passage_has_its_caption_and_header():
     tracemalloc.stop()
     assert all(one.text.startswith("Stock, as counted.\nItem\tCount\n") for one in passages[1:-1]) and passages[2:]
     assert peak < 2000 * 2500  # the tree of a row alone takes more
+
+
+def test_text_that_is_moved_up_is_a_power_or_a_fraction():
+    up, nudged, down = (f'<w:position w:val="{amount}"/>' for amount in (8, 2, -6))
+    runs = (
+        run("10") + run("3", up) + run(" 4") + run("5", nudged) + run(" 1") + run("1", up) + run("/") + run("2", down)
+    )
+    assert text_of(read_body(f"<w:p>{runs}</w:p>")) == "10^3 45 1 1/2"
+
+
+def test_notes_are_numbered_in_the_order_of_their_marks():
+    def mark(kind: str, name: int) -> str:
+        return f'<w:r><w:{kind}Reference w:id="{name}"/></w:r>'
+
+    def part(kind: str, texts: dict[int, str]) -> dict[str, str]:
+        notes = "".join(
+            f'<w:{kind} w:id="{name}"><w:p><w:r><w:{kind}Ref/></w:r>{run(text)}</w:p></w:{kind}>'
+            for name, text in texts.items()
+        )
+        return {f"word/{kind}s.xml": f"<w:{kind}s {nsdecls('w')}>{notes}</w:{kind}s>"}
+
+    body = run("500") + mark("footnote", 7) + run("2 a year") + mark("endnote", 7) + run(".") + mark("footnote", 3)
+    parts = part("footnote", {3: "Late.", 7: "20% tax."}) | part("endnote", {7: "Leap."})
+    assert text_of(read_body(f"<w:p>{body}</w:p>", parts)) == "500^1 2 a year^i.^2\n^2 Late.\n^1 20% tax.\n^i Leap."

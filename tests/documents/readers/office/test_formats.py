@@ -184,3 +184,15 @@ def test_what_programs_export_under_the_name_of_an_xls_file():
     assert text_of(read_bytes(b"a\tb\r\n\t2\r\n", "a.xls")) == "a\tb\n\t2"
     with pytest.raises(GemletError, match="XML format of Office 2003"):
         read_bytes(b'<?xml version="1.0"?>\n<?mso-application progid="Excel.Sheet"?><Workbook/>', "a.xls")
+
+
+def test_rtf_marks_notes_and_text_that_is_moved_up():
+    body = rb"10{\up8 3} 4{\up2 5}{\super\chftn{\*\footnote\chftn Tax.}}.{\super\chftn{\*\footnote\ftnalt\chftn Leap.}}"
+    assert text_of(read_bytes(rb"{\rtf1 " + body + b"}", "a.rtf")) == "10^3 45^1.^i\n^1 Tax.\n^i Leap."
+
+
+def test_opendocument_marks_notes():
+    note = "<note><note-citation>4</note-citation><note-body><p>Tax.</p></note-body></note>"
+    content = f"<document><body><text><p>500{note} a year</p></text></body></document>"
+    data = zipped({"mimetype": "application/vnd.oasis.opendocument.text", "content.xml": content})
+    assert text_of(read_bytes(data, "a.odt")) == "500^4 a year\n^4 Tax."

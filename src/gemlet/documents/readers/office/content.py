@@ -16,6 +16,7 @@ _ICON = 54  # points; a picture that is smaller both ways is taken to hold no te
 _RULE = 5  # and so is one that is thinner than this
 _SLACK = 120  # twentieths of a point
 _PLACES = 10  # that a note names; it counts the rest
+NOTE = 2  # the height of a note's mark, which is written with its ^
 
 Block = tuple[str, str] | Table  # a paragraph, with the heading that it is or "", or a table
 
@@ -23,7 +24,7 @@ Block = tuple[str, str] | Table  # a paragraph, with the heading that it is or "
 class Run(NamedTuple):
     text: str
     struck: bool = False
-    height: int = 0  # 1 for a superscript, -1 for a subscript
+    height: int = 0  # 1 for a superscript, -1 for a subscript, or `NOTE`
 
 
 class Place(NamedTuple):
@@ -62,16 +63,31 @@ class Omissions:
         return notes
 
 
+def moved_height(half_points: float) -> int:
+    """A `Run.height` for text that is moved off its line. Converters move text a little to line it up."""
+    return (half_points >= 5) - (half_points <= -4)
+
+
 def text_of(runs: Iterable[Run]) -> str:
+    groups = groupby((run for run in runs if run.text), lambda run: run[1:])
+    joined = [Run("".join(run.text for run in group), *look) for look, group in groups]
     parts: list[tuple[str, bool]] = []
-    for (struck, height), group in groupby((run for run in runs if run.text), lambda run: run[1:]):
-        text, before = "".join(run.text for run in group), parts[-1][0] if parts else ""
-        if height > 0:
+    for at, (text, struck, height) in enumerate(joined):
+        before = parts[-1][0] if parts else ""
+        follows_mark = at and joined[at - 1].height == NOTE and (text[0].isdecimal() or (at == 1 and text[0].strip()))
+        if follows_mark or (height == 1 and before[-1:].isdecimal() and _is_fraction(joined[at : at + 3])):
+            text = f" {text}"
+        elif height == 1:
             text = raised(before, text)
         elif height < 0 and before[-1:].isdecimal() and text[0].isdecimal():
             text = f"_{text}"
         parts.append((text, bool(struck)))
     return joined_runs(parts)
+
+
+def _is_fraction(runs: list[Run]) -> bool:
+    """A raised figure, a stroke and a lowered figure."""
+    return [run.height for run in runs] == [1, 0, -1] and runs[1].text in "/⁄" and runs[0].text.isdecimal()
 
 
 def cell_content(blocks: list[Block]) -> tuple[str, tuple[Table, ...]]:

@@ -3,6 +3,7 @@
 import re
 import struct
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate, pairwise
@@ -22,10 +23,12 @@ from gemlet.documents.readers.office.compound import (
 )
 from gemlet.documents.readers.office.content import (
     ENCRYPTED,
+    NOTE,
     OBJECT,
     Block,
     Omissions,
     Run,
+    moved_height,
     passages_at,
     text_of,
     without_repeats,
@@ -33,7 +36,7 @@ from gemlet.documents.readers.office.content import (
 from gemlet.documents.readers.office.doc_tables import CELL_JOINED, ROW_CELLS, Settings, Stretches, settings_in
 from gemlet.documents.readers.office.equations import from_field
 from gemlet.documents.readers.office.flow import Flow, Row
-from gemlet.documents.readers.office.numbering import Numbering
+from gemlet.documents.readers.office.numbering import Numbering, note_mark
 from gemlet.documents.readers.passages import under_headings
 from gemlet.documents.readers.symbols import as_drawn
 
@@ -41,7 +44,7 @@ from gemlet.documents.readers.symbols import as_drawn
 _STORIES = ("", "footnotes", "header or footer", "macros", "comments", "endnotes", "text boxes", "header's text boxes")
 # The codes of settings, for characters and then for paragraphs.
 _DELETED, _STRUCK, _DOUBLY_STRUCK, _HIDDEN, _HEIGHT = 0x0800, 0x0837, 0x2A53, 0x083C, 0x2A48
-_SIGN, _FONT, _STYLE, _DATA_AT = 0x6A09, 0x4A4F, 0x4A30, 0x6A03
+_SIGN, _FONT, _STYLE, _DATA_AT, _MOVED = 0x6A09, 0x4A4F, 0x4A30, 0x6A03, 0x4845
 _IN_TABLE, _ENDS_ROW, _DEPTH, _ENDS_INNER_CELL, _ENDS_INNER_ROW = 0x2416, 0x2417, 0x6649, 0x244B, 0x244C
 _LIST, _LEVEL, _OUTLINE, _HEADER_ROW = 0x460B, 0x260A, 0x2640, 0x3404
 # A file that was saved quickly may change a piece of its text by one setting, under a shorter code.
@@ -107,6 +110,9 @@ class _Document:
         self._characters, self._paragraphs = Stretches(table(12), stream, False), Stretches(table(13), stream, True)
         self._styles, self._fonts = doc_tables.styles(table(1)), dict(enumerate(doc_tables.fonts(table(15))))
         self._numbering = Numbering(doc_tables.lists(table(73, to_end=True), table(74)))
+        endnotes = table(46)  # the place of each mark in the text, one more place, and two bytes for each
+        self._endnotes = set(struct.unpack_from(f"<{len(endnotes) // 6}I", endnotes))
+        self._notes: Counter[tuple[str, str]] = Counter()  # by story and kind
         self._style, self._look = cache(self._find_style), cache(self._find_look)
         # After the drawings' common part, each story's own drawing follows one byte that names the story.
         drawings = memoryview(table(50))
@@ -162,8 +168,15 @@ class _Document:
             if not held or len(held) < count * piece.width:
                 raise ValueError("the text lies outside the file")
             for token in _TOKEN.finditer(wide_text(held) if piece.width == 2 else held.decode("cp1252", "replace")):
-                yield token[0], look + piece.changes, place + token.start() * piece.width, piece.changes
+                text = token[0] + self._note_mark(start + token.start()) if token[0] == "\x02" else token[0]
+                yield text, look + piece.changes, place + token.start() * piece.width, piece.changes
             start += count
+
+    def _note_mark(self, at: int) -> str:
+        story = self.omissions.place
+        kind = "endnote" if story == "endnotes" or at in self._endnotes else "footnote"
+        self._notes[story, kind] += 1
+        return note_mark(kind, self._notes[story, kind])
 
     def _runs(self, tokens: list[tuple[str, bytes]], style: int, fields: list[_Field]) -> Iterator[Run]:
         for token, held in tokens:
@@ -171,7 +184,9 @@ class _Document:
             text = _MARKS.get(token, "") if token < " " else as_drawn(token, look.font)
             if look.sign and token >= " ":
                 text = look.sign * len(token)
-            if token == "\x13":
+            if token[0] == "\x02":
+                text, look = token[1:], look._replace(height=NOTE)
+            elif token == "\x13":
                 fields.append(_Field(fields[-1] if fields else None))
             elif token == "\x14" and fields:
                 fields[-1].has_result = True
@@ -220,7 +235,8 @@ class _Document:
         return _Look(
             any(_is_on(settings, code) for code in (_DELETED, _STRUCK, _DOUBLY_STRUCK)),
             _is_on(settings, _HIDDEN),
-            {b"\1": 1, b"\2": -1}.get(settings.get(_HEIGHT, b""), 0),
+            {b"\1": 1, b"\2": -1}.get(settings.get(_HEIGHT, b""))
+            or moved_height(number(settings.get(_MOVED, b""), signed=True)),
             self._fonts.get(number(settings[_FONT]), "") if _FONT in settings else "",
             as_drawn(chr(number(sign, 2)), self._fonts.get(number(sign), "")) if sign else "",
             number(settings[_DATA_AT], 0, 4) if _DATA_AT in settings else None,

@@ -1,6 +1,7 @@
 """DOCX: the text as Word shows it, then its notes, comments, headers and footers."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -9,6 +10,7 @@ from gemlet.documents.document import Passage
 from gemlet.documents.readers import Unread
 from gemlet.documents.readers.office.archive import Events, Package, at_path, events_in, is_on, value, whole, within
 from gemlet.documents.readers.office.content import (
+    NOTE,
     OBJECT,
     Block,
     Omissions,
@@ -18,13 +20,14 @@ from gemlet.documents.readers.office.content import (
     grid,
     in_columns,
     is_frame,
+    moved_height,
     passages_at,
     text_of,
     without_repeats,
 )
 from gemlet.documents.readers.office.drawings import Drawings
 from gemlet.documents.readers.office.equations import from_field, from_office
-from gemlet.documents.readers.office.numbering import Numbering
+from gemlet.documents.readers.office.numbering import Numbering, note_mark
 from gemlet.documents.readers.passages import under_headings
 from gemlet.documents.readers.symbols import as_drawn, is_symbolic
 from gemlet.documents.readers.tables import Table
@@ -33,6 +36,7 @@ _MARKS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-
 # The old place of moved text, settings, phonetic guides, and a second copy for older programs.
 _UNSEEN = {"moveFrom", "pPr", "rPr", "sdtPr", "rt", "Fallback"}
 _SWITCHES = ("strike", "dstrike", "vanish")
+_HEIGHTS = {"superscript": 1, "subscript": -1}
 _USUAL_WIDTH = 1440  # of a column that the table does not describe
 _EXTRAS = ("footnotes", "endnotes", "comments", "header", "footer")
 
@@ -40,10 +44,18 @@ _EXTRAS = ("footnotes", "endnotes", "comments", "header", "footer")
 def read(package: Package, main: str, notes: list[str]) -> list[Passage]:
     omissions = Omissions()
     styles, numbering = _Styles(package.xml("word/styles.xml")), Numbering(package.xml("word/numbering.xml"))
+    marks = _NoteMarks(package.xml("word/settings.xml"))
 
     def blocks(part: str, place: str) -> list[Block]:
         omissions.place = place
-        return _Part(package, part, styles, numbering, omissions, notes).blocks(package.events(part))
+        reader, events = _Part(package, part, styles, numbering, marks, omissions, notes), package.events(part)
+        if place not in ("footnotes", "endnotes"):
+            return reader.blocks(events)
+        found: list[Block] = []
+        for note in within(events, ("footnote", "endnote")):
+            marks.current = marks.given.get((note.tag, note.get("id", "")), "")
+            found += reader.blocks(events)
+        return found
 
     passages = under_headings(blocks(main, ""), "paragraph")
     for extra in _EXTRAS:
@@ -54,6 +66,25 @@ def read(package: Package, main: str, notes: list[str]) -> list[Passage]:
         passages += passages_at(extra, without_repeats(found) if extra in ("header", "footer") else found)
     notes += omissions.notes()
     return passages
+
+
+class _NoteMarks:
+    """Word numbers notes in the order in which the text refers to them."""
+
+    def __init__(self, settings: Element) -> None:
+        self._settings = settings
+        self._counts = {kind: int(value(settings, f"{kind}Pr/numStart") or 1) - 1 for kind in ("footnote", "endnote")}
+        self.given: dict[tuple[str, str], str] = {}  # by a note's kind and id
+        self.current = ""  # of the note that is being read
+
+    def next(self, reference: Element) -> str:
+        kind = reference.tag.removesuffix("Reference")
+        if reference.get("customMarkFollows") in ("1", "true", "on"):
+            return ""
+        self._counts[kind] += 1
+        mark = note_mark(kind, self._counts[kind], value(self._settings, f"{kind}Pr/numFmt"))
+        self.given[kind, reference.get("id", "")] = mark
+        return mark
 
 
 class _Style(NamedTuple):
@@ -71,6 +102,11 @@ def _look(settings: Element | None) -> dict[str, str]:
             look[setting.tag] = "on" if is_on(setting) else ""
         elif setting.tag == "vertAlign":
             look[setting.tag] = setting.get("val", "")
+        elif setting.tag == "position":
+            length = setting.get("val", "")
+            with suppress(ValueError):
+                height = moved_height(float(length.removesuffix("pt")) * (2 if length.endswith("pt") else 1))
+                look[setting.tag] = ("", "superscript", "subscript")[height]
         elif setting.tag == "rFonts":
             look |= {key: "" for key in ("ascii", "hAnsi") if setting.get(f"{key}Theme")}
             look |= {key: font for key, font in setting.items() if key not in look}
@@ -128,8 +164,16 @@ class _Field:
 
 class _Part:
     def __init__(
-        self, package: Package, name: str, styles: _Styles, numbering: Numbering, omissions: Omissions, notes: list[str]
+        self,
+        package: Package,
+        name: str,
+        styles: _Styles,
+        numbering: Numbering,
+        marks: _NoteMarks,
+        omissions: Omissions,
+        notes: list[str],
     ) -> None:
+        self._marks = marks
         self._styles, self._numbering, self._omissions, self._notes = styles, numbering, omissions, notes
         self._drawings = Drawings(package, name, omissions, lambda box: self.blocks(events_in(box)))
         self._captions: set[str] = set()
@@ -234,7 +278,7 @@ class _Part:
         # In an equation, the settings of its own come first.
         look = self._styles.look(style, next(reversed(run.findall("rPr")), None))
         struck = deleted or bool(look.get("strike") or look.get("dstrike")) or run.find("del") is not None
-        height = {"superscript": 1, "subscript": -1}.get(look.get("vertAlign", ""), 0)
+        height = _HEIGHTS.get(look.get("vertAlign", "")) or _HEIGHTS.get(look.get("position", ""), 0)
         for part in run:
             text, tag = _MARKS.get(part.tag, ""), part.tag
             if tag in ("t", "delText"):
@@ -249,6 +293,10 @@ class _Part:
                 text = fields.pop().text()
             elif tag in ("instrText", "delInstrText") and fields:
                 fields[-1].instruction.append(part.text or "")
+            elif tag in ("footnoteReference", "endnoteReference"):
+                text = self._marks.next(part)
+            elif tag in ("footnoteRef", "endnoteRef"):
+                text = self._marks.current
             elif tag == "ruby":
                 yield from self._runs(part, style, deleted, fields, drawings)
             elif tag in ("ins", "del"):  # inside a run of an equation
@@ -258,7 +306,7 @@ class _Part:
                 text = emoji if part.find("OLEObject") is None else OBJECT
                 drawings.append(part)
             if text and not look.get("vanish") and _shows(fields):
-                yield Run(text, struck, height)
+                yield Run(text, struck, NOTE if tag.startswith(("footnote", "endnote")) else height)
 
 
 def _shows(fields: list[_Field]) -> bool:

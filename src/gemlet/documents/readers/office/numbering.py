@@ -54,6 +54,11 @@ class Numbering:
         return None if shape is None else shape.find(f"lvl[@ilvl='{level}']")
 
 
+def note_mark(kind: str, number: int, form: str = "") -> str:
+    """It stands both in the text and before its note. `kind` is "footnote" or "endnote"."""
+    return "^" + spell(number, form or ("lowerRoman" if kind == "endnote" else "decimal"))
+
+
 def bullet(sign: str, font: str) -> str:
     """Boxes and ticks say something. Other bullets are all alike."""
     sign = as_drawn(sign, font).strip()

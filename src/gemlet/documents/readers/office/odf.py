@@ -9,6 +9,7 @@ from gemlet.documents.readers import Unread, UnreadableError
 from gemlet.documents.readers.office.archive import Events, Package, events_in, resolve, whole, within
 from gemlet.documents.readers.office.content import (
     ENCRYPTED,
+    NOTE,
     Block,
     Omissions,
     Run,
@@ -302,7 +303,11 @@ class _Reader:
             elif tag == "change":
                 yield Run(self._deleted.pop(child.get("change-id", ""), ""), struck=True)
             elif tag == "note":
-                self.extras.setdefault(f"{child.get('note-class', 'footnote')}s", []).extend(self.of(child))
+                mark, note = f"^{child.findtext('note-citation', '')}".removesuffix("^"), self.of(child)
+                if note and not isinstance(note[0], Table):
+                    note[0] = f"{mark} {note[0][0]}".lstrip(), ""
+                self.extras.setdefault(f"{child.get('note-class', 'footnote')}s", []).extend(note)
+                yield Run("" if look.hidden else mark, look.struck, NOTE)
             elif tag == "fieldmark":
                 yield Run(_form_field(child))
             elif tag in _BLOCKS:

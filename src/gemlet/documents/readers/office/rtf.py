@@ -1,16 +1,26 @@
 """RTF: the text as Word shows it, then its notes, comments, headers and footers."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, SubElement
 
 from gemlet.documents.document import Passage
-from gemlet.documents.readers.office.content import OBJECT, Omissions, Run, passages_at, text_of, without_repeats
+from gemlet.documents.readers.office.content import (
+    NOTE,
+    OBJECT,
+    Omissions,
+    Run,
+    moved_height,
+    passages_at,
+    text_of,
+    without_repeats,
+)
 from gemlet.documents.readers.office.equations import from_field, from_office
 from gemlet.documents.readers.office.flow import Flow, Row
-from gemlet.documents.readers.office.numbering import bullet
+from gemlet.documents.readers.office.numbering import bullet, note_mark
 from gemlet.documents.readers.passages import under_headings
 from gemlet.documents.readers.symbols import UNKNOWN, as_drawn, is_symbolic
 
@@ -109,6 +119,7 @@ class _Reader:
         self._entry = self._usual_font = 0  # the first is the font or style that is being defined
         self._code_page = "cp1252"
         self._sizes: dict[str, int] = {}  # of a picture
+        self._notes: Counter[str] = Counter()  # by their kind
 
     def read(self, data: bytes) -> None:
         pending, skip, is_optional = bytearray(), 0, False
@@ -174,12 +185,14 @@ class _Reader:
             SubElement(group.math, "r").text = text
         elif not group.words.get("v"):
             struck = any(map(group.words.get, ("strike", "striked", "deleted")))
-            group.story.runs.append(Run(as_drawn(text, font), struck, group.words.get("height", 0)))
+            group.story.runs.append(
+                Run(as_drawn(text, font), struck, group.words.get("height") or group.words.get("moved", 0))
+            )
             if group.in_field:
                 group.in_field.has_result = True
 
     def _word(self, word: str, amount: int | None) -> None:
-        group, count = self._group, 1 if amount is None else amount
+        group, count = self._group, (6 if word in ("up", "dn") else 1) if amount is None else amount
         if word in _SIGNS:
             self._write(_SIGNS[word])
         elif word == "u":
@@ -197,6 +210,11 @@ class _Reader:
         elif word in _STORIES:
             group.story = self.stories.setdefault(_STORIES[word], _Story())
             group.opened, group.row, group.depth, group.in_field = word, group.story.row, 0, None
+        elif word == "ftnalt":
+            group.story = self.stories.setdefault("endnotes", _Story())
+            group.row = group.story.row
+        elif word == "chftn":
+            self._mark_note()
         elif word == "field":
             group.opened, group.in_field = word, _Field()
         elif word == "mmath":
@@ -214,12 +232,22 @@ class _Reader:
         elif not self._set_look(word, count) and not group.purpose:
             self._set_layout(word, count)
 
+    def _mark_note(self) -> None:
+        """The mark in the text comes before the note says what kind it is, so the note's own mark writes both."""
+        for kind in ("footnote", "endnote"):
+            if self._group.story is self.stories.get(f"{kind}s") and not self._group.words.get("v"):
+                self._notes[kind] += 1
+                for story in (self.stories[""], self._group.story):
+                    story.runs.append(Run(note_mark(kind, self._notes[kind]), height=NOTE))
+
     def _set_look(self, word: str, count: int) -> bool:
         group = self._group
         if word in ("f", "v", "strike", "striked", "deleted"):
             group.words = group.words | {word: count}
         elif word in ("super", "sub", "nosupersub"):
             group.words = group.words | {"height": {"super": 1, "sub": -1}.get(word, 0) * bool(count)}
+        elif word in ("up", "dn"):
+            group.words = group.words | {"moved": moved_height(count if word == "up" else -count)}
         elif word == "plain":
             group.words, group.script = {}, ""
         elif word in ("loch", "hich", "dbch"):
