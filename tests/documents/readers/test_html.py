@@ -13,6 +13,7 @@ def text_of(source: str, name: str = "a.html") -> str:
 
 
 SHOWN = {
+    "<style>p:before{content:'Q1';float:left}</style><p>5": "Q1 5",
     "<style>.n::before{content:'\\2212' 'US$'} b:after{content:'%'}</style><i class=n>5</i> <b>3</b>": "−US$5 3%",
     "<style>p:after{content:'.';visibility:hidden} p:before{content:'\\f101'}</style><p>5": "5",
     "<style>.r{position:absolute;clip:rect(0,0,0,0)}</style>1<b class=r>2</b>": "1",

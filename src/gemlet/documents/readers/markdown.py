@@ -23,6 +23,9 @@ _TAGS |= {"tbody", "td", "tfoot", "th", "thead", "tr", "iframe", "script", "styl
 _TAG = re.compile(r"""</?([a-zA-Z][a-zA-Z\d]*+)(?:\s(?:[^<>"']|"[^"<]*+"|'[^'<]*+')*+)?/?>""")
 _SPECIAL = re.compile(rf"\\[^\w\s]|`+|<!--|&#?\w{{1,32}};|<math\b|{_TAG.pattern}")
 _ENDS = {"<!--": "-->", "<math": "</math>"}
+# With no end tag, these would take the rest of the paragraph with them. It is then talk about the tag.
+_SWALLOWING = {"script", "style", "iframe", "dialog"}
+_COMPARISON = re.compile(r"<[a-z](?:\s+(?!hidden\b)[^\s=]+)+\s*>")  # as in: if a<b and c>d
 _PICTURE = re.compile(r"!\[([^\[\]]*+)\]\(<?([^\s()<>]++)")
 _FRONT_MATTER = re.compile(r"---\n(?:.++\n){1,200}?(?:---|\.\.\.)\n")
 # A blank line ends a block of HTML, but these change the meaning of all that comes before their end tag.
@@ -119,6 +122,11 @@ class _Reader:
             parts.append(html.escape(prose[-1], quote=False))
             token, at = found[0], found.end()
             is_html = token[0] == "&" or (found[1] or "").lower() in _TAGS
+            if (name := (found[1] or "").lower()) in _SWALLOWING and token[1] != "/":
+                unclosed = name in missing or not re.compile(f"</{name}", re.IGNORECASE).search(text, at)
+                missing |= {name} if unclosed else set()
+                is_html = not unclosed
+            is_html = is_html and not _COMPARISON.fullmatch(token)
             if (ending := token if token[0] == "`" else _ENDS.get(token)) and ending not in missing:
                 if (stop := text.find(ending, at)) < 0:
                     missing.add(ending)

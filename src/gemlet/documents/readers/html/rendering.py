@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from selectolax.lexbor import LexborNode
@@ -39,6 +40,7 @@ _NUMBERINGS = {  # by the names that Word gives them
     **dict.fromkeys(("none", "disc", "circle", "square"), ""),
 }
 _EMS = {"em": 1, "%": 1 / 100, "pt": 1 / 12, "px": 1 / 16}
+_NOTHING = re.compile(r"0(?:\.0+)?[a-z%]*")
 _UNDRAWN = dict.fromkeys(map(ord, "\xad\u200b\u2060\ufeff"))
 
 
@@ -97,6 +99,8 @@ class _Renderer:
         # KaTeX gives each formula twice: as MathML, and as characters that are moved into place.
         if style.get("display", "none" if is_closed else "") == "none" or attributes.get("class") == "katex-html":
             return None
+        if style and _is_out_of_sight(style):
+            return None
         if tag in ("s", "del", "strike") and not style.get("text-decoration", "").startswith("none"):
             look = look._replace(struck=True)
         elif tag in ("pre", "textarea"):
@@ -118,6 +122,8 @@ class _Renderer:
             _add(flow, text, element.look)
         elif tag == "table":
             yield self._table(element, flow)
+        elif display == "table" and (rows := self._styled_rows(element)):
+            yield self._styled_table(rows, flow)
         elif tag == "ol":
             yield self._list(element, flow)
         elif tag == "rt" or (shift and not is_block and flow.last.strip()):
@@ -136,6 +142,7 @@ class _Renderer:
 
     def _contents(self, element: _Element, flow: Flow) -> Step:
         is_row = element.style.get("display") in ("flex", "inline-flex", "grid")  # of boxes that stand apart
+        _add(flow, element.style.get("before", ""), element.look)
         for node in element.node.iter(include_text=True):
             if node.is_text_node:
                 _add(flow, node.text_content or "", element.look)
@@ -143,6 +150,7 @@ class _Renderer:
                 yield self.show(child, flow)
             if is_row:
                 flow.add(" ")
+        _add(flow, element.style.get("after", ""), element.look)
 
     def _children(self, parent: _Element) -> list[_Element]:
         return [child for node in parent.node.iter() if (child := self.element(node, parent.look))]
@@ -212,6 +220,29 @@ class _Renderer:
             elif child:
                 yield self.show(child, flow)
 
+    def _styled_rows(self, table: _Element) -> list[list[_Element]]:
+        """The cells of each row, if the style sheet makes a table of other elements, and all its text is in them."""
+        parents, rows = [table], []
+        for child in self._children(table):
+            is_group = child.style.get("display", "").endswith("-group")
+            parents += [child] * is_group
+            rows += self._children(child) if is_group else [child]
+        cells = [self._children(row) for row in rows]
+        loose = (node for one in parents + rows for node in one.node.iter(include_text=True) if node.is_text_node)
+        is_table = (
+            all(row.style.get("display") == "table-row" for row in rows)
+            and all(cell.style.get("display") == "table-cell" for row in cells for cell in row)
+            and not any((node.text_content or "").strip() for node in loose)
+        )
+        return cells if is_table else []
+
+    def _styled_table(self, rows: list[list[_Element]], flow: Flow) -> Step:
+        boxes = [[Box(Flow(), 1, 1, False) for _ in row] for row in rows]
+        for cell, box in zip(chain(*rows), chain(*boxes), strict=True):
+            yield self._contents(cell, box.flow)
+            box.flow.end_line()
+        flow.items += table_items(boxes, 0, "")
+
     def _table(self, table: _Element, flow: Flow) -> Step:
         caption, head_rows = Flow(), 0
         rows: list[list[Box]] = []
@@ -253,12 +284,21 @@ def _styled(look: _Look, style: Style) -> _Look:
     if (visibility := style.get("visibility")) in ("hidden", "collapse", "visible"):
         look = look._replace(invisible=visibility != "visible")
     if size := style.get("font-size"):
-        look = look._replace(sizeless=bool(re.fullmatch(r"0(?:\.0+)?[a-z%]*", size)))
+        look = look._replace(sizeless=bool(_NOTHING.fullmatch(size)))
     if style.get("white-space") in ("pre", "pre-wrap", "pre-line"):
         look = look._replace(preformatted=True)
     if font := style.get("font-family", "").partition(",")[0]:
         look = look._replace(font=font if symbols.is_symbolic(font) else "")
     return look
+
+
+def _is_out_of_sight(style: Style) -> bool:
+    """As text for screen readers is."""
+    return style.get("position") == "absolute" and bool(
+        re.fullmatch(r"rect\((?:[01](?:px)?[, ]*){4}\)", style.get("clip", ""))
+        or style.get("clip-path") in ("inset(50%)", "inset(100%)")
+        or re.fullmatch(r"-(?:\d{4,}px|\d{3,}r?em)", style.get("left", ""))
+    )
 
 
 def _shift(element: _Element) -> str:

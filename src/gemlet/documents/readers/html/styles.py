@@ -9,17 +9,25 @@ from typing import Any, NamedTuple
 import tinycss2
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
+from gemlet.documents.readers.lines import clipped
+
 MOST_SELECTORS = 2000  # other than a single class, id or tag: each is a search through the page
+_LONGEST_ADDED = 200  # bytes that a rule may write beside each of any number of elements
 _NAMES = {
     **{name: name for name in ("display", "visibility", "vertical-align", "font-family", "font-size", "white-space")},
-    **{name: name for name in ("position", "top")},
+    **{name: name for name in ("position", "top", "left", "clip", "clip-path")},
     **dict.fromkeys(("text-decoration", "text-decoration-line"), "text-decoration"),
     **dict.fromkeys(("list-style", "list-style-type"), "list-style"),
 }
 # Most styles set only margins and colours, and need not be parsed.
 _TELLING = re.compile(
-    r"display|visibility|line-through|list-style|super|sub\b|symbol|dings|font-size|relative|:\s*pre", re.IGNORECASE
+    r"display|visibility|line-through|list-style|super|sub\b|symbol|dings|font-size|relative|:\s*pre"
+    r"|absolute|clip|content\s*:",
+    re.IGNORECASE,
 )
+_ADDED = re.compile(r"(?<=[^\s>+~:])::?(before|after)$")
+_SET_APART = re.compile(r"block|float|absolute|margin|padding")
+_NOT_SHOWN = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden|(?:opacity|font-size|height)\s*:\s*0(?!\.)")
 _SIMPLE = re.compile(r"([a-z][a-z\d]*)?([.#][\w-]+)?")
 _OTHER_MEDIA = re.compile(r"\b(?:not|max-|prefers-|forced-|speech|portrait)|<|^(?!.*\b(?:screen|all)\b).*print")
 
@@ -46,10 +54,16 @@ class Styles:
         used = {f".{name}" for node in tree.css("[class]") for name in (node.attrs.get("class") or "").split()}
         searches = 0
         for position, (selector, content) in enumerate(_rules(tree)):
+            specificity = _specificity(selector)
+            if added := _ADDED.search(selector):
+                selector = selector[: added.start()]
             simple = _SIMPLE.fullmatch(selector)
             if not re.search(r"[(\[\\]", selector) and not used.issuperset(re.findall(r"\.[\w-]+", selector)):
                 continue
-            declarations = _declarations(content, _specificity(selector), position)
+            if added:
+                declarations = _added_text(added[1], content, specificity, position)
+            else:
+                declarations = _declarations(content, specificity, position)
             if not declarations:
                 continue
             searches += not simple
@@ -103,6 +117,22 @@ def _rules(tree: LexborHTMLParser) -> Iterator[tuple[str, str]]:
 
 def _specificity(selector: str) -> tuple[int, ...]:
     return selector.count("#"), len(re.findall(r"[.\[:]", selector)), len(re.findall(r"(?:^|[\s>+~])[a-z]", selector))
+
+
+def _added_text(side: str, content: str, specificity: tuple[int, ...], position: int) -> list[_Declaration]:
+    """What a rule writes before or after an element, such as a minus or a currency sign, as a property of that name."""
+    if _NOT_SHOWN.search(content.lower()):
+        return [_Declaration(False, specificity, position, side, "")]
+    found = []
+    with suppress(RecursionError):
+        for one in tinycss2.parse_blocks_contents(content, skip_comments=True, skip_whitespace=True):
+            if one.type == "declaration" and one.lower_name == "content":
+                parts = [part for part in one.value if part.type not in ("whitespace", "comment")]
+                text = "".join(part.value for part in parts) if all(part.type == "string" for part in parts) else ""
+                text = clipped(re.sub("[\ue000-\uf8ff]", "", text), _LONGEST_ADDED)  # those are icons
+                text = f" {text} " if text and _SET_APART.search(content.lower()) else text
+                found.append(_Declaration(one.important, specificity, position, side, text))
+    return found
 
 
 def _declarations(content: str, specificity: tuple[int, ...], position: int) -> list[_Declaration]:
