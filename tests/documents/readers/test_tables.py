@@ -142,3 +142,15 @@ def test_a_markdown_table_carries_its_header():
     assert "".join(one.text[one.repeated :] for one in found).replace("\n", "").replace(" ", "") == "".join(
         text.split()
     )
+
+
+@pytest.mark.parametrize(
+    ("between", "last_row", "expected"),
+    [
+        ([["Total", "5", "6"], ["Part", "Cost", "Stock"]], ["Bolt", "2", "3"], "Part\tCost\tStock"),
+        ([["Part", "Cost"]], ["Bolt", "2"], "Part\tCost"),
+        ([["Nuts", "sold out", "on request"]], ["Bolt", "2", "3"], "Item\tSold\tPrice"),
+    ],
+)
+def test_a_table_may_follow_another_with_no_empty_row(between, last_row, expected):
+    assert lead(passages([["Item", "Sold", "Price"], *BODY[:9], *between, *[last_row] * 400])[-1]) == expected

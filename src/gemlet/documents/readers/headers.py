@@ -18,6 +18,8 @@ _KINDS = {
     "number": r"[-−+(<>≤≥ ]*(?:[A-Z]{0,3}[$€£¥￥₹₩]|USD|EUR|GBP|CNY)?[-−( ]*\.?\d[\d.,' ]*(?:[eE][-+]?\d+)?[)$€£元 ]*",
 }
 _KIND = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _KINDS.items()))
+_DIGIT = re.compile(r"\d")
+_TOTAL = re.compile(r"(?i)\s*(?:(?:grand )?total|summe|gesamt|[合总總小]\s*[计計])")
 
 Row = Sequence[str]
 
@@ -72,7 +74,29 @@ def guess_heads(rows: Sequence[Row], spanning: Container[int]) -> list[Head]:
 def _blocks(rows: Sequence[Row]) -> Iterator[list[int]]:
     for filled, block in groupby(range(len(rows)), lambda index: any(map(str.strip, rows[index]))):
         if filled:
-            yield list(block)
+            indexes = list(block)
+            starts = [at for at in range(3, len(indexes) - 2) if _starts_table(rows, indexes[at])]
+            yield from (indexes[start:end] for start, end in pairwise([0, *starts, len(indexes)]))
+
+
+def _starts_table(rows: Sequence[Row], index: int) -> bool:
+    """Whether a header follows a table with no empty row between: it has words where figures stand below it.
+
+    A row of data may have too, so the row before must be a total, or the table must change its width.
+    """
+    row = rows[index]
+    if len(row) < 2 or any(map(_DIGIT.search, row[1:3])) or not any(map(_DIGIT.search, rows[index + 1])):
+        return False
+    width, below = _width(row), rows[index + 1 : index + 3]
+    words = {cell for cell in row[:width] if _kind(cell) == "text"}
+    if len(words) < width or any(_width(other) != width for other in below):
+        return False
+    if not any(all(is_figure(other[column]) for other in below) for column in range(1, width)):
+        return False
+    above = rows[max(index - _SAMPLE_ROWS, 0) : index]
+    if sum(any(map(is_figure, other[:_SAMPLE_COLUMNS])) for other in above[-4:]) < 3:
+        return False
+    return bool(_TOTAL.match("".join(above[-1]))) or all(_width(other) != width for other in above)
 
 
 def _filled(row: Row) -> int:

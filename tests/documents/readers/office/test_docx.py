@@ -68,6 +68,7 @@ def test_a_tracked_deletion_is_marked():
     ("form", "start", "labels"),
     [
         ("chineseCounting", 9, "九 十 十一"),
+        ("irohaFullWidth", 1, "イ ロ ハ"),
         ("chineseCountingThousand", 99, "九十九 一百 一百零一"),
         ("upperRoman", 3, "III IV V"),
         ("lowerLetter", 25, "y z aa"),

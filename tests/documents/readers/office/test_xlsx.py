@@ -132,3 +132,12 @@ def test_a_workbook_that_spans_too_many_cells_is_refused(monkeypatch):
     book.active["XFD1"] = book.active["XFD2"] = 1
     with pytest.raises(GemletError, match="limit of 20,000 cells"):
         read_saved(book, "a.xlsx")
+
+
+def test_what_was_typed_in_a_header_or_footer_is_read():
+    book = openpyxl.Workbook()
+    sheet = book.active
+    sheet["A1"], sheet.oddHeader.left.text, sheet.oddHeader.left.size = 5, "R&&D, in thousands", 14
+    sheet.oddFooter.center.text, sheet.oddFooter.right.text = "Page &P of &N", "&A"
+    _, printed = read_saved(book, "a.xlsx").passages
+    assert (printed.location, printed.text) == ("sheet Sheet, header and footer", "R&D, in thousands")

@@ -12,6 +12,19 @@ _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 _SERIES = {"decimalEnclosedCircle": "①②③④⑤⑥⑦⑧⑨⑩⑪⑫⑬⑭⑮⑯⑰⑱⑲⑳", "ideographTraditional": "甲乙丙丁戊己庚辛壬癸"}
 _SERIES["decimalEnclosedCircleChinese"] = _SERIES["decimalEnclosedCircle"]
+_SERIES |= {
+    "chineseLegalSimplified": "壹贰叁肆伍陆柒捌玖",
+    "ideographLegalTraditional": "壹貳參肆伍陸柒捌玖",
+    "ideographDigital": _DIGITS[1:],
+    "ideographZodiac": "子丑寅卯辰巳午未申酉戌亥",
+    "decimalEnclosedParen": "".join(map(chr, range(ord("⑴"), ord("⒇") + 1))),
+    **dict.fromkeys(("aiueo", "aiueoFullWidth"), "アイウエオカキクケコサシスセソタチツテトナニヌネノ"),
+    **dict.fromkeys(("iroha", "irohaFullWidth"), "イロハニホヘトチリヌルヲワカヨタレソツネナラム"),
+    "ganada": "가나다라마바사아자차카타파하",
+    "russianLower": "абвгдежзиклмнопрстуфхцчшщ",
+    "russianUpper": "АБВГДЕЖЗИКЛМНОПРСТУФХЦЧШЩ",
+    "chicago": "*†‡§",
+}
 
 
 class Numbering:

@@ -1,5 +1,6 @@
 """The cells of a spreadsheet of any format, as passages whose locations are ranges of cells."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -54,6 +55,7 @@ class Sheet:
         self.hidden_columns: list[tuple[int, int]] = []
         self.comments: list[tuple[str, str]] = []  # a cell's name, and the text
         self.drawings: list[Block] = []
+        self.margins: list[str] = []  # the headers and footers of its printed pages, with Excel's codes
 
     def put(self, row: int, column: int, text: str) -> None:
         if text and not text.isspace():
@@ -66,10 +68,12 @@ class Sheet:
     def passages(self) -> list[Passage]:
         name, hidden = f"sheet {self.name}", " (hidden sheet)" if self._hidden else ""
         comments = [(f"{cell}: {text}", "") for cell, text in self.comments]
+        printed = [(text, "") for text in dict.fromkeys(_printed(self.margins))]
         return [
             *self._cells(name, hidden),
             *passages_at(f"{name}, comments{hidden}", comments),
             *passages_at(f"{name}, drawings{hidden}", self.drawings),
+            *passages_at(f"{name}, header and footer{hidden}", printed),
         ]
 
     def _cells(self, name: str, hidden: str) -> list[Passage]:
@@ -122,6 +126,15 @@ def cell_name(row: int, column: int) -> str:
         letters = chr(ord("A") + column % 26) + letters
         column = column // 26 - 1
     return f"{letters}{row + 1}"
+
+
+def _printed(margins: list[str]) -> Iterator[str]:
+    """The left, centre and right parts that were typed. What Excel fills in, such as a date, is left out."""
+    for margin in margins:
+        for part in re.split("&[LCR]", margin.replace("&&", "\0")):
+            part = re.sub(r'&(?:"[^"]*"|K[\dA-Fa-f+-]{6}|\d+|[A-MOQ-Z])', "", part)
+            if part := re.sub(r"(?i:page |第 ?)?&P(?: ?页)?(?: ?(?:of|/|，?共) ?&N(?: ?页)?)?|&N", "", part).strip():
+                yield part.replace("\0", "&")
 
 
 def _between(rows: list[int], first: int, last: int) -> Iterator[int]:

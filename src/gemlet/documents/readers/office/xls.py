@@ -3,7 +3,7 @@
 import io
 import struct
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from typing import Any
 
 import xlrd
@@ -16,7 +16,7 @@ from gemlet.documents.readers.office.number_formats import BUILT_IN, shown_numbe
 from gemlet.documents.readers.office.sheets import Font, Room, Sheet, cell_name
 
 _PASSWORD, _OBJECT, _TEXT, _MORE, _SHEET = 0x002F, 0x005D, 0x01B6, 0x003C, 0x0085  # kinds of record
-_START, _END = 0x0809, 0x000A
+_START, _END, _HEADER, _FOOTER = 0x0809, 0x000A, 0x0014, 0x0015
 _OBJECTS = {5: "chart", 8: "picture", 11: "form control", 12: "form control"}
 _COMMENT = 25  # a kind of object
 
@@ -57,6 +57,7 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
         sheet.comments = [(cell_name(*cell), note.text) for cell, note in sorted(stored.cell_note_map.items())]
         omissions.place = f"sheet {sheet.name}"
         sheet.drawings += _floating(_records(stream, places[index]), omissions) if places else ()
+        sheet.margins += _margins(_records(stream, places[index])) if places and book.biff_version >= 80 else ()
         passages += sheet.passages()
         book.unload_sheet(index)
     notes += omissions.notes()
@@ -87,6 +88,12 @@ def _records(stream: bytes, at: int) -> Iterator[tuple[int, bytes]]:
         at += 4 + size
         if not (depth := depth + {_START: 1, _END: -1}.get(kind, 0)):
             return
+
+
+def _margins(records: Iterator[tuple[int, bytes]]) -> Iterator[str]:
+    for kind, body in takewhile(lambda record: record[0] != _END, records):
+        if kind in (_HEADER, _FOOTER) and len(body) > 3:
+            yield body[3:].decode("utf-16-le" if body[2] & 1 else "latin-1", "replace")
 
 
 def _floating(records: Iterator[tuple[int, bytes]], omissions: Omissions) -> Iterator[Block]:

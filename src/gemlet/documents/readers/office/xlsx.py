@@ -59,7 +59,7 @@ class _Book:
         if part not in self._package:
             self.omissions.add("missing sheet")
         events, row = self._package.events(part), -1
-        for element in within(events, ("row", "mergeCell", "col"), ("extLst", "AlternateContent")):
+        for element in within(events, ("row", "mergeCell", "col", "headerFooter"), ("extLst", "AlternateContent")):
             hidden = whole(events, element).get("hidden") in _TRUE
             if element.tag == "row":
                 row, column = int(element.get("r", row + 2)) - 1, -1
@@ -72,6 +72,8 @@ class _Book:
             elif element.tag == "mergeCell":
                 first, _, last = element.attrib["ref"].partition(":")
                 sheet.merges.append((*_position(first), *_position(last or first)))
+            elif element.tag == "headerFooter":
+                sheet.margins += (part.text or "" for part in element)
             elif hidden:
                 sheet.hidden_columns.append((int(element.attrib["min"]) - 1, int(element.attrib["max"]) - 1))
         for kind, other in self._package.links(part).values():
