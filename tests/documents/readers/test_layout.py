@@ -7,7 +7,9 @@ import textwrap
 import pypdfium2
 import pytest
 from reportlab.lib import colors
-from reportlab.platypus import SimpleDocTemplate, Table
+from reportlab.lib.enums import TA_JUSTIFY
+from reportlab.lib.styles import ParagraphStyle
+from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 from gemlet.documents import read_bytes
 from gemlet.documents.readers.pdf.drawing import drawn_rules, turned
@@ -309,3 +311,42 @@ def test_labels_beside_a_ruled_block_keep_their_rows_in_any_face(font, size):
     ]
     table = Table(rows, colWidths=80, rowHeights=14, style=[*style, ("TOPPADDING", (0, 0), (-1, -1), 0)])
     assert text_of(built(table)) == "\n".join("\t".join(row).rstrip() for row in rows)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_justified_clauses_in_narrow_columns_are_no_table(count):
+    sentences = [
+        "Either party may terminate on written notice under reference GB29-NWBK-6016.",
+        "The Supplier shall deliver the Goods within 30 days of the Order.",
+        "Liability is capped at $1,000,000 in any year, notwithstanding previous representations.",
+    ]
+    chance = random.Random(count)
+    clauses = [(f"1.{number}", " ".join(chance.sample(sentences, 2))) for number in range(1, 3 * count + 1)]
+    style = ParagraphStyle("clause", alignment=TA_JUSTIFY, leftIndent=28, fontSize=11, leading=14)
+
+    def draw(canvas):
+        for column in range(count):
+            top = 780
+            for number, text in clauses[3 * column : 3 * column + 3]:
+                paragraph = Paragraph(text, style, bulletText=number)
+                top -= paragraph.wrap(560 / count - 16, 800)[1] + 8
+                paragraph.drawOn(canvas, 20 + 560 / count * column, top)
+
+    assert text_of(pdf(draw)).split() == " ".join(map(" ".join, clauses)).split()
+
+
+def test_boxes_round_the_parts_of_a_page_are_not_cells():
+    rows = [[f"Grade {letter}", f"1.{at}5", f"2.{at}5", f"3.{at}5"] for at, letter in enumerate("ABCDEFGH")]
+
+    def draw(canvas):
+        canvas.grid([40, 340, 500], [730, 700, 640, 580])
+        canvas.drawString(50, 710, "Weekly prices")
+        canvas.drawString(350, 710, "Markets")
+        for y in (685, 625):
+            canvas.drawString(350, y - 7, "Chart")
+        for at, row in enumerate(rows):
+            for x, text in zip((50, 150, 210, 270), row, strict=True):
+                canvas.drawString(x, 688 - 15 * at, text)
+
+    text = text_of(pdf(draw))
+    assert all(text.count("\t".join(row)) == 1 for row in rows)

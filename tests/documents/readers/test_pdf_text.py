@@ -263,3 +263,35 @@ def test_lone_glyphs_of_a_font_that_is_not_embedded_are_read():
             canvas.drawString(50 + stringWidth(clause[:at], "STSong-Light", 12), 700, letter)
 
     assert text_of(pdf(draw)) == clause
+
+
+def test_a_bold_copy_that_is_marked_as_saying_nothing_loses_no_letters():
+    """As Qt writes it, with each glyph placed by itself."""
+    glyphs = b"(2) Tj 6 0 Td (5) Tj 6 0 Td (0) Tj"
+    copy = b"/Span <</ActualText <>>> BDC 1 0 0 1 99.7 700 Tm %s EMC" % glyphs
+    assert text_of(by_hand(b"BT /F 11 Tf 100 700 Td %s %s ET" % (glyphs, copy))) == "250"
+
+
+@pytest.mark.parametrize("size", [10, 26])
+def test_the_last_bold_copy_may_run_on_into_the_next_words(size):
+    def draw(canvas):
+        canvas.setFontSize(size)
+        for x, y, text in [(104.3, 700, "2011"), (104, 700.3, "2011"), (104.3, 700.3, "2011"), (104, 700, "2011 pay")]:
+            canvas.drawString(x, y, text)
+
+    assert text_of(pdf(draw)) == "2011 pay"
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(-14, "☐ Yes ☑ No"), (20, "Yes ☐ No ☑")])
+def test_check_boxes_that_are_drawn_with_lines(shift, expected):
+    def draw(canvas):
+        for x, label in [(100, "Yes"), (145, "No")]:
+            canvas.drawString(x, 700, label)
+            canvas.rect(x + shift, 698, 10, 10)
+        canvas.line(145 + shift, 698, 155 + shift, 708)
+        canvas.line(145 + shift, 708, 155 + shift, 698)
+        canvas.drawString(100, 600, "Code")
+        for x in (130, 140, 150):
+            canvas.rect(x, 598, 10, 10)
+
+    assert text_of(pdf(draw)).split() == [*expected.split(), "Code"]

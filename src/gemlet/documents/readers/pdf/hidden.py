@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from ctypes import c_float
-from itertools import product
+from itertools import pairwise, product
 
 from pypdfium2 import raw
 
@@ -34,20 +34,25 @@ def remove_unseen(contents: Contents, pictures: list[Area]) -> list[Area]:
 def remove_copies(contents: Contents) -> None:
     """Of runs of one size in nearly one place, the last stays: the others are its shadow, or make it look bold."""
     kept: dict[tuple[float, float], list[Run]] = {}  # by squares of `_CELL`
-    copies = []
+    copies, copied = [], set()
     for run in reversed(contents.runs):
         left, top, size = run.left, run.top, run.size
         # No narrow letter is so near to the next.
-        reach = size * (0.3 if run.right - left > size and run.bottom - top > 0.4 * size else 0.14)
+        reach = min(size * (0.3 if run.right - left > size and run.bottom - top > 0.4 * size else 0.14), _CELL)
         columns, rows = (
-            {(left - reach) // _CELL, (left + reach) // _CELL},
-            {(top - reach) // _CELL, (top + reach) // _CELL},
+            {(left - reach) // _CELL, left // _CELL, (left + reach) // _CELL},
+            {(top - reach) // _CELL, top // _CELL, (top + reach) // _CELL},
         )
         near = [other for square in product(columns, rows) if square in kept for other in kept[square][-16:]]
-        if near and any(_is_copy(run, other, reach) for other in near):
+        if near and (original := next((other for other in near if _is_copy(run, other, reach)), None)):
             copies.append(run)
+            copied.add(original)
         else:
             kept.setdefault((left // _CELL, top // _CELL), []).append(run)
+    if copies:
+        copies += [run for run, after in pairwise(contents.runs) if run in copied and _starts(run, after)]
+        for run in copied:
+            _drop_replacement(run)
     contents.remove(copies)
 
 
@@ -78,6 +83,21 @@ def _is_copy(run: Run, other: Run, reach: float) -> bool:
     if abs(across) > reach or abs(down) > reach or run.font != other.font or run.right == run.left:
         return False
     return abs(run.right - other.right - across) < 0.02 and abs(run.bottom - other.bottom - down) < 0.02
+
+
+def _starts(run: Run, after: Run) -> bool:
+    """Word writes the last copy of a bold run together with the text that follows it."""
+    reach = 0.05 * run.size
+    within = after.top - reach < run.top and run.bottom < after.bottom + reach and run.right < after.right + reach
+    return within and abs(run.left - after.left) < reach and (run.font, run.size) == (after.font, after.size)
+
+
+def _drop_replacement(run: Run) -> None:
+    """Of several runs that are marked with one /ActualText, PDFium may give only the first glyph."""
+    for index in reversed(range(raw.FPDFPageObj_CountMarks(run.handle))):
+        mark = raw.FPDFPageObj_GetMark(run.handle, index)
+        if raw.FPDFPageObjMark_GetParamValueType(mark, b"ActualText") == raw.FPDF_OBJECT_STRING:
+            raw.FPDFPageObj_RemoveMark(run.handle, mark)
 
 
 def _fills(contents: Contents) -> list[Path]:

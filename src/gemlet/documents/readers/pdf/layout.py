@@ -12,6 +12,7 @@ from gemlet.documents.readers.pdf import aligned, ruled
 from gemlet.documents.readers.pdf.cells import unfolded
 from gemlet.documents.readers.pdf.columns import blocks_of
 from gemlet.documents.readers.pdf.frames import REACH, Frame, Stroke, frames, strokes
+from gemlet.documents.readers.pdf.justified import unstretched
 from gemlet.documents.readers.pdf.phrases import Phrase, Strip, ends_sentence, phrases_of, strips_of
 from gemlet.documents.readers.pdf.pieces import Grid, Piece, Rule, TextLine
 
@@ -29,7 +30,7 @@ def arrange(words: Iterable[Piece], rules: Sequence[Rule] = ()) -> list[TextLine
         for some in [strokes(solid), drawn] if len(solid) < len(rules) else [drawn]:
             for frame in sorted(frames(some), key=_area):
                 page.take(frame, drawn.across)
-    lines = strips_of(phrases_of(page.left_over()) + page.tables)
+    lines = strips_of(unstretched(phrases_of(page.left_over())) + page.tables)
     found = [item for block in blocks_of(lines) for item in aligned.read(block, drawn.across)] if lines else []
     for index, item in enumerate(found):
         if isinstance(item, Grid) and not item.table.caption:

@@ -11,6 +11,7 @@ from gemlet.documents.readers import Unread, ocr
 from gemlet.documents.readers.pdf import shapes
 from gemlet.documents.readers.pdf.annotations import Annotations, annotated_page
 from gemlet.documents.readers.pdf.areas import Area, Finder, Placed, around, middle
+from gemlet.documents.readers.pdf.checkboxes import with_check_boxes
 from gemlet.documents.readers.pdf.drawing import drawn_rules, turned
 from gemlet.documents.readers.pdf.hidden import remove_copies, remove_unseen
 from gemlet.documents.readers.pdf.objects import Contents, contents_of
@@ -149,7 +150,9 @@ def _texts(page: Page, contents: Contents, layer: Layer, annotations: Annotation
     texts = []
     for turn, words in layer.words().items():
         lines = [*turned(page.rules, turn), *shapes.slanted_strokes(contents, turn)]
-        texts.append(Words(turn, spell(layer, words, turn, lines, turned(annotations.struck_out, turn))))
+        pieces = spell(layer, words, turn, lines, turned(annotations.struck_out, turn))
+        # The boxes of a form's fields are among its values.
+        texts.append(Words(turn, pieces if turn or annotations.values else with_check_boxes(contents, pieces)))
     if len(texts) > 1:
         texts.sort(key=_length, reverse=True)
     if annotations.values:

@@ -59,6 +59,8 @@ def grid(frame: Frame, words: list[Piece], across: list[Stroke]) -> Grid | None:
             if len(cell.lines) == 1 or len(cell.lines[1].phrases) > 1
         ]
         return aligned.grid(lines, sorted(between(across, ys[0] - 1, ys[-1] + 1) + reaches), framed=True)
+    if _holds_tables(cells):
+        return None
     # Cells are not merged across a line that few rows have, such as one that is drawn only in the header.
     crossed = Counter(column for cell in cells for column in cell.columns[1:])
     walled = Counter(edge for cell in cells for edge in (cell.columns.start, cell.columns.stop))
@@ -181,6 +183,13 @@ def _hides_columns(cells: list[_Cell]) -> bool:
     for (columns, _), count in starts.items():
         several[columns] = max(several[columns], count if count > 2 else 0)
     return any(several[columns] > 1 and several[columns] >= 0.35 * lines[columns] for columns in headed)
+
+
+def _holds_tables(cells: list[_Cell]) -> bool:
+    """Whether the rules only box in the parts of a page, and much of the text is rows of figures within those."""
+    rows = [[line for line in cell.lines if len(line.phrases) > 2] for cell in cells if len(cell.lines) > 2]
+    held = [line for some in rows if len(some) > 2 for line in some if any(is_value(one.text) for one in line.phrases)]
+    return bool(held) and sum(len(line.words) for line in held) > 0.25 * sum(len(_words(cell)) for cell in cells)
 
 
 def _parted_across(cell: _Cell, xs: list[float], unruled: set[int]) -> list[_Cell]:

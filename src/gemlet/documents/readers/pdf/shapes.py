@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from ctypes import c_float
+from ctypes import c_float, c_int
 
 from pypdfium2 import raw
 
@@ -42,6 +42,12 @@ def slanted_strokes(contents: Contents, turn: int) -> list[Rule]:
 
 def _is_slanted(path: Path) -> bool:
     return min(path.right - path.left, path.bottom - path.top) > 2.5 and bool(_sides(path)[1])
+
+
+def is_box(path: Path) -> bool:
+    """Whether it is an upright rectangle with a drawn edge."""
+    raw.FPDFPath_GetDrawMode(path.handle, c_int(), stroked := c_int())
+    return bool(stroked.value) and 4 <= path.segments <= 6 and _sides(path) == (0, 0, 1)
 
 
 def has_chart(contents: Contents, words: list[Piece]) -> bool:
