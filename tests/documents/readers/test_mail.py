@@ -84,3 +84,9 @@ def test_nesting_and_attachments_are_bounded():
     many = b"Content-Type: multipart/mixed; boundary=b\n\n" + b"--b\nContent-Disposition: attachment\n\nx\n" * 300
     document = read_bytes(many + b"--b--", "a.eml")
     assert len(document.passages) == 200 and document.unread == ["a.eml: only the first 200 attachments were read."]
+
+
+def test_the_plain_body_is_read_if_the_html_one_is_empty():
+    made = message("Rent", "Pay 5.")
+    made.add_alternative("<html><body><p></p></body></html>", subtype="html")
+    assert places(made.as_bytes())[-1] == ("line 1", "Pay 5.")

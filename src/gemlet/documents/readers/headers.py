@@ -88,6 +88,9 @@ def _starts_table(rows: Sequence[Row], index: int) -> bool:
     if len(row) < 2 or any(map(_DIGIT.search, row[1:3])) or not any(map(_DIGIT.search, rows[index + 1])):
         return False
     width, below = _width(row), rows[index + 1 : index + 3]
+    after_total = bool(_TOTAL.match("".join(rows[index - 1])))
+    if not after_total and _width(rows[index - 1]) == width:
+        return False
     words = {cell for cell in row[:width] if _kind(cell) == "text"}
     if len(words) < width or any(_width(other) != width for other in below):
         return False
@@ -96,7 +99,7 @@ def _starts_table(rows: Sequence[Row], index: int) -> bool:
     above = rows[max(index - _SAMPLE_ROWS, 0) : index]
     if sum(any(map(is_figure, other[:_SAMPLE_COLUMNS])) for other in above[-4:]) < 3:
         return False
-    return bool(_TOTAL.match("".join(above[-1]))) or all(_width(other) != width for other in above)
+    return after_total or all(_width(other) != width for other in above)
 
 
 def _filled(row: Row) -> int:

@@ -26,6 +26,7 @@ _HEADERS = ("From", "To", "Cc", "Bcc", "Date", "Subject")
 _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
 # A character may be split between neighbours, but `decode_header` costs the square of how many it is given.
 _ENCODED_WORDS = re.compile(r"(?:=\?[^?\s]*+\?[bBqQ]\?[^?]*+\?=){1,200}")
+_BARE_TAGS = re.compile(rb"(?i)</?(?:html|head|body|div|p|br) ?/?>")  # all that some programs put in an HTML part
 
 ReadFile = Callable[[bytes, str, list[str]], list[Passage]]  # takes an attachment, its name and notes to add to
 
@@ -143,7 +144,7 @@ def _shown_parts(part: Message, notes: list[str]) -> Iterator[Message]:
 
 
 def _richness(part: Message) -> int:
-    if not part.is_multipart() and not str(part.get_payload()).strip():
+    if not part.is_multipart() and not _BARE_TAGS.sub(b"", _contents(part, [])).strip():
         return 0
     return 2 if part.is_multipart() else {"text/html": 2, "text/plain": 1}.get(part.get_content_type(), 0)
 
