@@ -337,16 +337,63 @@ def test_justified_clauses_in_narrow_columns_are_no_table(count):
 
 def test_boxes_round_the_parts_of_a_page_are_not_cells():
     rows = [[f"Grade {letter}", f"1.{at}5", f"2.{at}5", f"3.{at}5"] for at, letter in enumerate("ABCDEFGH")]
+    rows[1][2] = rows[6][1] = ""
 
     def draw(canvas):
-        canvas.grid([40, 340, 500], [730, 700, 640, 580])
+        canvas.grid([40, 340], [730, 700, 640, 580])
+        canvas.grid([340, 500], [730, 700, 670, 640, 610, 580])
         canvas.drawString(50, 710, "Weekly prices")
         canvas.drawString(350, 710, "Markets")
-        for y in (685, 625):
-            canvas.drawString(350, y - 7, "Chart")
+        for y in (680, 650, 620, 590):
+            canvas.drawString(350, y, "Chart")
         for at, row in enumerate(rows):
             for x, text in zip((50, 150, 210, 270), row, strict=True):
                 canvas.drawString(x, 688 - 15 * at, text)
 
     text = text_of(pdf(draw))
     assert all(text.count("\t".join(row)) == 1 for row in rows)
+
+
+def test_columns_that_are_stored_line_by_line_may_hold_a_table():
+    left, right = textwrap.wrap(PROSE * 5, 48), textwrap.wrap(PROSE * 2, 48)
+    left[::2] = map(str.capitalize, left[::2])
+    rates = [(f"Rate {letter}", f"{at + 1}.50") for at, letter in enumerate("ABCDEFGHIJ")]
+    placed = [(50, 700 - 12 * at, line) for at, line in enumerate(left)]
+    placed += [(320, 697 - 12 * at, line) for at, line in enumerate(right)]
+    for at, (label, rate) in enumerate(rates, len(right) + 1):
+        placed += [(320, 697 - 12 * at, label), (480, 697 - 12 * at, rate)]
+    lines = text_of(pdf(sorted(placed, key=lambda item: -item[1]))).split("\n")
+    assert list(dict.fromkeys(lines)) == list(dict.fromkeys([*left, *right, *map("\t".join, rates)]))
+
+
+def test_a_line_down_that_only_the_header_has_leaves_figures_in_their_columns():
+    rows = [["Illness", "Total", "Rural", "Town"], *([f"Kind {letter}", "1.9", "2.1", ""] for letter in "ABCDEFG")]
+    rows[3][1] = ""
+
+    def draw(canvas):
+        canvas.grid([40, 460], [712 - 16 * at for at in range(len(rows) + 1)])
+        canvas.line(380, 712, 380, 696)
+        for at, row in enumerate(rows):
+            for x, text in zip((50, 250, 320, 400), row, strict=True):
+                canvas.drawString(x, 700 - 16 * at, text)
+
+    assert text_of(pdf(draw)).split("\n") == ["\t".join(row).rstrip() for row in rows]
+
+
+def test_chinese_columns_that_are_full_of_figures_are_no_table():
+    def clause(number: int) -> list[str]:
+        return [
+            "投保人应当在本保单下",
+            f"保单2024-00087{number}项下",
+            "人民币12,500.00元及",
+            "利息1,250,000.00元",
+            "均付清。",
+        ]
+
+    columns = [[line for number in numbers for line in clause(number)] for numbers in ((1, 2), (3, 4))]
+    words = [
+        Piece(text, x, 12 * row, x + (100 if text[-1] != "。" else 40), 12 * row + 10, 20 * x + row)
+        for x, column in zip((0, 130), columns, strict=True)
+        for row, text in enumerate(column)
+    ]
+    assert lines_of(words) == columns[0] + columns[1]

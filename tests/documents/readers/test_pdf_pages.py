@@ -146,3 +146,9 @@ def test_a_box_is_where_the_ink_is(rotation, matrix, annotations):
     down, across = (np.flatnonzero(ink.any(axis))[[0, -1]] / ink.shape[1 - axis] for axis in (1, 0))
     assert (box.page, box.start, box.end) == (1, 0, 12)
     assert [box.left, box.right, box.top, box.bottom] == pytest.approx([*across, *down], abs=0.015)
+
+
+def test_amounts_that_happen_to_count_up_are_not_page_numbers():
+    pages = [[(50, 500, f"Goods of kind {n}."), (50, 40, "Amount due"), (400, 40, str(n))] for n in (100, 101, 102)]
+    footers = [text for location, text in located(pdf(*pages)) if location.endswith("footer")]
+    assert footers == ["Amount due\t100", "Amount due\t101", "Amount due\t102"]

@@ -274,12 +274,14 @@ def test_a_bold_copy_that_is_marked_as_saying_nothing_loses_no_letters():
 
 @pytest.mark.parametrize("size", [10, 26])
 def test_the_last_bold_copy_may_run_on_into_the_next_words(size):
+    bold, whole = "Annual report for", "Annual report for 2011"
+
     def draw(canvas):
         canvas.setFontSize(size)
-        for x, y, text in [(104.3, 700, "2011"), (104, 700.3, "2011"), (104.3, 700.3, "2011"), (104, 700, "2011 pay")]:
+        for x, y, text in [(104.3, 700, bold), (103.9, 700.3, bold), (104.3, 700.3, bold), (103.9, 700, whole)]:
             canvas.drawString(x, y, text)
 
-    assert text_of(pdf(draw)) == "2011 pay"
+    assert text_of(pdf(draw)) == whole
 
 
 @pytest.mark.parametrize(("shift", "expected"), [(-14, "☐ Yes ☑ No"), (20, "Yes ☐ No ☑")])
@@ -295,3 +297,11 @@ def test_check_boxes_that_are_drawn_with_lines(shift, expected):
             canvas.rect(x, 598, 10, 10)
 
     assert text_of(pdf(draw)).split() == [*expected.split(), "Code"]
+
+
+def test_glyphs_that_a_printer_driver_draws_again_change_no_figure():
+    """It paints in bands, and repeats the glyphs that reach into the next."""
+    whole = b"BT /F 10 Tf 100 700 Td ($749) Tj ET BT /F 10 Tf 200 700 Td (Hefty) Tj ET "
+    parts = b"BT /F 10 Tf 100 700 Td [($) -1112 (9)] TJ ET BT /F 10 Tf 200 700 Td [(H) -556 (ft)] TJ ET "
+    assert text_of(by_hand(whole + parts)).split() == ["$749", "Hefty"]
+    assert text_of(by_hand(parts + whole)).split() == ["$749", "Hefty"]

@@ -12,7 +12,7 @@ _SMALLEST, _LARGEST = 5, 16  # points
 def with_check_boxes(contents: Contents, words: list[Piece]) -> list[Piece]:
     """A small square is a check box if it stands alone, with no text in it and a word beside it."""
     small = [path for path in contents.paths if max(path.right - path.left, path.bottom - path.top) < 1.3 * _LARGEST]
-    if not (squares := list(filter(_is_square, small))):
+    if not (squares := {(round(path.left), round(path.top)): path for path in small if _is_square(path)}.values()):
         return words
     text, drawn, others = Finder(words), Finder(small), Finder(squares)
     before, after = dict[int, Piece](), dict[int, Piece]()  # by the id of a word

@@ -6,6 +6,7 @@ The two are told apart by whether their lines run on, and by the order in which 
 from bisect import bisect_right
 from collections import Counter
 from itertools import groupby, pairwise
+from statistics import median
 
 from gemlet.documents.readers.pdf.phrases import (
     Phrase,
@@ -123,6 +124,10 @@ def _sides(band: Block, edge: float) -> list[Block] | None:
     flows = [text and _runs_on(side) for text, side in zip(prose, sides, strict=True)]
     shorter = min(map(len, sides))
     paired = sum(_is_paired(line, edge) for line in band)
+    if runs == 2 and all(map(_is_filled, sides)):
+        return sides
+    if any(flows) and runs > shorter and all(map(_has_paragraph, sides)) and _is_out_of_step(*sides):
+        return sides
     if all(prose) and shorter > 2:
         if runs <= 2 or runs > 1.5 * shorter:
             # Stored side by side, or line by line across the page: either may still be a table with long cells.
@@ -142,6 +147,21 @@ def _has_paragraph(side: Block) -> bool:
         sum(len(line.phrases) < 3 and is_prose(one) and one.text[0].islower() for line in side for one in line.phrases)
         > 5
     )
+
+
+def _is_filled(side: Block) -> bool:
+    """Whether it is sentences whose lines reach one right edge, however many figures they hold."""
+    if len(side) < 5 or not any(line.phrases[-1].text.endswith(("。", "；", ".")) for line in side):
+        return False
+    long = [line for line in side if line.right - line.left > 7 * line.height and len(_whole(line)) == 1]
+    edge = median(line.right for line in long) if long else 0
+    return 2 * sum(abs(line.right - edge) < 0.6 * line.height for line in long) >= len(side)
+
+
+def _is_out_of_step(left: Block, right: Block) -> bool:
+    """Whether few lines are exactly level with one on the other side, as those of a row's cells would be."""
+    bottoms = {round(line.bottom) for line in left}
+    return sum(round(line.bottom) in bottoms for line in right) < 0.3 * min(len(left), len(right))
 
 
 def _whole(line: Strip) -> list[Phrase]:

@@ -7,6 +7,7 @@ from itertools import pairwise, product
 from pypdfium2 import raw
 
 from gemlet.documents.readers.pdf.areas import Area, Finder, Placed, around, centre, extent, grown, shared
+from gemlet.documents.readers.pdf.fragments import fragments
 from gemlet.documents.readers.pdf.objects import Colour, Contents, Drawn, Path, Run, without
 
 WHITE = (255, 255, 255, 255)
@@ -33,9 +34,23 @@ def remove_unseen(contents: Contents, pictures: list[Area]) -> list[Area]:
 
 def remove_copies(contents: Contents) -> None:
     """Of runs of one size in nearly one place, the last stays: the others are its shadow, or make it look bold."""
+    copies, copied = _copies(contents.runs)
+    if not copies:
+        return
+    if parts := fragments(contents):
+        contents.remove(parts)
+        copies, copied = _copies(contents.runs)
+    copies += [run for run, after in pairwise(contents.runs) if run in copied and _starts(run, after)]
+    for run in copied:
+        _drop_replacement(run)
+    contents.remove(copies)
+
+
+def _copies(runs: list[Run]) -> tuple[list[Run], set[Run]]:
+    """Those that a later run repeats, and those later runs."""
     kept: dict[tuple[float, float], list[Run]] = {}  # by squares of `_CELL`
     copies, copied = [], set()
-    for run in reversed(contents.runs):
+    for run in reversed(runs):
         left, top, size = run.left, run.top, run.size
         # No narrow letter is so near to the next.
         reach = min(size * (0.3 if run.right - left > size and run.bottom - top > 0.4 * size else 0.14), _CELL)
@@ -49,11 +64,7 @@ def remove_copies(contents: Contents) -> None:
             copied.add(original)
         else:
             kept.setdefault((left // _CELL, top // _CELL), []).append(run)
-    if copies:
-        copies += [run for run, after in pairwise(contents.runs) if run in copied and _starts(run, after)]
-        for run in copied:
-            _drop_replacement(run)
-    contents.remove(copies)
+    return copies, copied
 
 
 def grounds(contents: Contents) -> dict[Run, Colour | None]:

@@ -1,5 +1,6 @@
 """The lines of a justified paragraph, whose stretched spaces would pass for the gaps between cells or columns."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -33,12 +34,7 @@ def unstretched(phrases: list[Phrase]) -> list[Phrase]:
         lines[-1].phrases.append(last := phrase)
     start = 0
     for end, (line, below) in enumerate(pairwise([*lines, None])):
-        if line and below and _wraps(line, below):
-            if abs(line.phrases[-1].right - lines[start].phrases[-1].right) < 0.1 * line.phrases[0].height:
-                continue
-            _mend(lines[start:end])
-            start = end
-        else:
+        if not (line and below and _wraps(line, below)):
             _mend(lines[start:end])
             start = end + 1
     return [phrase for line in lines for phrase in line.label + line.phrases]
@@ -60,14 +56,17 @@ def _wraps(line: _Line, below: _Line) -> bool:
 
 
 def _mend(lines: list[_Line]) -> None:
-    """Of lines that wrap at one edge. Two words to a line may as well be labels with their values on the right."""
+    """Of lines that wrap. Two words to a line may as well be labels with their values on the right."""
     if all(len(line.phrases) == 1 for line in lines):
         return
     words = [word for line in lines for word in line.words]
     lower = sum(word.text[0].islower() for word in words)
     if 3 * lower < len(words) or (len(words) <= 2 * len(lines) and lower < max(len(words), 4)):
         return
+    edges = Counter(round(line.phrases[-1].right) for line in lines)
     for line in lines:
-        if len(line.phrases) > 1:
+        edge = round(line.phrases[-1].right)
+        flush = len(lines) == 1 or edges[edge - 1] + edges[edge] + edges[edge + 1] > 1
+        if flush and len(line.phrases) > 1:
             widened = [replace(word, right=after.left - _SPACE * word.height) for word, after in pairwise(line.words)]
             line.phrases = [phrase_of([*widened, line.words[-1]])]

@@ -59,7 +59,7 @@ def grid(frame: Frame, words: list[Piece], across: list[Stroke]) -> Grid | None:
             if len(cell.lines) == 1 or len(cell.lines[1].phrases) > 1
         ]
         return aligned.grid(lines, sorted(between(across, ys[0] - 1, ys[-1] + 1) + reaches), framed=True)
-    if _holds_tables(cells):
+    if _holds_tables(cells) or _is_crowded(cells):
         return None
     # Cells are not merged across a line that few rows have, such as one that is drawn only in the header.
     crossed = Counter(column for cell in cells for column in cell.columns[1:])
@@ -190,6 +190,17 @@ def _holds_tables(cells: list[_Cell]) -> bool:
     rows = [[line for line in cell.lines if len(line.phrases) > 2] for cell in cells if len(cell.lines) > 2]
     held = [line for some in rows if len(some) > 2 for line in some if any(is_value(one.text) for one in line.phrases)]
     return bool(held) and sum(len(line.words) for line in held) > 0.25 * sum(len(_words(cell)) for cell in cells)
+
+
+def _is_crowded(cells: list[_Cell]) -> bool:
+    """Whether most rows have no lines down, and more figures than the header's lines give them columns."""
+    crowded = {
+        cell.rows.start
+        for cell in cells
+        if len(cell.columns) > 1
+        and sum(is_value(phrase.text) for phrase in cell.lines[0].phrases[1:]) >= len(cell.columns)
+    }
+    return 2 * len(crowded) > len({cell.rows.start for cell in cells})
 
 
 def _parted_across(cell: _Cell, xs: list[float], unruled: set[int]) -> list[_Cell]:

@@ -22,7 +22,7 @@ _PAGE_NUMBER = re.compile(
         (?:\ ?(?:of|/)\ ?\d{{1,5}})?(?:\ ?[-–—)\]])?(?=$|\t|\ \|)""",
     re.VERBOSE | re.IGNORECASE,
 )
-_LABEL = re.compile(r"(?i)(?:[:：#号]|\bno\.?|\bnumber)\s$")
+_LABEL = re.compile(r"(?i)(?:[:：#号计額额]|\b(?:no\.?|number|invoice|order|receipt|amount|due|total|balance))\s$")
 _AMOUNT = re.compile(r"[$€£¥￥] ?\d|(?<![\d.])\d{1,9}[.,]\d\d(?![\d.])|\d ?元")  # two pages may have one total
 _DIGITS = re.compile(r"\d+")
 
