@@ -14,7 +14,7 @@ find_package(Threads REQUIRED)
 
 if(GEMLET_TEST_DRIVER)
     set(PRODUCT driver)
-    add_executable(driver tests/kernels/driver.cpp)
+    add_executable(driver tests/backends/native/driver.cpp)
     target_include_directories(driver PRIVATE csrc)
 else()
     set(PRODUCT _core)

@@ -62,13 +62,13 @@ def reference(path: Path) -> tuple[transformers.Gemma3TextModel, int]:
 def compare(decoder: transformers.Gemma3TextModel, models: dict[str, gemlet.Model], ids: list[int]) -> list[dict]:
     true_hidden = decoder(input_ids=torch.tensor([ids]), use_cache=False).last_hidden_state[0]
     # What `Model.logits` does, in two halves, since all its rows at once would be gigabytes.
-    hidden = {kv_type: model._engine.hidden_states(ids) for kv_type, model in models.items()}
+    hidden = {kv_type: model.engine.hidden_states(ids) for kv_type, model in models.items()}
     divergences, agreements = ({kv_type: [] for kv_type in models} for _ in range(2))
     for start in range(0, len(ids), CHUNK):
         true = (true_hidden[start : start + CHUNK] @ decoder.embed_tokens.weight.T).log_softmax(-1)
         weights, best = true.exp(), true.argmax(-1)
         for kv_type, model in models.items():
-            ours = torch.from_numpy(model._engine.backend.logits(hidden[kv_type][start : start + CHUNK]))
+            ours = torch.from_numpy(model.engine.backend.logits(hidden[kv_type][start : start + CHUNK]))
             agreements[kv_type] += (ours.argmax(-1) == best).tolist()
             divergences[kv_type] += (true - ours.log_softmax(-1)).mul_(weights).sum(-1).tolist()
     return [

@@ -12,7 +12,7 @@ import time
 from statistics import median
 
 from gemlet import Model
-from gemlet.api.loading import load_each
+from gemlet.api.loader import load_each
 from gemlet.cli.bench import measure
 
 

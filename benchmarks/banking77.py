@@ -18,8 +18,9 @@ from pathlib import Path
 
 import harness
 
-from gemlet.checkpoint import open_checkpoint
-from gemlet.text import ChatFormat, load_tokenizer
+from gemlet.chat import ChatFormat
+from gemlet.formats import open_checkpoint
+from gemlet.tokenizer import load_tokenizer
 from gemlet.tuning.order import plan_steps
 from gemlet.tuning.settings import Recipe
 

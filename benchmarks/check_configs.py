@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemlet.checkpoint import spec_from_config
+from gemlet.formats import spec_from_config
 from gemlet.model.spec import ModelSpec
 
 

@@ -17,21 +17,21 @@ from unittest.mock import patch
 import numpy as np
 from harness import Llama, empty_home, parser, print_table, run
 
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.gguf import read_gguf
-from gemlet.checkpoint.vocabulary import gguf_vocabulary, read_vocabulary
-from gemlet.checkpoint.writing.tokenizer import tokenizer_files
-from gemlet.conversion import comparing, write_model
+from gemlet.conversion import agreement, write_model
 from gemlet.conversion.recipes import FLOATS, QUANTISED
 from gemlet.conversion.source import Source
+from gemlet.formats import open_checkpoint
+from gemlet.formats.gguf.container import read_gguf
 from gemlet.model.adapter import Adapter
-from gemlet.text import load_tokenizer
-from gemlet.text.terms import place_terms
+from gemlet.tokenizer import load_tokenizer
+from gemlet.tokenizer.hf_writer import tokenizer_files
+from gemlet.tokenizer.terms import place_terms
+from gemlet.tokenizer.vocabulary import gguf_vocabulary, read_vocabulary
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.backends.steps import log_softmax
 from tests.conversion.helpers import IDS, TEXT, load_reference, tokenizer, train, with_tokenizer
 from tests.conversion.test_vocabularies import texts
-from tests.models.steps import log_softmax
 from tests.tiny import LAYOUTS, VOCAB, Tiny, build, build_smooth, logits_of
 
 Row = list[object]  # its last cell says whether it passed
@@ -147,16 +147,16 @@ def quantise(llama: Llama, scratch: Path, models: list[Path]) -> Iterator[Row]:
         source, ours, theirs = (scratch / f"{name}.gguf" for name in ("source", "ours", "theirs"))
         write_model(open_checkpoint(path), source, "bf16")
         checkpoint = open_checkpoint(source)
-        passages = comparing.passages(checkpoint, load_tokenizer(checkpoint), None)
+        passages = agreement.passages(checkpoint, load_tokenizer(checkpoint), None)
 
         def subject(model: Path, passages: list[list[int]] = passages):
-            return Source(open_checkpoint(model)), comparing.hidden_states(model, None, passages, llama.threads, _pass)
+            return Source(open_checkpoint(model)), agreement.hidden_states(model, None, passages, llama.threads, _pass)
 
         before = subject(source)
         for kind in reversed(QUANTISED):
             write_model(checkpoint, ours, kind, threads=llama.threads)
             run([llama.folder / "llama-quantize", source, theirs, kind.upper(), llama.threads])
-            found = [comparing.compare(before, subject(model), _pass) for model in (ours, theirs)]
+            found = [agreement.compare(before, subject(model), _pass) for model in (ours, theirs)]
             types = [{name: t.type for name, t in read_gguf(model).tensors.items()} for model in (ours, theirs)]
             figures = [f"{each.mean_kl:.4f}" for each in found] + [f"{each.same_top:.1%}" for each in found]
             yield [path.name, kind, *figures, types[0] == types[1]]

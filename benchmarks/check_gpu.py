@@ -23,15 +23,15 @@ import numpy as np
 import torch
 
 import gemlet
-from gemlet.checkpoint import open_checkpoint
 from gemlet.conversion import write_model
 from gemlet.errors import GemletError
+from gemlet.formats import open_checkpoint
 from gemlet.tuning.settings import Recipe
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tests.models import steps
-from tests.models.steps import TOLERANCE, error_of, log_softmax, mean_kl, token_ids
+from tests.backends import steps
+from tests.backends.steps import TOLERANCE, error_of, log_softmax, mean_kl, token_ids
 from tests.tiny import LAYOUTS, Tiny, build_assistant, build_smooth, logits_of
 from tests.tuning import rig
 
@@ -147,10 +147,10 @@ def model_checks(name: str | Path, device: str) -> list[Check]:
     native, subject = gemlet.load(name, **_settings("cpu")), Path(name).name
     with _without_fallback():
         model = gemlet.load(name, draft=False, **_settings(device))
-    ids = native._vocabulary.encode_prompt(TEXT) if native._tokenizer else token_ids(200)
+    ids = native.tokenizer.encode_prompt(TEXT) if native._tokenizer else token_ids(200)
     harness.progress(f"{model.description}: {model.generate(ids, **REPLY).text!r}")
     expected, whole = native.logits(ids), model.logits(ids)
-    singly = steps.logits(model._engine.backend, ids[:32], chunk=1)
+    singly = steps.logits(model.engine.backend, ids[:32], chunk=1)
 
     def distance(found: np.ndarray) -> float:
         """Random weights make one token certain, and then a KL is near zero whatever is wrong."""

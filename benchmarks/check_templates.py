@@ -18,10 +18,11 @@ from jinja2 import TemplateError
 from transformers import AddedToken, GemmaTokenizer
 from transformers.tokenization_utils_base import generate_merges
 
-from gemlet.checkpoint.gguf import read_gguf
-from gemlet.checkpoint.vocabulary import gguf_vocabulary
-from gemlet.text import ChatFormat, Tokenizer, image_parts
-from gemlet.text.tools import find_markers, read_tools
+from gemlet.chat import ChatFormat, image_parts
+from gemlet.chat.tools import find_markers, read_tools
+from gemlet.formats.gguf.container import read_gguf
+from gemlet.tokenizer import Tokenizer
+from gemlet.tokenizer.vocabulary import gguf_vocabulary
 
 
 def say(role: str, parts: str | list[str | None], **fields: Any) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from gemlet.checkpoint.gguf import read_gguf
-from gemlet.checkpoint.vocabulary import gguf_vocabulary
-from gemlet.text import Tokenizer
+from gemlet.formats.gguf.container import read_gguf
+from gemlet.tokenizer import Tokenizer
+from gemlet.tokenizer.vocabulary import gguf_vocabulary
 
 
 def load(path: Path) -> Tokenizer:

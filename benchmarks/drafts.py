@@ -19,7 +19,7 @@ OPENINGS = ("The history of the town begins", "To make good bread,", "她推开�
 
 def timed(model: gemlet.Model, side: str, prompt: str, **options) -> tuple[float, list[int]]:
     # One model serves both sides: two copies lie differently in memory, which alone moves their speeds by some percent.
-    model._engine.drafting = side == "drafts"
+    model.engine.drafting = side == "drafts"
     reply = model.generate(prompt, ignore_eos=True, **options)
     return reply.timings.completion_tokens_per_second, list(reply.token_ids)
 

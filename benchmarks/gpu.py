@@ -35,9 +35,9 @@ from shapes import write_shape
 
 import gemlet
 from gemlet.backends.base import PAGE_TOKENS
-from gemlet.checkpoint import Checkpoint, open_checkpoint
-from gemlet.engine.keeper import LEAST_ON_DISK
-from gemlet.engine.stepping import reaches
+from gemlet.engine.batch import reaches
+from gemlet.engine.snapshot_policy import LEAST_ON_DISK
+from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.model.spec import ModelSpec
 from gemlet.planning.released import RELEASED
 from gemlet.planning.weights import PER_LAYER_TABLE
@@ -237,7 +237,7 @@ def read_and_ask(model: gemlet.Model, document: list[int], tokens: int = 128, ro
         "read_seconds": read.timings.total_seconds,
         "same_model_seconds": median_of(replies, "first_token_seconds"),
         "decode": median_of(replies, "completion_tokens_per_second"),
-        "held_bytes": sum(model._engine.pages.live_bytes),
+        "held_bytes": sum(model.engine.pages.live_bytes),
     }
 
 
@@ -246,12 +246,12 @@ def ask_from_disk(model: gemlet.Model, document: list[int], rounds: int = FEW_RO
 
     The first round may also pay for what is prepared once at this depth. The files are likely in the page cache.
     """
-    model._engine.store.shrink(0)
+    model.engine.store.shrink(0)
     warm_up_store(model, LEAST_ON_DISK)
     seconds = []
     for _ in range(rounds):
         gc.collect()
-        assert not any(model._engine.pages.live_bytes), "pages stayed in memory"
+        assert not any(model.engine.pages.live_bytes), "pages stayed in memory"
         seconds.append(ask(model, document).timings.first_token_seconds)
     return {"first_disk_seconds": seconds[0], "disk_seconds": statistics.median(seconds)}
 
@@ -262,7 +262,7 @@ def memory_use(model: gemlet.Model, device: str, prompt: int = 4096, tokens: int
     def once() -> Row:
         with model.generate_stream(fresh_ids(model, prompt), ignore_eos=True, temperature=0) as stream:
             list(islice(stream, tokens))
-            return {"used_bytes": used_bytes(device), "page_bytes": sum(model._engine.pages.live_bytes)}
+            return {"used_bytes": used_bytes(device), "page_bytes": sum(model.engine.pages.live_bytes)}
 
     return warmed(once, 1)[0]
 

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gemlet
-from gemlet.backends.cores import usable_cores
-from gemlet.checkpoint.home import write_atomically
+from gemlet.storage import write_atomically
+from gemlet.system import usable_cores
 
 MIB = 1 << 20
 GEMLET = [sys.executable, "-m", "gemlet"]

@@ -15,9 +15,8 @@ import torch
 import transformers
 
 from gemlet.backends.native import NativeBackend
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.vision import open_vision
-from gemlet.images.encoder import Encoder
+from gemlet.formats import open_checkpoint
+from gemlet.media.encoder import Encoder, open_vision
 
 SIDE = 896
 TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "patch_size": 14}

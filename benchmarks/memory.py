@@ -102,7 +102,7 @@ def flat(arguments) -> None:
     samples = []
 
     def note(stage: str, done: int, total: int | None) -> None:
-        samples.append((done, model._engine.pages.live_bytes))
+        samples.append((done, model.engine.pages.live_bytes))
 
     model.generate(random.Random(0).choices(range(model.vocab_size), k=context), max_tokens=1, on_progress=note)
     rows = []
@@ -146,7 +146,7 @@ def main() -> None:
     plan.set_defaults(check=against_plan)
     narrow = checks.add_parser("flat", parents=[harness.parser("", "memory_flat")], add_help=False)
     narrow.add_argument("--context", type=harness.positive, default=131072)
-    narrow.add_argument("--store", action="store_true", help="with resume points, which pin a few more windows")
+    narrow.add_argument("--store", action="store_true", help="with snapshots, which pin a few more windows")
     narrow.set_defaults(check=flat)
     checks.add_parser("loss", parents=[harness.parser("", "memory_loss")], add_help=False).set_defaults(check=loss)
     arguments = parser.parse_args()

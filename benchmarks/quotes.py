@@ -21,8 +21,8 @@ from pathlib import Path
 
 import gemlet
 from gemlet.documents import Document, Passage, Reader, extract
-from gemlet.documents.answering.material import Material
-from gemlet.documents.answering.prompts import Desk, lay_out
+from gemlet.documents.qa.prompts import Prompter, lay_out
+from gemlet.documents.qa.sources import Sources
 
 ANSWER_TOKENS = 24
 FREE_QUOTE_TOKENS = 32  # a free quote that is cut counts as real if its beginning is, which flatters it
@@ -70,7 +70,7 @@ def measure(model: gemlet.Model, text: str, question: str, gold: str) -> dict[st
         "quote_holds_gold": any(gold in citation.quote for citation in answer.citations),
     }
     if answer.found:
-        desk = Desk(model, lay_out(Material(model, [document], 8192, False).excerpts))
+        desk = Prompter(model, lay_out(Sources(model, [document], 8192, False).excerpts))
         free = desk.reply(question, answer.answer, max_tokens=FREE_QUOTE_TOKENS, stop="\n").text.strip(' "“”\ufffd')
         result["free_quotes_real"] = bool(free) and free in " ".join(pages.values())
     return result

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from gemlet.documents import read, search
-from gemlet.documents.ranking import Ranking
+from gemlet.documents.retrieval.bm25 import Ranking
 
 
 def measure(data: Path, folder: Path) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import jsonschema
 
 import gemlet
-from gemlet.text.schemas import json_rule
+from gemlet.grammar.schemas import json_rule
 
 
 def question(schema: dict[str, Any]) -> str:

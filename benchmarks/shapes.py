@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.checkpoint import Checkpoint
-from gemlet.checkpoint.stored import BLOCKS, NARROW_TYPES, StoredTensor, held
-from gemlet.checkpoint.writing.arrangement import Placed, arrange
-from gemlet.checkpoint.writing.gguf import write_gguf
-from gemlet.checkpoint.writing.gguf_keys import general_keys, model_keys
+from gemlet.formats import Checkpoint
+from gemlet.formats.gguf.container_writer import write_gguf
+from gemlet.formats.gguf.metadata_writer import general_keys, model_keys
+from gemlet.formats.tensors import BLOCKS, NARROW_TYPES, StoredTensor, held
+from gemlet.formats.weights_writer import Placed, arrange
 from gemlet.model.spec import ModelSpec
 from gemlet.planning.released import RELEASED, released
 

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
+from gemlet.adapters import read_adapter
 from gemlet.backends.native import NativeBackend
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.adapter import read_adapter
-from gemlet.engine import Adaptation, Engine
+from gemlet.engine import Engine, LoadedAdapter
+from gemlet.formats import open_checkpoint
 from gemlet.shortlist import load_shortlist
 from gemlet.shortlist.build import ensure_shortlist
 from gemlet.shortlist.check import measure, passes
 from gemlet.shortlist.store import Accuracy
-from gemlet.text import Tokenizer, load_tokenizer
+from gemlet.tokenizer import Tokenizer, load_tokenizer
 
 PASSAGE_TOKENS = 640
 MODULES = ("argparse.py", "difflib.py", "http/client.py", "statistics.py", "tarfile.py")
@@ -60,7 +60,7 @@ def main() -> int:
         f"{backend.description}\n\n| Text | Positions | Same top token | Top-64 probability lost |\n|---|---|---|---|"
     )
     engine, results = Engine(backend), []
-    adapter = args.adapter and Adaptation(backend, read_adapter(args.adapter, checkpoint), "")
+    adapter = args.adapter and LoadedAdapter(backend, read_adapter(args.adapter, checkpoint), "")
     for name, text in texts.items():
         prompts = passages(tokenizer, text, args.passages)
         hidden = np.concatenate([engine.hidden_states(ids, adapter) for ids in prompts])

@@ -162,6 +162,6 @@ def _run_folder(case: Case, files: Path, scratch: Path) -> None:
 
 
 TARGETS = {
-    "gguf": Target(_gguf_seeds, _run_gguf, ("checkpoint",)),
-    "safetensors": Target(_folder_seeds, _run_folder, ("checkpoint",)),
+    "gguf": Target(_gguf_seeds, _run_gguf, ("formats", "tokenizer")),
+    "safetensors": Target(_folder_seeds, _run_folder, ("formats", "tokenizer")),
 }

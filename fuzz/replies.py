@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from fuzz.cases import Case, Target, writing
-from gemlet.api.constraints import shape_from
+from gemlet.api.constraints import output_format
 from gemlet.api.options import stop_strings
-from gemlet.checkpoint.token_names import TokenNames
-from gemlet.checkpoint.vocabulary import BYTE, CONTROL, NORMAL, Scores, Vocabulary
-from gemlet.text import Delta, ReplyParser, Tokenizer
-from gemlet.text.grammar import Grammars, Guide
-from gemlet.text.tools import TRIGGER
+from gemlet.chat import Delta, ReplyParser
+from gemlet.chat.tools import TRIGGER
+from gemlet.grammar.matcher import Grammars, Matcher
+from gemlet.tokenizer import Tokenizer
+from gemlet.tokenizer.token_names import TokenNames
+from gemlet.tokenizer.vocabulary import BYTE, CONTROL, NORMAL, Scores, Vocabulary
 
 THINK, THOUGHT, CALL, CALLED, Q = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'
 CONTROLS = ["<eos>", THINK, THOUGHT, CALL, CALLED, Q]
@@ -86,7 +87,7 @@ _PIECES = [*(_spelled([name]) for name in CONTROLS), *(bytes([byte]) for byte in
 _IDS = {piece: token for token, piece in enumerate(_PIECES)}
 
 
-def _say(wish: bytes, guide: Guide | None) -> tuple[list[int], bool]:
+def _say(wish: bytes, guide: Matcher | None) -> tuple[list[int], bool]:
     """The tokens, and whether they came to an end by themselves. A forbidden wish gives way to a random token."""
     said, rng = [], random.Random(0)
     while len(said) < MOST_TOKENS:
@@ -122,7 +123,7 @@ def _run(case: Case, files: Path, scratch: Path) -> None:
         grammars, options, stop = _grammars(bool(value["native"])), dict(value["options"]), value["stop"]
         wish, prompt = case.edited(_spelled(value["wish"])), [_IDS[b"a"], *_say(_spelled(value["prompt"]), None)[0]]
     options = {key: options.get(key) for key in ("tools", "tool_choice", "parallel_tool_calls", "schema")}
-    stop, shape = stop_strings(stop), shape_from(options, grammars, prompt, chat=True)
+    stop, shape = stop_strings(stop), output_format(options, grammars, prompt, chat=True)
     said, ended = _say(wish, shape.guide)
     whole = _read(ReplyParser(grammars.tokenizer, prompt, stop, shape.calls), said)
 
@@ -139,4 +140,4 @@ def _run(case: Case, files: Path, scratch: Path) -> None:
             assert isinstance(json.loads(arguments), dict), arguments
 
 
-TARGETS = {"replies": Target(_seeds, _run, ("text",))}
+TARGETS = {"replies": Target(_seeds, _run, ("chat",))}

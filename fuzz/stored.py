@@ -17,16 +17,17 @@ import numpy as np
 import gemlet
 from fuzz.cases import Case, Target, writing
 from fuzz.models import MARKERS, read_folder, tokenizer_files, use_model, write_folder
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.home import home
 from gemlet.cli import cache as cache_command
 from gemlet.cli.terminal import json_text, printable
-from gemlet.documents import index, search
-from gemlet.documents.answering import batch
-from gemlet.documents.journal import Journal
-from gemlet.engine.disk_format import Folder, digest
+from gemlet.documents import search
+from gemlet.documents.qa import batch
+from gemlet.documents.qa.journal import Journal
+from gemlet.documents.retrieval import index
+from gemlet.engine.cache.disk_format import Folder, digest
+from gemlet.formats import open_checkpoint
 from gemlet.shortlist import store
 from gemlet.shortlist.build import ensure_shortlist
+from gemlet.storage import home
 from gemlet.tuning import target_files
 from tests.tiny import VOCAB, build
 
@@ -56,13 +57,13 @@ def _prefix_seeds(tiny: Any, files: Path) -> Iterator[Any]:
 def _run_prefixes(case: Case, files: Path, scratch: Path) -> None:
     folder = Folder()
     shutil.copytree(files / "store" / "pages", folder.pages)
-    folder.points.mkdir()
+    folder.snapshots.mkdir()
     with writing():
         keys = np.array(case.value["keys"], "<i8").tobytes()
         header = case.value["header"]
         text = _json(case, header | {"keys": digest(keys)} if isinstance(header, dict) and "keys" in header else header)
         lead = struct.pack("<8sII32s", b"GEMLETKV", 2, len(text), digest(text).encode())
-        (folder.points / case.value["name"].replace("/", "_")).write_bytes(lead + text + keys)
+        (folder.snapshots / case.value["name"].replace("/", "_")).write_bytes(lead + text + keys)
     with contextlib.redirect_stdout(io.StringIO()):
         cache_command.command("list")
     (bystander := folder.root / "x").touch()
@@ -129,7 +130,7 @@ def _run_index(case: Case, files: Path, scratch: Path) -> None:
 
 
 def _journal_seeds(tiny: Any, files: Path) -> Iterator[Any]:
-    for fixture in sorted(FIXTURES.glob("documents/answering/journal-v*.jsonl")):
+    for fixture in sorted(FIXTURES.glob("documents/qa/journal-v*.jsonl")):
         yield json.loads(fixture.read_bytes()) | {"check": "sound"}
 
 
@@ -143,7 +144,7 @@ def _run_journal(case: Case, files: Path, scratch: Path) -> None:
 
 
 def _adapter_seeds(tiny: Any, files: Path) -> Iterator[Any]:
-    from tests.adapters.making import random_adapter
+    from tests.api.adapters.making import random_adapter
 
     base = read_folder(tiny.folder("gemma4-e")) | tokenizer_files()
     write_folder(Case(base), files / "model")
@@ -203,11 +204,11 @@ def _run_training(case: Case, files: Path, scratch: Path) -> None:
 
 
 TARGETS = {
-    "adapter": Target(_adapter_seeds, _run_adapter, ("checkpoint",)),
+    "adapter": Target(_adapter_seeds, _run_adapter, ("adapters",)),
     "teacher": Target(_target_seeds, _run_targets, ()),
     "training": Target(_training_seeds, _run_training, ("tuning",), libraries=("torch",)),
     "prefixes": Target(_prefix_seeds, _run_prefixes, ("engine",)),
     "shortlist": Target(_shortlist_seeds, _run_shortlist, ("shortlist",)),
     "index": Target(_index_seeds, _run_index, ("documents",)),
-    "journal": Target(_journal_seeds, _run_journal, ("documents/answering",)),
+    "journal": Target(_journal_seeds, _run_journal, ("documents/qa",)),
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gemlet.backends.choose import _gpu_is_possible
+from gemlet.backends.devices import _gpu_is_possible
 from tests import downloads
 from tests.tiny import Tiny
 

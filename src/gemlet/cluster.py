@@ -21,9 +21,9 @@ from types import FrameType
 from typing import Any, TypeVar
 from unittest import mock
 
-from gemlet.backends.cores import usable_cores
 from gemlet.errors import GemletError, needs_extra
 from gemlet.planning.machine import available_memory
+from gemlet.system import usable_cores
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 import gemlet
-from gemlet.backends.choose import open_backend
-from gemlet.checkpoint import open_checkpoint
+from gemlet.backends.devices import open_backend
 from gemlet.engine import Engine
-from gemlet.engine.store import PrefixStore
+from gemlet.engine.cache.prefix_store import PrefixStore
+from gemlet.formats import open_checkpoint
 from tests.tiny import build
 
 

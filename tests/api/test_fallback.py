@@ -6,17 +6,17 @@ from types import SimpleNamespace
 import pytest
 
 import gemlet
-from gemlet.api import loading
-from gemlet.backends import choose
+from gemlet.api import loader
+from gemlet.backends import devices
 from gemlet.errors import GemletError
 
 
 @pytest.fixture(autouse=True)
 def small_gpu(monkeypatch):
     def refuse(*arguments, **options):
-        raise choose.TooLargeError("The GPU is too small.")
+        raise devices.TooLargeError("The GPU is too small.")
 
-    for module in (choose, loading):
+    for module in (devices, loader):
         monkeypatch.setattr(module, "choose_device", lambda device: "cuda" if device == "auto" else device)
     monkeypatch.setitem(sys.modules, "gemlet.backends.torch", SimpleNamespace(TorchBackend=refuse))
 

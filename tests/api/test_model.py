@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gemlet
-from gemlet.engine.disk_format import Folder
+from gemlet.engine.cache.disk_format import Folder
 from tests.tiny import build
 
 PASSAGE = (
@@ -70,14 +70,14 @@ def test_a_closed_or_dropped_stream_lets_go_of_its_pages(gemma):
     del dropped
     closed.close()
     assert (closed.reply.finish_reason, list(closed)) == ("cancelled", [])
-    assert gemma._engine.pages.live_bytes == [0, 0]
+    assert gemma.engine.pages.live_bytes == [0, 0]
 
 
 def test_copying_a_passage_takes_few_steps_and_the_same_tokens(gemma, monkeypatch):
     prompt, options = PASSAGE * 2 + PASSAGE[:30], {"max_tokens": 30, "temperature": 0}
-    plain, steps, forward = gemma.generate(prompt, **options), [], gemma._engine.backend.forward
-    monkeypatch.setattr(gemma._engine, "drafting", True)
-    monkeypatch.setattr(gemma._engine.backend, "forward", lambda batch: steps.append(batch) or forward(batch))
+    plain, steps, forward = gemma.generate(prompt, **options), [], gemma.engine.backend.forward
+    monkeypatch.setattr(gemma.engine, "drafting", True)
+    monkeypatch.setattr(gemma.engine.backend, "forward", lambda batch: steps.append(batch) or forward(batch))
     assert gemma.generate(prompt, **options).token_ids == plain.token_ids
     assert len(steps) <= 10
 

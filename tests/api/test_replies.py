@@ -2,10 +2,10 @@
 
 import pytest
 
-from gemlet.checkpoint import open_checkpoint
-from gemlet.text import load_tokenizer
+from gemlet.formats import open_checkpoint
+from gemlet.tokenizer import load_tokenizer
 from tests.api.scripted import Scripted
-from tests.text.vocabularies import from_gguf
+from tests.tokenizer.vocabularies import from_gguf
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -7,9 +7,9 @@ import pytest
 from gemlet.api import Model
 from gemlet.backends.native import NativeBackend
 from gemlet.cli import main
-from tests.checkpoint.conftest import server  # noqa: F401 (a fixture)
 from tests.cli import scripted
-from tests.images.models import Seeing
+from tests.hub.conftest import server  # noqa: F401 (a fixture)
+from tests.media.models import Seeing
 
 
 @pytest.fixture(scope="package")

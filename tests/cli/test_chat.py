@@ -11,7 +11,7 @@ import pexpect
 import gemlet
 from gemlet.cli.chat import Conversation
 from tests.cli.scripted import CONCLUSION, GREETING, THOUGHT
-from tests.images.models import GEMMA3, picture
+from tests.media.models import GEMMA3, picture
 
 
 def texts(messages) -> list[str]:

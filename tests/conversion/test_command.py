@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import gemlet
-from gemlet.checkpoint import open_checkpoint
-from gemlet.conversion import comparing, write_model
+from gemlet.conversion import agreement, write_model
 from gemlet.errors import GemletError
+from gemlet.formats import open_checkpoint
+from tests.backends.steps import log_softmax
 from tests.conversion.helpers import TEXT, load_reference, with_tokenizer
-from tests.models.steps import log_softmax
 from tests.tiny import logits_of
 
 
 def test_the_report_has_the_kl_and_agreement_of_whole_logits(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(comparing, "_SLICE", 50)
+    monkeypatch.setattr(agreement, "_SLICE", 50)
     source, out = with_tokenizer(tiny, tiny.reference("gemma2"), "gemma2-checked"), tmp_path / "out.gguf"
     (tmp_path / "text").write_text(TEXT * 4)
     report = cli.json("convert", source, out, "--type", "q4_0", "--text", tmp_path / "text")
@@ -45,7 +45,7 @@ def test_a_quantised_model_becomes_a_folder_that_transformers_runs(cli, worded, 
 
 
 def test_a_long_text_is_cut_with_a_warning(cli, worded, tmp_path, monkeypatch):
-    monkeypatch.setattr(comparing, "MOST_TOKENS", 600)
+    monkeypatch.setattr(agreement, "MOST_TOKENS", 600)
     (tmp_path / "text").write_text(TEXT * 50)
     out, err = cli("convert", worded, tmp_path / "out.gguf", "--text", tmp_path / "text")
     assert "first 600 tokens" in err and "over 602 tokens" in out  # two passages, each with its BOS
@@ -53,10 +53,10 @@ def test_a_long_text_is_cut_with_a_warning(cli, worded, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("limit", [4000, 4001])
 def test_a_text_in_gbk_may_be_cut_inside_a_character(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(comparing, "_MOST_BYTES", limit)
+    monkeypatch.setattr(agreement, "_MOST_BYTES", limit)
     text = "本合同自双方签字之日起生效，有效期三年。任何一方不得擅自解除合同，否则应承担违约责任。\n" * 100
     (tmp_path / "text").write_bytes(text.encode("gbk"))
-    start = comparing.read_text(tmp_path / "text")
+    start = agreement.read_text(tmp_path / "text")
     assert text.startswith(start) and len(start) > 1900
 
 

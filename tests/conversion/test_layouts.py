@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.gguf import read_gguf
-from gemlet.checkpoint.rope import plain_rope, rope_parts
-from gemlet.checkpoint.vision import open_projector, open_vision
 from gemlet.conversion import write_model
 from gemlet.errors import CheckpointError
+from gemlet.formats import open_checkpoint
+from gemlet.formats.gguf.container import read_gguf
+from gemlet.formats.rope import plain_rope, rope_parts
+from gemlet.formats.vision import open_projector
+from gemlet.media.encoder import open_vision
 from tests.conversion.helpers import IDS, gguf_bytes, gguf_values, load_reference, logits
-from tests.images.models import Seeing
+from tests.media.models import Seeing
 from tests.tiny import LAYOUTS, build, logits_of
 
 

@@ -7,11 +7,11 @@ import pytest
 import transformers
 
 import gemlet
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.adapter import adaptable, write_adapter
-from gemlet.conversion import streaming, write_model
+from gemlet.adapters import adaptable, write_adapter
+from gemlet.conversion import streamer, write_model
+from gemlet.formats import open_checkpoint
 from gemlet.model.adapter import Adapter, LowRank
-from gemlet.text.terms import place_terms
+from gemlet.tokenizer.terms import place_terms
 from tests.conversion.helpers import (
     IDS,
     TEXT,
@@ -64,7 +64,7 @@ def test_a_tuned_gemma_2_with_only_tokenizer_json_is_exported(cli, tiny, tmp_pat
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_merged_equals_unmerged(tiny, tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(streaming, "_PIECE", 4000)  # so that every matrix has several pieces
+    monkeypatch.setattr(streamer, "_PIECE", 4000)  # so that every matrix has several pieces
     for source, name in ((tiny.folder(layout), "out.gguf"), (tiny.gguf(layout), "out")):
         checkpoint = open_checkpoint(source)
         adapter = random_adapter(checkpoint, adaptable(checkpoint.spec))

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from gemlet.checkpoint import open_checkpoint
 from gemlet.conversion import write_model
-from gemlet.conversion.quantising import ENCODERS, encode, on_grid
+from gemlet.conversion.quantisers import ENCODERS, encode, on_grid
 from gemlet.errors import NumericalError
+from gemlet.formats import open_checkpoint
 from tests.conversion.helpers import gguf_bytes, gguf_values
 from tests.tiny import build
 

@@ -8,15 +8,15 @@ import pytest
 import tokenizers
 import transformers
 
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.gguf import StringArray, read_gguf
-from gemlet.checkpoint.vocabulary import CONTROL, Merges, folder_vocabulary, gguf_vocabulary, read_vocabulary
-from gemlet.checkpoint.writing.gguf import write_gguf
-from gemlet.checkpoint.writing.gguf_tokenizer import tokenizer_keys
-from gemlet.checkpoint.writing.tokenizer import tokenizer_files
 from gemlet.errors import CheckpointError
-from gemlet.text import Tokenizer
-from gemlet.text.merge_scores import merge_scores
+from gemlet.formats import open_checkpoint
+from gemlet.formats.gguf.container import StringArray, read_gguf
+from gemlet.formats.gguf.container_writer import write_gguf
+from gemlet.tokenizer import Tokenizer
+from gemlet.tokenizer.gguf_writer import tokenizer_keys
+from gemlet.tokenizer.hf_writer import tokenizer_files
+from gemlet.tokenizer.merge_scores import merge_scores
+from gemlet.tokenizer.vocabulary import CONTROL, Merges, folder_vocabulary, gguf_vocabulary, read_vocabulary
 from tests.tiny import _import_converter
 
 _PARTS = [

@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.vocabulary import read_vocabulary
+from gemlet.chat import ChatFormat, ReplyParser
+from gemlet.chat.tools import find_markers, read_tools
 from gemlet.datasets import Row, encode_rows, tuning_template
 from gemlet.errors import CheckpointError, GemletError
-from gemlet.text import ChatFormat, ReplyParser, Tokenizer
-from gemlet.text.tools import find_markers, read_tools
+from gemlet.formats import open_checkpoint
+from gemlet.tokenizer import Tokenizer
+from gemlet.tokenizer.vocabulary import read_vocabulary
+from tests.chat.test_format import PARTS, STRICT, with_template
 from tests.datasets.samples import TOOL_TALK, WEATHER, call, say
-from tests.text.test_chat import PARTS, STRICT, with_template
-from tests.text.vocabularies import from_gguf, letters, show, write_vocabulary
+from tests.tokenizer.vocabularies import from_gguf, letters, show, write_vocabulary
 
 # Like FunctionGemma's: calls and results stay inside the model's turn.
 FUNCTIONS = """{{ bos_token }}{% for m in messages %}

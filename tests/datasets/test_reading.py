@@ -8,9 +8,9 @@ import re
 
 import pytest
 
+from gemlet.chat.messages import Call, read_turns
 from gemlet.datasets import Columns, read_rows, records
 from gemlet.errors import GemletError
-from gemlet.text.messages import Call, read_turns
 from tests.datasets.samples import TOOL_TALK, WEATHER, say
 
 PAIR = [say("user", "Q"), say("assistant", "A")]

@@ -2,12 +2,12 @@
 
 import pytest
 
+from gemlet.chat import ChatFormat
+from gemlet.chat.tools import read_tools
 from gemlet.datasets import tuning_template
-from gemlet.text import ChatFormat
-from gemlet.text.tools import read_tools
+from tests.chat.test_format import ORDINARY, with_template
 from tests.datasets.samples import TOOL_TALK, WEATHER, say
-from tests.text.test_chat import ORDINARY, with_template
-from tests.text.vocabularies import from_gguf, letters, write_vocabulary
+from tests.tokenizer.vocabularies import from_gguf, letters, write_vocabulary
 
 PARTS = [{"type": "text", "text": text} for text in (" One ", "two ")]
 CONVERSATIONS = [

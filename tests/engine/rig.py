@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemlet.backends.choose import open_backend
-from gemlet.checkpoint import open_checkpoint
+from gemlet.backends.devices import open_backend
 from gemlet.engine import Engine, Job, Prompt, Request, Sampling, Token
-from gemlet.engine.disk import DiskStore
-from gemlet.engine.store import PrefixStore
+from gemlet.engine.cache.disk import DiskStore
+from gemlet.engine.cache.prefix_store import PrefixStore
+from gemlet.formats import open_checkpoint
 from tests.tiny import IMAGE_START
 
 PLENTY = 1 << 30

@@ -16,10 +16,11 @@ import numpy as np
 import pytest
 
 from gemlet.backends.base import GLOBAL, LOCAL
-from gemlet.engine import disk, keeper
-from gemlet.engine.disk_format import Folder
-from gemlet.engine.pages import Pages
-from gemlet.engine.points import Match, Search
+from gemlet.engine import snapshot_policy
+from gemlet.engine.cache import disk
+from gemlet.engine.cache.disk_format import Folder
+from gemlet.engine.cache.pages import Pages
+from gemlet.engine.cache.snapshots import Match, Search
 from tests.engine.rig import PLENTY, Rig, tokens
 
 DOCUMENT = tokens(700)
@@ -70,7 +71,7 @@ def test_other_weights_or_another_kv_type_find_nothing(restart, other):
 
 
 def test_short_prompts_are_not_written(restart):
-    restart().run(tokens(keeper.LEAST_ON_DISK - 1))
+    restart().run(tokens(snapshot_policy.LEAST_ON_DISK - 1))
     assert files() == []
 
 
@@ -148,7 +149,7 @@ def test_after_a_kill_in_a_write_the_read_resumes(tiny, restart, cold, files_wri
     killed = child(
         tiny,
         f"""
-keeper.INTERVAL, replace, left = 512, os.replace, iter(range({files_written} - 1))
+snapshot_policy.INTERVAL, replace, left = 512, os.replace, iter(range({files_written} - 1))
 os.replace = lambda *names: replace(*names) if next(left, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
 rig.run(tokens(2000))
 """,
@@ -234,7 +235,7 @@ def test_a_read_that_fails_on_another_thread_keeps_the_entry(restart, cold, many
 
     with monkeypatch.context() as patch:
         patch.setattr(disk, "digest", failing)
-        patch.setattr(keeper, "LEAST_ON_DISK", PLENTY)
+        patch.setattr(snapshot_policy, "LEAST_ON_DISK", PLENTY)
         reply = restart().run(DOCUMENT, 1)
     assert (reply.job.cached_tokens, reply.tokens) == (0, cold.run(DOCUMENT, 1).tokens)
     assert restart().run(DOCUMENT, 1).job.cached_tokens == 699
@@ -256,22 +257,22 @@ def test_ctrl_c_between_two_exports_leaves_no_file(restart, many_cores):
 
 
 def test_large_steps_space_the_points_out_and_store_no_more_of_the_window(restart, cold, monkeypatch):
-    monkeypatch.setattr(keeper, "INTERVAL", 256)
+    monkeypatch.setattr(snapshot_policy, "INTERVAL", 256)
     document, rig = tokens(2000), restart(step_rows=1024)
     rig.backend.step_rows = 1024
     rig.run(document, 1)
     headers = sorted((entry.header for entry in Folder().entries()), key=lambda header: header.tokens)
     assert [header.tokens for header in headers] == [1024, 2000]
-    reach = rig.backend.spec.window + keeper.REWIND + keeper.SMALL_STEP
+    reach = rig.backend.spec.window + snapshot_policy.REWIND + snapshot_policy.SMALL_STEP
     assert all(len(header.pages[LOCAL]) <= reach // 64 + 2 for header in headers)
-    for split in (1024, 2000 - keeper.REWIND, 2000):
+    for split in (1024, 2000 - snapshot_policy.REWIND, 2000):
         prompt = document[:split] + tokens(40, split)
         reply = restart().run(prompt)
         assert (reply.job.cached_tokens, reply.tokens) == (split, cold.run(prompt).tokens)
 
 
 def test_an_interval_is_at_least_eight_steps():
-    assert [keeper.interval_for(rows) for rows in (192, 256, 1024, 4096)] == [2048, 2048, 8192, 32768]
+    assert [snapshot_policy.interval_for(rows) for rows in (192, 256, 1024, 4096)] == [2048, 2048, 8192, 32768]
 
 
 class PlainPages:
@@ -293,7 +294,7 @@ def test_each_format_still_opens(gemlet_home, version, files):
         archive.extractall(gemlet_home, filter="data")
     store = disk.DiskStore(Pages(PlainPages()), "weights", "tiny", PLENTY)
     match = store.match(Search(np.arange(590, dtype=np.int64), 16, "tenant"), Match())
-    assert (match.length, match.point.local_first, match.point.sound_from) == (590, 5, 300)
-    assert [page.data.tolist() for page in match.point.pages[GLOBAL]] == [[n] * 16 for n in range(10)]
-    assert [page.data.tolist() for page in match.point.pages[LOCAL]] == [[100 + n] * 8 for n in range(5, 10)]
+    assert (match.length, match.snapshot.local_first, match.snapshot.sound_from) == (590, 5, 300)
+    assert [page.data.tolist() for page in match.snapshot.pages[GLOBAL]] == [[n] * 16 for n in range(10)]
+    assert [page.data.tolist() for page in match.snapshot.pages[LOCAL]] == [[100 + n] * 8 for n in range(5, 10)]
     assert [entry.header.files for entry in Folder().entries()] == [files]

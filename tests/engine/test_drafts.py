@@ -17,8 +17,8 @@ class Oracle:
     def __init__(self, whole, period):
         self.whole = [(token + (at % period == 0)) % VOCAB for at, token in enumerate(whole)]
 
-    def propose(self, tape, hidden, count):
-        return self.whole[tape.length :][:count]
+    def propose(self, sequence, hidden, count):
+        return self.whole[sequence.length :][:count]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gemlet.engine import Prompt, keeper
+from gemlet.engine import Prompt, snapshot_policy
 from tests.engine.rig import PLENTY, Rig, tokens
 
 LAYOUTS = ["gemma3", "gemma4-e"]
@@ -31,7 +31,7 @@ def test_cached_equals_cold_wherever_two_prompts_part(tiny, layout, kv_type):
         expected = rig.run(first).tokens
         reply = rig.run(second)
         assert reply.tokens == cold.run(second).tokens
-        assert reply.job.cached_tokens >= split or split < len(first) - keeper.REWIND
+        assert reply.job.cached_tokens >= split or split < len(first) - snapshot_policy.REWIND
         assert rig.run(first).tokens == expected  # the second has not written into its pages
 
 
@@ -60,7 +60,7 @@ def test_where_two_prompts_parted_becomes_a_resume_point(tiny):
 
 
 def test_an_edit_in_the_middle_resumes_from_an_interval(tiny, monkeypatch):
-    monkeypatch.setattr(keeper, "INTERVAL", 256)
+    monkeypatch.setattr(snapshot_policy, "INTERVAL", 256)
     path, document = tiny.folder("gemma3"), tokens(2000)
     rig, edited = Rig(path, memory=PLENTY, step_rows=64), document[:1100] + tokens(900, 1)
     rig.run(document)
@@ -108,7 +108,7 @@ def test_the_budget_holds_and_the_least_recently_used_go(tiny):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_history_gives_cold_replies_and_leaks_no_page(tiny, monkeypatch, layout, seed):
     """A random walk of new prompts, branches, guesses about prompts, steps and cancellations."""
-    monkeypatch.setattr(keeper, "INTERVAL", 192)
+    monkeypatch.setattr(snapshot_policy, "INTERVAL", 192)
     choose, path, budget = random.Random(seed), tiny.folder(layout), 3 << 20
     rig = Rig(path, memory=budget, disk=8 << 20 if seed % 2 else None, step_rows=90, drafting=True)
     prompts, runs, guessed = [tokens(600, seed)], [], []

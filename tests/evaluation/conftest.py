@@ -4,8 +4,8 @@ import pytest
 
 from gemlet.engine import Engine
 from tests.cli.conftest import base, cli, seeing, talker  # noqa: F401 (fixtures)
-from tests.images.models import GEMMA3, tokenizer
-from tests.text.conftest import gemma3, gemma4  # noqa: F401 (fixtures)
+from tests.media.models import GEMMA3, tokenizer
+from tests.tokenizer.conftest import gemma3, gemma4  # noqa: F401 (fixtures)
 
 
 @pytest.fixture(scope="package")

@@ -37,7 +37,7 @@ def test_prompts_have_their_length_and_the_key_its_depth(gemma, language, chat):
         assert 100 * len(before) / len(before + after) == pytest.approx(case.depth, abs=3)
         # The pieces add up to the very tokens that the whole text would get.
         message = {"role": "user", "content": wording.opening + inner + wording.question + wording.request}
-        assert case.ids == (gemma._chat_format.render([message]) if chat else [2, *gemma.tokenize(text)])
+        assert case.ids == (gemma.chat_format.render([message]) if chat else [2, *gemma.tokenize(text)])
     assert list(trial.cases(gemma, [1000], chat)) == cases[6:]
     assert next(replace(trial, seed=1).cases(gemma, [1000], chat)).ids[20:200] != cases[6].ids[20:200]
 

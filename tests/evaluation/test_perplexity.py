@@ -8,13 +8,13 @@ import string
 import numpy as np
 import pytest
 
-from gemlet.api.loading import load_each
+from gemlet.api.loader import load_each
 from gemlet.errors import GemletError
 from gemlet.evaluation.perplexity import Perplexity
 from gemlet.evaluation.record import record
 from gemlet.evaluation.subjects import Running, choose_subjects
 from gemlet.evaluation.worker import measure
-from tests.images.models import GEMMA3, tokenizer
+from tests.media.models import GEMMA3, tokenizer
 from tests.tiny import WINDOW, build, logits_of
 
 TEXT = "".join(random.Random(0).choices(string.ascii_letters + " ", k=1000))

@@ -13,7 +13,7 @@ import pytest
 import gemlet
 from fuzz.cases import Case
 from fuzz.running import TARGETS, write_seeds
-from tests.adapters.making import random_adapter
+from tests.api.adapters.making import random_adapter
 
 CASES = {"gguf": 300, "safetensors": 150, "prefixes": 50, "shortlist": 50, "adapter": 100}  # the others are quicker
 DROP = object()
@@ -96,7 +96,7 @@ def test_a_model_whose_reply_failed_is_freed(tiny, tmp_path):
     base = tiny.folder("gemma2")
     adapter = random_adapter(base, tmp_path / "adapter", 0, rows={7: np.full(96, 3e38, np.float32)})
     model = gemlet.load(base, device="cpu", adapter=adapter)
-    engine = weakref.ref(model._engine)
+    engine = weakref.ref(model.engine)
     with pytest.raises(gemlet.NumericalError):
         model.generate([7], max_tokens=1)
     del model

@@ -11,17 +11,17 @@ import openai
 import pytest
 
 import gemlet
-from gemlet.checkpoint import hub
-from gemlet.engine.disk_format import Folder
+from gemlet.engine.cache.disk_format import Folder
+from gemlet.hub import resolver
 from gemlet.tuning import folder
-from tests.checkpoint.conftest import server  # noqa: F401 (a fixture)
 from tests.cli import scripted
 from tests.documents.readers.pdfs import pdf
+from tests.hub.conftest import server  # noqa: F401 (a fixture)
 from tests.server.serving import KEY, in_process, wait_for
 
 STEP = "gemlet.backends.native.backend:NativeBackend.forward"
 RENAME = "os:replace"  # the last thing that a writer does
-PAGE = "gemlet.documents.readers.pdf.reading:_read_page"
+PAGE = "gemlet.documents.readers.pdf.reader:_read_page"
 LONG = "word " * 1000
 
 
@@ -93,7 +93,7 @@ def test_storing_a_prompt_leaves_no_page_without_its_point(interrupted, talker):
 @pytest.mark.parametrize(
     ("moment", "count", "line"),
     [
-        ("gemlet.conversion.streaming:Streamer.chunks", 3, "convert MODEL out"),
+        ("gemlet.conversion.streamer:Streamer.chunks", 3, "convert MODEL out"),
         ("pickle:load", 2, "eval needle -m MODEL -o out.json --plot out.svg"),  # while its worker runs
     ],
 )
@@ -115,9 +115,9 @@ def test_building_a_shortlist(interrupted, gemma_270m, gemlet_home):
 def test_a_download_is_no_model_until_it_is_resumed(interrupted, server, talker):  # noqa: F811
     files = server.repositories["some/model"] = {file.name: file.read_bytes() for file in talker.iterdir()}
     server.most_per_reply = 40_000
-    interrupted("gemlet.checkpoint.remote:Repository.stream", 3, "pull", "some/model")
-    assert hub.stored_models() == [] and server.sent == 80_000
-    assert (hub.resolve("some/model") / "model.safetensors").read_bytes() == files["model.safetensors"]
+    interrupted("gemlet.hub.remote:Repository.stream", 3, "pull", "some/model")
+    assert resolver.stored_models() == [] and server.sent == 80_000
+    assert (resolver.resolve("some/model") / "model.safetensors").read_bytes() == files["model.safetensors"]
     assert server.sent == len(files["model.safetensors"])
 
 
@@ -139,7 +139,7 @@ def test_a_server_with_a_stream_open_and_a_request_half_sent(talker):
 
 def test_a_long_native_step_is_abandoned_and_can_be_repeated(gemma_270m):
     model, ids = gemlet.load(gemma_270m, threads=1, device="cpu", cache=False), list(range(1000, 2024))
-    model._engine.step_rows, steps = len(ids), []
+    model.engine.step_rows, steps = len(ids), []
 
     def on_signal(number, frame):
         """Handlers run once when a native call returns, so a second in one place comes from inside it."""

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import gemlet
-from gemlet import forking
-from gemlet.engine import disk
-from gemlet.engine.disk_format import Folder
+from gemlet import fork_guard
+from gemlet.engine.cache import disk
+from gemlet.engine.cache.disk_format import Folder
 from tests.cli import scripted
-from tests.images.models import Seeing, part, picture
+from tests.media.models import Seeing, part, picture
 
 HANG = 300  # seconds
 FORK = multiprocessing.get_context("fork")
@@ -121,21 +121,21 @@ def test_pools_forked_while_other_threads_work(model, alone):
 
 
 def test_a_fork_waits_for_the_step_in_progress(model, alone, monkeypatch):
-    release, wait_for = threading.Event(), forking._changed.wait_for
+    release, wait_for = threading.Event(), fork_guard._changed.wait_for
 
     def releasing(condition, timeout=None):
         if timeout:  # only a fork waits with one
             release.set()
         return wait_for(condition, timeout and HANG)
 
-    monkeypatch.setattr(forking._changed, "wait_for", releasing)
+    monkeypatch.setattr(fork_guard._changed, "wait_for", releasing)
     with held_mid_step(model, release) as future:
         assert in_children(lambda number: every_use(model, number), [1]) == [alone[1]]
     assert future.result().token_ids == alone[0]
 
 
 def test_a_fork_that_cannot_wait_says_so_and_spares_the_parent(model, alone, monkeypatch):
-    monkeypatch.setattr(forking, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(fork_guard, "PATIENCE_SECONDS", 0)
     with held_mid_step(model, threading.Event()) as future, pytest.raises(gemlet.GemletError, match="spawn"):
         in_children(lambda number: every_use(model, number), [0])
     assert future.result().token_ids == alone[0]

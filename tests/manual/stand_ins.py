@@ -4,10 +4,10 @@ import json
 from functools import cached_property
 from pathlib import Path
 
-from gemlet.checkpoint import hub, picking
-from gemlet.checkpoint.shelf import Shelf, Version
+from gemlet.hub import resolver, selection
+from gemlet.hub.shelf import Shelf, Version
 from tests import downloads, tiny
-from tests.images import models
+from tests.media import models
 
 ASSISTANT = "google/gemma-4-E2B-it-assistant"
 
@@ -21,13 +21,13 @@ class StandIns:
 
     def smollm(self) -> None:
         """For the default model. The others are as in `gemma4`, since tuning SmolLM2 takes a minute."""
-        for repository in set(hub.ALIASES.values()):
-            is_default = repository == hub.ALIASES[hub.DEFAULT_MODEL]
+        for repository in set(resolver.ALIASES.values()):
+            is_default = repository == resolver.ALIASES[resolver.DEFAULT_MODEL]
             _shelve(repository, _files(downloads.smollm() if is_default else self._gemma4))
 
     def gemma4(self) -> None:
         """For every alias, random weights that take images, think and have an assistant. `:Q8_0` gets the 270M."""
-        for repository in set(hub.ALIASES.values()):
+        for repository in set(resolver.ALIASES.values()):
             _shelve(repository, _files(self._gemma4))
             _shelve(repository, {"model-Q8_0.gguf": downloads.gemma_270m()}, "Q8_0")
         _shelve(ASSISTANT, _files(self._assistant))
@@ -67,4 +67,4 @@ def _shelve(repository: str, files: dict[str, Path], quant: str = "") -> None:
     for name, file in files.items():
         (shelf.folder / name).symlink_to(file)
     versions = shelf.files | {name: Version("stand-in", file.stat().st_size) for name, file in files.items()}
-    shelf.write(versions, [*shelf.choices, picking.choose(list(versions), quant, repository)])
+    shelf.write(versions, [*shelf.choices, selection.choose(list(versions), quant, repository)])

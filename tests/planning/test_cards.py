@@ -12,8 +12,8 @@ import gemlet
 from gemlet.backends.base import PAGE_TOKENS, CardBackend, OutOfMemoryError, PageRoom
 from gemlet.backends.cuda import memory
 from gemlet.backends.native import NativeBackend
-from gemlet.checkpoint import open_checkpoint
 from gemlet.errors import ContextError, GemletError
+from gemlet.formats import open_checkpoint
 from gemlet.planning import cards, fit_on_cards
 from gemlet.planning.footprint import Footprint, held_pages
 from gemlet.planning.released import RELEASED, released
@@ -130,7 +130,7 @@ def test_a_draft_models_pages_count():
 def test_the_back_end_takes_for_pages_what_it_says(tiny, monkeypatch):
     """On two cards, whose shares of a page are rounded up to whole bytes."""
     from gemlet.backends.cuda.backend import CudaBackend
-    from tests.cuda.rig import new_card
+    from tests.backends.cuda.rig import new_card
 
     checkpoint, two = open_checkpoint(tiny.folder("gemma3")), [new_card(), new_card()]
     places = [two[0]] * 3 + [two[1]] * (len(checkpoint.spec.layers) - 2)
@@ -182,7 +182,7 @@ def test_the_card_limits_the_context(on_card):
 def test_on_a_full_card_the_store_gives_way_and_the_disk_keeps_its_prompts(on_card, monkeypatch):
     monkeypatch.setenv("GEMLET_CACHE_MEMORY", "1G")
     model, samples = on_card(1536), []
-    engine, forward = model._engine, model._engine.backend.forward
+    engine, forward = model.engine, model.engine.backend.forward
     engine.backend.forward = lambda batch: samples.append(sum(engine.pages.live_bytes)) or forward(batch)
     prompts = [(150, 0), (600, 1), (1450, 2), (1400, 3)]
     replies = [reply_to(model, *prompt) for prompt in prompts]
@@ -199,7 +199,7 @@ def test_with_room_prompts_stay_on_the_card_and_a_dropped_model_leaves_it(on_car
     assert [reply_to(model, 900, seed).usage.cached_tokens for seed in (0, 1, 0)] == [0, 0, 899]
     gc.disable()
     try:
-        backend = weakref.ref(model._engine.backend)
+        backend = weakref.ref(model.engine.backend)
         del model
         assert backend() is None
     finally:
@@ -208,7 +208,7 @@ def test_with_room_prompts_stay_on_the_card_and_a_dropped_model_leaves_it(on_car
 
 def test_the_store_gives_way_when_others_have_filled_the_card(on_card, monkeypatch):
     model, new_page = on_card(1 << 16, cache="memory"), NativeBackend.new_page
-    pages = model._engine.pages
+    pages = model.engine.pages
     reply_to(model, 900, 0)
     full = 3 * sum(pages.live_bytes) // 2
 

@@ -9,8 +9,8 @@ import pytest
 import gemlet
 from gemlet.backends.base import GLOBAL, LOCAL
 from gemlet.backends.native import NativeBackend
-from gemlet.checkpoint import open_checkpoint
 from gemlet.errors import ContextError, GemletError
+from gemlet.formats import open_checkpoint
 from gemlet.planning.footprint import STEP_ROWS, Footprint
 from gemlet.planning.machine import available_memory
 from tests.tiny import LAYOUTS, VOCAB, build
@@ -28,10 +28,10 @@ def narrow(tiny):
 def peak_pages(path, context: int, streams: int = 1, **options) -> list[int]:
     """By kind, then together: the most bytes in pages while each stream reads a prompt and all fill the context."""
     model, samples = gemlet.load(path, 1, "cpu", draft=False, **options), []
-    backend, forward = model._engine.backend, model._engine.backend.forward
+    backend, forward = model.engine.backend, model.engine.backend.forward
 
     def sampled(batch):
-        samples.append([*(live := model._engine.pages.live_bytes), sum(live)])
+        samples.append([*(live := model.engine.pages.live_bytes), sum(live)])
         return forward(batch)
 
     backend.forward = sampled

@@ -14,7 +14,8 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from gemlet.server import Settings, create_app, hosting
+from gemlet.server import Settings, create_app
+from gemlet.server.listener import Server, bind, url_of
 
 KEY = "first-key"
 
@@ -58,9 +59,9 @@ def in_process(model, *options):
 
 @contextmanager
 def in_thread(model, **settings):
-    server = hosting.Server(create_app(model, Settings(**settings)))
-    with hosting.bind("127.0.0.1", 0, loopback_only=True) as listener:
-        served = Served(hosting.url_of(listener))
+    server = Server(create_app(model, Settings(**settings)))
+    with bind("127.0.0.1", 0, loopback_only=True) as listener:
+        served = Served(url_of(listener))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -156,7 +156,7 @@ def test_a_client_that_leaves_stops_the_reading(smollm):
 
 
 def test_files_stay_off_the_disk_where_other_long_prompts_go(smollm, gemlet_home, monkeypatch):
-    monkeypatch.setattr("gemlet.engine.keeper.LEAST_ON_DISK", 256)
+    monkeypatch.setattr("gemlet.engine.snapshot_policy.LEAST_ON_DISK", 256)
     model, text = gemlet.load(smollm), NOTE * 18
     before = stored_files(gemlet_home)
     with in_thread(model) as served:

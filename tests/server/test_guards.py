@@ -8,9 +8,9 @@ import hypothesis
 import pytest
 import schemathesis
 
-from gemlet.checkpoint import open_checkpoint
-from gemlet.server.completions import _CompletionWriter
-from gemlet.text import load_tokenizer
+from gemlet.formats import open_checkpoint
+from gemlet.server.protocols.completions import _CompletionWriter
+from gemlet.tokenizer import load_tokenizer
 from tests.api.scripted import Scripted
 from tests.server.serving import KEY, in_thread, wait_for
 
@@ -21,7 +21,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA
 @pytest.fixture(scope="module")
 def model(tiny, smollm):
     scripted = Scripted(tiny, "gemma3", load_tokenizer(open_checkpoint(smollm)))
-    del scripted.model._engine.backend.logits  # its own random weights speak
+    del scripted.model.engine.backend.logits  # its own random weights speak
     return scripted.model
 
 
@@ -79,7 +79,7 @@ def test_limits_and_bad_requests(server, body, status, words):
 
 
 def test_a_slow_prompt_gets_keep_alives_holds_its_place_and_resumes_after_a_disconnect(server, model, monkeypatch):
-    engine, steps, go_on = model._engine, [], threading.Event()
+    engine, steps, go_on = model.engine, [], threading.Event()
     forward = engine.backend.forward
 
     def held(batch):
@@ -122,7 +122,7 @@ def test_prompts_being_scored_do_not_hold_up_other_requests(model, monkeypatch):
 
 
 def test_a_short_prompt_passes_a_long_one(server, model, monkeypatch):
-    monkeypatch.setattr(model._engine, "step_rows", 16)
+    monkeypatch.setattr(model.engine, "step_rows", 16)
     with model.generate_stream(list(range(400, 600)), max_tokens=1) as long:
         assert len(model.generate([7, 8, 9], max_tokens=3, ignore_eos=True).token_ids) == 3
         assert not long.reply.token_ids
@@ -130,7 +130,7 @@ def test_a_short_prompt_passes_a_long_one(server, model, monkeypatch):
 
 
 def test_schemathesis_finds_no_server_error(model, monkeypatch):
-    monkeypatch.setattr(model._engine, "context", 64)
+    monkeypatch.setattr(model.engine, "context", 64)
     with in_thread(model) as served:
         for result in schemathesis.openapi.from_url(f"{served.url}/openapi.json").get_all_operations():
 

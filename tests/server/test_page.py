@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import Page, expect, sync_playwright
 
-from tests.adapters.making import random_adapter
+from tests.api.adapters.making import random_adapter
 from tests.server.serving import KEY, in_process
 
 pytestmark = pytest.mark.programs

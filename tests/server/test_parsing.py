@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 import pytest
 
 import gemlet
-from gemlet.server import files, hosting
+from gemlet.server import files, listener
 from tests.cli import scripted
 from tests.documents.mishaps import behave
-from tests.documents.test_parsing import has_ended
+from tests.documents.test_parse_pool import has_ended
 from tests.server.serving import in_thread, wait_for
 
 
@@ -52,7 +52,7 @@ def test_a_client_that_leaves_ends_its_worker(model, stalling, route):
 
 
 def test_uploads_neither_hold_up_a_completion_nor_keep_the_server_from_stopping(model, stalling, monkeypatch):
-    monkeypatch.setattr(hosting, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(listener, "GRACE_SECONDS", 0.5)
     uploads = [stalling("/documents", str(n)) for n in range(6)]
     with ThreadPoolExecutor(6) as clients, in_thread(model) as served:
         answers = [clients.submit(served.http.post, "/documents", json=body) for body, _ in uploads]

@@ -7,9 +7,9 @@ import pytest
 from openai.types.responses import ResponseFailedEvent
 
 from gemlet.server.replicas.client import Client
+from tests.grammar.wishful import Wishful
 from tests.server.serving import in_thread
-from tests.structured.wishful import Wishful
-from tests.text.vocabularies import from_gguf
+from tests.tokenizer.vocabularies import from_gguf
 
 ASK = [{"role": "user", "content": "Weather?"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -98,7 +98,7 @@ def test_only_a_full_context_is_reported_as_one(server, four, monkeypatch):
     body = {"messages": ASK, "max_tokens": 99, "output_config": {"format": {"type": "json_schema", "schema": {}}}}
     loop = server.http.post("/v1/messages", json=body).json()
     assert loop["stop_reason"] == "max_tokens" and loop["usage"]["output_tokens"] < 64
-    monkeypatch.setattr(four.model._engine, "context", 30)
+    monkeypatch.setattr(four.model.engine, "context", 30)
     assert server.http.post("/v1/messages", json=body).json()["stop_reason"] == "model_context_window_exceeded"
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from gemlet.backends.native import NativeBackend
-from gemlet.checkpoint import open_checkpoint
 from gemlet.engine import Engine
+from gemlet.formats import open_checkpoint
 from gemlet.shortlist import Shortlist, load_shortlist
 from gemlet.shortlist.build import ensure_shortlist
 from tests.tiny import build

@@ -12,9 +12,9 @@ import pytest
 
 from gemlet.backends.native import NativeBackend
 from gemlet.backends.native.shortlist import SketchedHead
-from gemlet.checkpoint import open_checkpoint
 from gemlet.cli import main
 from gemlet.errors import GemletError, NumericalError
+from gemlet.formats import open_checkpoint
 from gemlet.shortlist import check, load_shortlist, search, store
 from gemlet.shortlist.build import ensure_shortlist
 from tests.tiny import VOCAB, build

@@ -5,7 +5,7 @@ import pytest
 
 import gemlet
 from gemlet.cli import main
-from gemlet.engine.sampling import Want
+from gemlet.engine.sampler import Want
 from gemlet.shortlist import Shortlist
 
 
@@ -59,7 +59,7 @@ def test_what_needs_every_logit_uses_the_whole_head(models, searches, options):
 def test_the_best_tokens_under_a_mask_are_those_of_the_whole_head(models, share, forbidden):
     """Each mask also forbids the model's first choices, as a grammar does when it matters."""
     model, random = models[0], np.random.default_rng(0)
-    engine = model._engine
+    engine = model.engine
     hidden = engine.hidden_states([2, *model.tokenize('{"city": "杭州", "population": 12522000, "rivers": [')])
     logits = engine.backend.logits(hidden)
     allowed = (random.random(logits.shape) < share) & (logits < np.sort(logits)[:, [-forbidden]])
@@ -73,7 +73,7 @@ def test_the_best_tokens_under_a_mask_are_those_of_the_whole_head(models, share,
 def test_no_token_is_lost_where_masked_lists_give_way_to_the_whole_head(models, monkeypatch, top_k):
     """The flattest lists that are still trusted have the least margin, and kernel sets differ in which those are."""
     model, whole = models[0], []
-    engine = model._engine
+    engine = model.engine
     hidden = engine.hidden_states([2, *model.tokenize('{"city": "杭州", "population": 12522000, "rivers": [')])
     logits = engine.backend.logits(hidden)
     ranked, depths = np.sort(logits), range(10, 130, 10)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gemlet.backends.native import _core
-from gemlet.engine.sampling import Want
+from gemlet.engine.sampler import Want
 
 NONE = np.empty(0, np.int32)
 

@@ -6,14 +6,14 @@ from dataclasses import astuple
 import numpy as np
 import torch
 
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.adapter import write_adapter
+from gemlet.adapters import write_adapter
 from gemlet.datasets import Example
+from gemlet.formats import open_checkpoint
 from gemlet.model.adapter import Adapter
 from gemlet.tuning.launch import Launch
 from gemlet.tuning.network import Network
+from gemlet.tuning.process_group import ProcessGroup
 from gemlet.tuning.settings import Recipe
-from gemlet.tuning.team import Team
 from gemlet.tuning.trainer import Trainer
 from gemlet.tuning.weights import TrainingWeights
 from tests.tiny import IMAGE_START
@@ -49,7 +49,7 @@ def network(path, recipe=LORA, *, checkpointed=False, device=CPU, dtype=torch.fl
 
 
 def trainer(net, recipe=LORA, pass_tokens=1 << 30):
-    return Trainer(net, recipe, Team(Launch(), net.weights.home), pass_tokens)
+    return Trainer(net, recipe, ProcessGroup(Launch(), net.weights.home), pass_tokens)
 
 
 def gradients(net, examples, recipe=LORA, **options):

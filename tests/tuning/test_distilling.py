@@ -3,7 +3,7 @@ import torch
 
 import gemlet
 from gemlet.datasets import Example
-from gemlet.tuning.packing import pack
+from gemlet.tuning.packs import pack
 from gemlet.tuning.settings import Recipe
 from gemlet.tuning.teacher import teacher_targets
 from tests.tiny import VOCAB, logits_of

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from gemlet.checkpoint import open_checkpoint
 from gemlet.conversion import write_model
 from gemlet.errors import NumericalError
+from gemlet.formats import open_checkpoint
 from gemlet.tuning import attention, budget
-from gemlet.tuning.packing import pack
+from gemlet.tuning.packs import pack
 from gemlet.tuning.settings import Recipe
-from tests.models.gpus import PretendGpus
+from tests.backends.gpus import PretendGpus
 from tests.tiny import LAYOUTS
 from tests.tuning import rig
 

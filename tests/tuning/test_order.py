@@ -7,7 +7,7 @@ from gemlet.datasets import Row, encode_rows
 from gemlet.tuning.order import hold_out, plan_steps, share_of
 from gemlet.tuning.settings import Recipe
 from tests.datasets.samples import say
-from tests.text.vocabularies import from_gguf
+from tests.tokenizer.vocabularies import from_gguf
 from tests.tuning.rig import example
 
 LENGTHS = dict(enumerate(np.random.default_rng(0).integers(1, 120, 50).tolist()))

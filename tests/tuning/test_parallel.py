@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from gemlet.errors import GemletError
 from gemlet.tuning.launch import Launch, this_launch
-from gemlet.tuning.team import Team
+from gemlet.tuning.process_group import ProcessGroup
 from tests.cluster.sealing import sealed
 from tests.tuning.test_command import report
 
@@ -51,7 +51,7 @@ def test_two_processes_equal_one(train, speller, other_speller, colours, tmp_pat
 
 def test_processes_must_agree_on_the_model_and_every_option(train, other_speller, monkeypatch):
     told = []
-    monkeypatch.setattr(Team, "agrees_on", lambda self, value: told.append(value))
+    monkeypatch.setattr(ProcessGroup, "agrees_on", lambda self, value: told.append(value))
     for options in ([], ["--checkpointing", "on"], ["--learning-rate", 0.1], ["-m", other_speller], ["--seed", 1]):
         assert "different models, data or options" in train("out", *options, refused=True)
     assert told[0] == told[1] and len(set(told)) == 4

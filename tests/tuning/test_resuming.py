@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from gemlet.checkpoint import home
+from gemlet import storage
 from gemlet.errors import GemletError
 from gemlet.tuning import run
 from gemlet.tuning.state import read_history, restore_state
@@ -91,7 +91,7 @@ def test_running_out_of_memory_or_losing_a_process_loses_no_step(train, stopped,
 
 def test_what_a_killed_save_left_is_removed(train, stopped):
     folder = stopped("out", SMALL)
-    leftover = home._beside(folder / "checkpoint.safetensors")
+    leftover = storage._beside(folder / "checkpoint.safetensors")
     leftover.write_bytes(b"half")
     train("out", *SMALL, "--resume")
     assert not leftover.exists()

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gemlet.backends import choose
-from gemlet.checkpoint import open_checkpoint
-from gemlet.checkpoint.vocabulary import read_vocabulary
+from gemlet.backends import devices
 from gemlet.datasets import Example
 from gemlet.errors import ContextError, GemletError
-from gemlet.text import Tokenizer
+from gemlet.formats import open_checkpoint
+from gemlet.tokenizer import Tokenizer
+from gemlet.tokenizer.vocabulary import read_vocabulary
 from gemlet.tuning import choices, teacher
 from gemlet.tuning.target_files import Span, Targets, is_sound, write_shard
-from tests.text.vocabularies import from_gguf, letters, write_vocabulary
 from tests.tiny import VOCAB, build
+from tests.tokenizer.vocabularies import from_gguf, letters, write_vocabulary
 
 FIXTURE = Path(__file__).with_name("v1.targets")
 
@@ -185,9 +185,9 @@ def test_unfit_teachers_are_refused_before_they_load(tiny, tmp_path, gemma_270m,
 
 def test_a_teacher_that_fits_neither_the_gpu_nor_the_host_is_refused(tiny, tmp_path, monkeypatch):
     def too_large(*arguments, **options):
-        raise choose.TooLargeError("It is too large.")
+        raise devices.TooLargeError("It is too large.")
 
-    for module in (teacher, choose):
+    for module in (teacher, devices):
         monkeypatch.setattr(module, "choose_device", lambda device: "cuda")
     monkeypatch.setattr("gemlet.backends.torch.TorchBackend", too_large)
     monkeypatch.setenv("GEMLET_MEMORY", "1M")

@@ -1,6 +1,6 @@
 """`load` and the `Model` that it returns. Import their names from `gemlet`; the modules here are private."""
 
-from gemlet.api.loading import load
+from gemlet.api.loader import load
 from gemlet.api.model import Model
 from gemlet.api.reply import Chunk, Logprob, Reply, Timings, ToolCall, ToolCallDelta, Usage
 from gemlet.api.stream import Stream

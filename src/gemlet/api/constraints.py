@@ -4,24 +4,27 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from gemlet.chat import in_thought, thought_markers
+from gemlet.chat.json_values import plain_json
+from gemlet.chat.tools import TRIGGER, Markers, find_markers, read_choice, read_tools
 from gemlet.errors import GemletError
-from gemlet.text import in_thought, thought_markers
-from gemlet.text.call_grammar import call_grammar
-from gemlet.text.grammar import Grammars, Guide, Trigger
-from gemlet.text.schemas import choices_rule, json_rule, plain_json, regex_rule
-from gemlet.text.tools import TRIGGER, Markers, find_markers, read_choice, read_tools
+from gemlet.grammar.matcher import Grammars, Matcher, Trigger
+from gemlet.grammar.schemas import choices_rule, json_rule, regex_rule
+from gemlet.grammar.tool_calls import call_grammar
 
 FORMS = ("schema", "regex", "choices", "_grammar")
 
 
-class Shape(NamedTuple):
-    guide: Guide | None = None
+class OutputFormat(NamedTuple):
+    matcher: Matcher | None = None
     parse: Callable[[str], Any] | None = None  # gives `Reply.parsed`
     calls: Markers | Literal["prompted"] | None = None  # the syntax of the tool calls that may come
     banned: int | None = None  # a token
 
 
-def shape_from(options: Mapping[str, Any], grammars: Grammars, prompt_ids: Sequence[int], chat: bool) -> Shape:
+def output_format(
+    options: Mapping[str, Any], grammars: Grammars, prompt_ids: Sequence[int], chat: bool
+) -> OutputFormat:
     tokenizer = grammars.tokenizer
     declared = read_tools(options.get("tools"))
     tools, required = read_choice(options.get("tool_choice"), declared)
@@ -34,7 +37,7 @@ def shape_from(options: Mapping[str, Any], grammars: Grammars, prompt_ids: Seque
     if tools and given not in ([], ["schema"]):
         raise GemletError(f"tools can go with a schema, but not with {given[0]}.")
     if not given and not tools:
-        return Shape(banned=markers.opening if markers and declared else None)
+        return OutputFormat(banned=markers.opening if markers and declared else None)
 
     rule, parse = _form(given[0], options[given[0]]) if given else (None, None)
     trigger: Trigger | None = None
@@ -58,8 +61,8 @@ def shape_from(options: Mapping[str, Any], grammars: Grammars, prompt_ids: Seque
         thought = "open"
     elif chat and (channel := thought_markers(tokenizer)) and prompt_ids[-1] != channel[1]:
         thought = "possible"
-    guide = Guide(grammars, grammars.compile(lark, subject), trigger, thought)
-    return Shape(guide, parse, (markers or "prompted") if tools else None)
+    matcher = Matcher(grammars, grammars.compile(lark, subject), trigger, thought)
+    return OutputFormat(matcher, parse, (markers or "prompted") if tools else None)
 
 
 def _form(name: str, value: Any) -> tuple[str | None, Callable[[str], Any]]:

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.api.constraints import FORMS, Shape, shape_from
+from gemlet.api.constraints import FORMS, OutputFormat, output_format
 from gemlet.api.options import (
     MOST_LOGPROBS,
     ChatOptions,
@@ -17,19 +17,20 @@ from gemlet.api.options import (
     stop_strings,
     whole_number,
 )
-from gemlet.api.prompts import Arriving, Conversation, find_opening, token_ids
+from gemlet.api.prompts import Conversation, StreamedPrompt, find_opening, token_ids
 from gemlet.api.reply import Logprob, Reply
 from gemlet.api.stream import Stream, Transcript, logprob_of
-from gemlet.checkpoint import Checkpoint
-from gemlet.engine import Adaptation, Engine, Prompt, Request, Thought, View
-from gemlet.engine.store import OFF_DISK
+from gemlet.chat import ChatFormat, image_parts, in_thought, thought_markers
+from gemlet.chat.messages import Message
+from gemlet.chat.tools import find_markers, read_tools
+from gemlet.engine import Engine, ImageSpan, LoadedAdapter, Prompt, Request, Thought
+from gemlet.engine.cache.prefix_store import OFF_DISK
 from gemlet.errors import CheckpointError
-from gemlet.forking import unforked
-from gemlet.images import Vision
-from gemlet.text import ChatFormat, GrowingPrompt, Tokenizer, image_parts, in_thought, thought_markers
-from gemlet.text.grammar import Grammars
-from gemlet.text.messages import Message
-from gemlet.text.tools import find_markers, read_tools
+from gemlet.fork_guard import unforked
+from gemlet.formats import Checkpoint
+from gemlet.grammar.matcher import Grammars
+from gemlet.media import Vision
+from gemlet.tokenizer import IncrementalPrompt, Tokenizer
 
 RawPrompt = str | Sequence[int] | NDArray[np.integer] | Iterator[str]
 
@@ -38,25 +39,25 @@ class Model:
     """Made by `gemlet.load`. Several threads may use one at once, and their requests are then batched."""
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool) -> None:
-        self._checkpoint, self._engine, self._tokenizer = checkpoint, engine, tokenizer
+        self.checkpoint, self.engine, self._tokenizer = checkpoint, engine, tokenizer
         self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
         self._grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
         self._scope = ""
         self._files: tuple[str, ...] = ()
-        self._adapter: Adaptation | None = None
+        self.adapter: LoadedAdapter | None = None
         self._formats: list[ChatFormat] = []  # one, made on first use and shared with this model's copies
 
     def __repr__(self) -> str:
-        return f"<gemlet.Model {self._checkpoint.path.name}: {self.description}>"
+        return f"<gemlet.Model {self.checkpoint.path.name}: {self.description}>"
 
     @property
     def context(self) -> int:
         """The most tokens in a prompt and its reply."""
-        return self._engine.context
+        return self.engine.context
 
     @property
     def vocab_size(self) -> int:
-        return self._checkpoint.spec.vocab_size
+        return self.checkpoint.spec.vocab_size
 
     @property
     def is_chat(self) -> bool:
@@ -66,16 +67,16 @@ class Model:
     @property
     def description(self) -> str:
         """Where it computes, for people."""
-        return self._engine.backend.description + ", shortlisted head" * bool(self._engine.shortlist)
+        return self.engine.backend.description + ", shortlisted head" * bool(self.engine.shortlist)
 
     @unforked()
     def tokenize(self, text: str) -> list[int]:
         """Without BOS. Text never gives control tokens, even if it spells their names."""
-        return self._vocabulary.encode(text)
+        return self.tokenizer.encode(text)
 
     @unforked()
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._vocabulary.decode(self._ids(token_ids))
+        return self.tokenizer.decode(self._ids(token_ids))
 
     def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`: after each token, the logits of the next. The ids are used as they are."""
@@ -93,9 +94,11 @@ class Model:
     def generate_stream(self, prompt: RawPrompt, **options: Unpack[Options]) -> Stream:
         check_names(options, Options.__optional_keys__)
         if isinstance(prompt, Iterator):
-            growing = GrowingPrompt(self._vocabulary.encode_prompt, self._vocabulary)
-            return self._start(Arriving(prompt, growing, lambda ids, complete: Prompt(ids, (), complete)), [], options)
-        ids = self._vocabulary.encode_prompt(prompt) if isinstance(prompt, str) else self._ids(prompt)
+            growing = IncrementalPrompt(self.tokenizer.encode_prompt, self.tokenizer)
+            return self._start(
+                StreamedPrompt(prompt, growing, lambda ids, complete: Prompt(ids, (), complete)), [], options
+            )
+        ids = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else self._ids(prompt)
         return self._start(Prompt(ids), ids, options)
 
     @unforked()
@@ -106,8 +109,10 @@ class Model:
         ids = conversation.render(known)
         if not opening:
             return self._start(conversation.prompt(ids, messages), ids, options, chat=True)
-        growing = GrowingPrompt(lambda text: conversation.render(opening.fill(text)), self._vocabulary)
-        arriving = Arriving(opening.pieces, growing, lambda ids, done: conversation.prompt(ids, known if done else ()))
+        growing = IncrementalPrompt(lambda text: conversation.render(opening.fill(text)), self.tokenizer)
+        arriving = StreamedPrompt(
+            opening.pieces, growing, lambda ids, done: conversation.prompt(ids, known if done else ())
+        )
         return self._start(arriving, ids, options, chat=True)
 
     def _conversation(self, messages: Sequence[Message], options: ChatOptions) -> Conversation:
@@ -115,106 +120,97 @@ class Model:
         if (thinking := options.get("thinking")) is None:
             thinking = bool(options.get("thinking_budget"))
         tools = read_tools(options.get("tools"))
-        if options.get("tool_choice") == "none" and not find_markers(self._vocabulary):
+        if options.get("tool_choice") == "none" and not find_markers(self.tokenizer):
             tools = []  # a prompted call is ordinary text, which cannot be ruled out
         conversation = Conversation(
-            self._vocabulary, self._chat_format, bool(thinking), tools, bool(options.get("continue_last"))
+            self.tokenizer, self.chat_format, bool(thinking), tools, bool(options.get("continue_last"))
         )
         for part in image_parts(messages):
             size, crops = options.get("image_tokens"), options.get("pan_and_scan")
             conversation.add_image(self._vision.expand(part, image_tokens=size, pan_and_scan=crops))
         return conversation
 
-    def _count_tokens(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> int:
+    def count_tokens(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> int:
         """The length of the prompt that `chat` would read, whether or not it fits the context."""
         conversation = self._conversation(messages, options)
         items = conversation.prompt(conversation.render(messages)).items
-        return sum(item.count if isinstance(item, View) else 1 for item in items)
+        return sum(item.count if isinstance(item, ImageSpan) else 1 for item in items)
 
-    def _prompt_logprobs(
+    def prompt_logprobs(
         self, ids: Sequence[int], alternatives: int, stopped: Callable[[], bool] = lambda: False
     ) -> list[Logprob]:
         """For `ids[1:]`, or fewer once `stopped()` is true."""
         ids, found = self._ids(ids), []
         count = whole_number("logprobs", alternatives, 0, MOST_LOGPROBS) or 0
-        for token, scores in zip(ids[1:], self._engine.scores(ids, count, self._adapter), strict=False):
+        for token, scores in zip(ids[1:], self.engine.scores(ids, count, self.adapter), strict=False):
             found.append(logprob_of(self._tokenizer, token, scores))
             if stopped():
                 break
         return found
 
-    def _start(self, prompt: Prompt | Arriving, ending: list[int], options: Any, chat: bool = False) -> Stream:
+    def _start(self, prompt: Prompt | StreamedPrompt, ending: list[int], options: Any, chat: bool = False) -> Stream:
         """`ending` ends as the prompt will, which says whether the reply begins inside a thought."""
-        shape, thought = Shape(), None
+        output, thought = OutputFormat(), None
         if any(options.get(name) is not None for name in (*FORMS, "tools", "tool_choice")):
-            assert self._vocabulary is not None and self._grammars
-            shape = shape_from(options, self._grammars, ending, chat)
+            assert self.tokenizer is not None and self._grammars
+            output = output_format(options, self._grammars, ending, chat)
         budget = whole_number("thinking_budget", options.get("thinking_budget"), 0)
-        if budget is not None and (markers := thought_markers(self._vocabulary)):
-            thought = Thought(*markers, budget, in_thought(self._vocabulary, ending))
-        sampling, stop = sampling_from(options, self._checkpoint, shape.banned), stop_strings(options.get("stop"))
+        if budget is not None and (markers := thought_markers(self.tokenizer)):
+            thought = Thought(*markers, budget, in_thought(self.tokenizer, ending))
+        sampling, stop = sampling_from(options, self.checkpoint, output.banned), stop_strings(options.get("stop"))
         transcript = Transcript(
-            self._vocabulary if stop else self._tokenizer, ending, stop, sampling.logprobs is not None, shape
+            self.tokenizer if stop else self._tokenizer, ending, stop, sampling.logprobs is not None, output
         )
-        stop_ids = self._tokenizer.stop_ids if self._tokenizer else frozenset(self._checkpoint.eos_ids)
+        stop_ids = self._tokenizer.stop_ids if self._tokenizer else frozenset(self.checkpoint.eos_ids)
         request = Request(
             sampling=sampling,
             max_tokens=whole_number("max_tokens", options.get("max_tokens"), 0),
-            stop_ids=frozenset() if options.get("ignore_eos") and not shape.guide else stop_ids,
+            stop_ids=frozenset() if options.get("ignore_eos") and not output.matcher else stop_ids,
             thought=thought,
-            constraint=shape.guide,
+            constraint=output.matcher,
             scope=self._scope,
             on_token=transcript.take,
             on_progress=options.get("on_progress"),
-            adapter=self._adapter,
+            adapter=self.adapter,
             files=self._files,
         )
-        job = self._engine.submit(request, prompt if isinstance(prompt, Prompt) else None)
-        stream = Stream(self._engine, job, transcript)
-        if isinstance(prompt, Arriving):
-            prompt.start(self._engine, job)
+        job = self.engine.submit(request, prompt if isinstance(prompt, Prompt) else None)
+        stream = Stream(self.engine, job, transcript)
+        if isinstance(prompt, StreamedPrompt):
+            prompt.start(self.engine, job)
         return stream
 
-    def _scoped(self, scope: str) -> "Model":
-        """The same model and engine, for one tenant: its prompts share prefixes with no other scope's."""
+    def scoped(self, *, tenant: str = "", on_disk: bool = True, files: Iterable[str] = ()) -> "Model":
         other = copy.copy(self)
-        other._scope = scope
+        scope = self._scope.removeprefix(OFF_DISK)
+        other._scope = ("" if on_disk and scope == self._scope else OFF_DISK) + (tenant or scope)
+        other._files = tuple(files) or self._files
         return other
 
-    def _off_disk(self) -> "Model":
-        """The same model, whose prompts are never written to the disk nor share pages with any that are."""
-        return self if self._scope.startswith(OFF_DISK) else self._scoped(OFF_DISK + self._scope)
-
-    def _about(self, files: Iterable[str]) -> "Model":
-        """The same model, whose stored prompts go when one of these files is found deleted."""
-        other = copy.copy(self)
-        other._files = tuple(files)
-        return other
-
-    def _adapted(self, adapter: Adaptation | None, tokenizer: Tokenizer | None) -> "Model":
+    def with_adapter(self, adapter: LoadedAdapter | None, tokenizer: Tokenizer | None) -> "Model":
         """The same engine and image encoder with another adapter, whose terms and template `tokenizer` has."""
-        other = Model(self._checkpoint, self._engine, tokenizer, progress=False)
-        other._adapter, other._vision = adapter, self._vision
+        other = Model(self.checkpoint, self.engine, tokenizer, progress=False)
+        other.adapter, other._vision = adapter, self._vision
         if tokenizer is self._tokenizer:
             other._grammars = self._grammars
         return other
 
-    def _logits(self, items: Sequence[int | View]) -> NDArray[np.float32]:
-        return self._engine.logits(items, self._adapter)
+    def _logits(self, items: Sequence[int | ImageSpan]) -> NDArray[np.float32]:
+        return self.engine.logits(items, self.adapter)
 
     def _ids(self, ids: object) -> list[int]:
         return token_ids(ids, self.vocab_size)
 
     @property
-    def _vocabulary(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise CheckpointError(f"{self._checkpoint.path} has no tokenizer, so the model takes only token ids.")
+            raise CheckpointError(f"{self.checkpoint.path} has no tokenizer, so the model takes only token ids.")
         return self._tokenizer
 
     @property
-    def _chat_format(self) -> ChatFormat:
+    def chat_format(self) -> ChatFormat:
         if not self._formats:
-            self._formats.append(ChatFormat(self._vocabulary, self._checkpoint.spec.family))
+            self._formats.append(ChatFormat(self.tokenizer, self.checkpoint.spec.family))
         return self._formats[0]
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
-from gemlet.checkpoint import Checkpoint
 from gemlet.engine import Sampling
 from gemlet.errors import GemletError
-from gemlet.text.tokenizer import check_text
+from gemlet.formats import Checkpoint
+from gemlet.tokenizer.tokenizer import check_text
 
 MOST_LOGPROBS = 1024
 MOST_STOPS = 256

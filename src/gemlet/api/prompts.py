@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.engine import Engine, Job, Prompt, View
+from gemlet.chat import ChatFormat
+from gemlet.chat.messages import Message
+from gemlet.chat.tools import Tool
+from gemlet.engine import Engine, ImageSpan, Job, Prompt
 from gemlet.errors import GemletError
-from gemlet.forking import unforked
-from gemlet.text import ChatFormat, GrowingPrompt, Tokenizer
-from gemlet.text.messages import Message
-from gemlet.text.tools import Tool
+from gemlet.fork_guard import unforked
+from gemlet.tokenizer import IncrementalPrompt, Tokenizer
 
 _TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|im_end|>", "<|eot_id|>")
 
@@ -42,15 +43,15 @@ class Conversation:
     ) -> None:
         self._tokenizer, self._chat, self._thinking = tokenizer, chat, thinking
         self._tools, self._continue_last = tools, continue_last
-        self._views: list[View] = []
+        self._views: list[ImageSpan] = []
         self._images: list[list[int | str]] = []
 
-    def add_image(self, items: Iterable[int | str | View]) -> None:
+    def add_image(self, items: Iterable[int | str | ImageSpan]) -> None:
         self._images.append([])
         for item in items:
-            if isinstance(item, View):
+            if isinstance(item, ImageSpan):
                 self._views.append(item)
-            self._images[-1].append(-len(self._views) if isinstance(item, View) else item)
+            self._images[-1].append(-len(self._views) if isinstance(item, ImageSpan) else item)
 
     def render(self, messages: Sequence[Message]) -> list[int]:
         return self._chat.render(
@@ -62,7 +63,7 @@ class Conversation:
         items = [self._views[-1 - token] if token < 0 else token for token in ids] if self._views else ids
         if not messages:
             return Prompt(items, complete=False)
-        ends = np.cumsum([item.count if isinstance(item, View) else 1 for item in items])
+        ends = np.cumsum([item.count if isinstance(item, ImageSpan) else 1 for item in items])
         marks = {self._tokenizer.control_id(name) for name in _TURN_ENDS}
         boundaries = [int(end) for end, token in zip(ends, ids, strict=True) if token in marks][:-1]
         # In the last message, what comes before the last part is taken to be a document.
@@ -94,9 +95,9 @@ def find_opening(messages: Sequence[Message]) -> Opening | None:
     return None
 
 
-class Arriving(NamedTuple):
+class StreamedPrompt(NamedTuple):
     pieces: Iterator[str]
-    growing: GrowingPrompt
+    growing: IncrementalPrompt
     prompt: Callable[[Sequence[int], bool], Prompt]  # (ids, whether they are all)
 
     def start(self, engine: Engine, job: Job) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Self
 
-from gemlet.api.constraints import Shape
+from gemlet.api.constraints import OutputFormat
 from gemlet.api.reply import Chunk, Logprob, Reply, Timings, ToolCall, ToolCallDelta, Usage
+from gemlet.chat import Delta, ReplyParser
 from gemlet.engine import Engine, Job, Token
-from gemlet.engine.sampling import Scores
+from gemlet.engine.sampler import Scores
 from gemlet.errors import GemletError
-from gemlet.text import Delta, ReplyParser, Tokenizer
+from gemlet.tokenizer import Tokenizer
 
 
 def logprob_of(tokenizer: Tokenizer | None, token: int, scores: Scores) -> Logprob:
@@ -26,11 +27,16 @@ class Transcript:
     """Turns tokens into chunks inside the engine's step, so that a stop string ends the reply at once."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, prompt_ids: Sequence[int], stop: list[str], logprobs: bool, shape: Shape
+        self,
+        tokenizer: Tokenizer | None,
+        prompt_ids: Sequence[int],
+        stop: list[str],
+        logprobs: bool,
+        output: OutputFormat,
     ) -> None:
         self._tokenizer = tokenizer
-        self._parser = ReplyParser(tokenizer, prompt_ids, stop, shape.calls) if tokenizer else None
-        self._parse = shape.parse
+        self._parser = ReplyParser(tokenizer, prompt_ids, stop, output.calls) if tokenizer else None
+        self._parse = output.parse
         self.calls = 0
         self.logprobs = logprobs
         self.chunks: list[Chunk] = []

@@ -8,8 +8,8 @@ import numpy as np
 
 from gemlet.backends.base import LOCAL, PAGE_TOKENS, Backend, Batch, Floats, PageRun
 from gemlet.backends.native.weights import dequantise_rows
-from gemlet.checkpoint.assistant import AssistantCheckpoint, open_assistant_checkpoint
 from gemlet.errors import CheckpointError
+from gemlet.formats.assistant import AssistantCheckpoint, open_assistant_checkpoint
 from gemlet.model.assistant import as_target, assist, scores
 
 

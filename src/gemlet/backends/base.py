@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.checkpoint.stored import StoredTensor
 from gemlet.errors import GemletError
+from gemlet.formats.tensors import StoredTensor
 from gemlet.model.adapter import LowRank
 from gemlet.model.spec import LayerSpec, ModelSpec
 

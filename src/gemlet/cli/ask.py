@@ -21,7 +21,7 @@ from gemlet.errors import ContextError, GemletError
 
 if TYPE_CHECKING:
     from gemlet.documents import Answer, Document, Reader
-    from gemlet.documents.parsing import Run
+    from gemlet.documents.parse_pool import Run
 
 Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The most tokens of documents in a prompt.")]
 Whole = Annotated[bool, typer.Option("--whole", help="Read everything, in parts if need be, instead of searching.")]
@@ -68,7 +68,7 @@ def command(
 
 def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
     """The first is the question, unless a file has that name."""
-    from gemlet.documents.reading import SUFFIXES
+    from gemlet.documents.loader import SUFFIXES
 
     check_order(arguments, "a question")
     first, *others = arguments
@@ -87,9 +87,9 @@ def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
 def _read_all(paths: list[str], password: str | None, encoding: str | None, indexed: bool) -> list[Document]:
     """A bad file among good ones is named, here and with each answer."""
     from gemlet.cli.read import failure
-    from gemlet.documents import index
     from gemlet.documents.files import find_files
-    from gemlet.documents.parsing import each_file, read_file
+    from gemlet.documents.parse_pool import each_file, read_file
+    from gemlet.documents.retrieval import index
 
     def read(file: Path, run: Run) -> Document:
         if indexed:
@@ -147,7 +147,7 @@ def _warm(reader: Reader, stop: threading.Event) -> None:
 
 
 def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool) -> None:
-    from gemlet.documents.answering.results import answer_json
+    from gemlet.documents.qa.results import answer_json
 
     progress, line_open = Progress(sys.stderr), False
 

@@ -8,8 +8,10 @@ import typer
 
 from gemlet.cli.options import JsonOption
 from gemlet.cli.terminal import notice, printable
-from gemlet.documents import index, journal, stored
-from gemlet.engine.disk_format import Entry, Folder
+from gemlet.documents import stored
+from gemlet.documents.qa import journal
+from gemlet.documents.retrieval import index
+from gemlet.engine.cache.disk_format import Entry, Folder
 from gemlet.planning.sizes import format_size
 
 Listing = dict[str, Any]

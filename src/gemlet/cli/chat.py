@@ -14,7 +14,7 @@ from gemlet.cli import options
 from gemlet.cli import reply_options as reply
 from gemlet.cli.groups import with_groups
 from gemlet.cli.progress import Progress
-from gemlet.cli.replying import NO_TEMPLATE, note_if_cut, show
+from gemlet.cli.reply_display import NO_TEMPLATE, note_if_cut, show
 from gemlet.cli.terminal import describe, notice
 from gemlet.errors import ContextError, GemletError
 

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gemlet.checkpoint.home import home, private_folder
 from gemlet.cli.piped import Decoder, blocks, lines
 from gemlet.cli.terminal import describe, notice
+from gemlet.storage import home, private_folder
 
 
 def is_interactive() -> bool:

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from gemlet.checkpoint.files import one_line, quoted
 from gemlet.datasets.records import read_text
 from gemlet.errors import GemletError
+from gemlet.formats.files import one_line, quoted
 
 
 def _apply(context: typer.Context, path: Path | None) -> None:

@@ -13,7 +13,7 @@ from gemlet.cli.terminal import json_text, printable
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
-    from gemlet.conversion.converting import Conversion
+    from gemlet.conversion.converter import Conversion
 
 
 def command(
@@ -42,7 +42,7 @@ def command(
     if text and no_check:
         raise GemletError("Give either --text or --no-check, not both.")
 
-    from gemlet.conversion.converting import convert
+    from gemlet.conversion.converter import convert
 
     bar = Progress(sys.stderr)
     try:

@@ -15,7 +15,7 @@ from gemlet.cli.terminal import notice
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
-    from gemlet.evaluation.answering import Question
+    from gemlet.evaluation.qa import Question
 
 command = typer.Typer(subcommand_metavar="KIND ...", rich_markup_mode=None)
 
@@ -165,8 +165,8 @@ def _answer(
     comparison: Comparison,
     columns: dict[str, str | None],
 ) -> None:
-    from gemlet.evaluation.answering import Answering
     from gemlet.evaluation.display import answers_table
+    from gemlet.evaluation.qa import Answering
     from gemlet.evaluation.questions import check_images, sample
 
     chosen = sample(questions, asking.limit, asking.seed)

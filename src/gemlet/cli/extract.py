@@ -20,17 +20,17 @@ from gemlet.cli.ask import Budget, Whole
 from gemlet.cli.groups import with_groups
 from gemlet.cli.output import check_output, writing
 from gemlet.cli.progress import Progress
-from gemlet.cli.spreading import Spreading, absolute
+from gemlet.cli.ray_options import Spreading, absolute
 from gemlet.cli.terminal import describe, json_text, notice
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
     from gemlet.api import Model
     from gemlet.documents import Document
-    from gemlet.documents.answering.batch import Extractor, Made
-    from gemlet.documents.answering.workers import Workers
-    from gemlet.documents.journal import Journal, Row
-    from gemlet.documents.parsing import Run
+    from gemlet.documents.parse_pool import Run
+    from gemlet.documents.qa.batch import Extractor, Made
+    from gemlet.documents.qa.journal import Journal, Row
+    from gemlet.documents.qa.workers import Workers
 
 
 @with_groups
@@ -58,10 +58,10 @@ def command(
     \b
         gemlet extract --schema examples/risk-clauses.json examples/contracts/ -o risks.csv
     """
-    from gemlet.documents.answering import batch
-    from gemlet.documents.answering.extracting import wanted_fields
     from gemlet.documents.files import find_files
-    from gemlet.documents.journal import Journal
+    from gemlet.documents.qa import batch
+    from gemlet.documents.qa.extraction import wanted_fields
+    from gemlet.documents.qa.journal import Journal
     from gemlet.documents.stored import forget_deleted, is_gone
 
     if as_json and form == "csv":
@@ -115,7 +115,7 @@ def _working(
     model = options.model_for(model, [loading.adapter])
     adapter = loading.adapter and absolute(loading.adapter)
     with spreading.connect(model, replace(loading, adapter=adapter), [adapter] if adapter else []) as remote:
-        from gemlet.documents.answering.workers import Workers
+        from gemlet.documents.qa.workers import Workers
 
         def build(threads: int) -> Extractor:
             return extractor(replace(remote.loading, threads=threads).load(remote.model))
@@ -140,7 +140,7 @@ class _Settling:
 
     def here(self, extractor: Extractor) -> Generator[Row | Exception, None, None]:
         """Later files are parsed while the model works."""
-        from gemlet.documents.parsing import each_file
+        from gemlet.documents.parse_pool import each_file
 
         progress = Progress(sys.stderr)
 
@@ -160,7 +160,7 @@ class _Settling:
                     yield self._settle(index, opened.digest, partial(make, opened.document))
 
     def spread(self, workers: Workers) -> Generator[Row | Exception, None, None]:
-        from gemlet.documents.answering.batch import contents
+        from gemlet.documents.qa.batch import contents
 
         def settle(index: int) -> Row | Exception:
             file = self._files[index]
@@ -174,9 +174,9 @@ class _Settling:
         yield from workers.map(settle, range(len(self._files)))
 
     def _open(self, file: Path, run: Run) -> _Opened:
-        from gemlet.documents.answering.batch import contents
         from gemlet.documents.document import on_disk
-        from gemlet.documents.reading import label, read_bytes
+        from gemlet.documents.loader import label, read_bytes
+        from gemlet.documents.qa.batch import contents
 
         data, digest = contents(file)
         if self._journal.is_current(label(file), digest):
@@ -184,7 +184,7 @@ class _Settling:
         return _Opened(digest, on_disk(run(read_bytes, data, str(file), *self._reading), file))
 
     def _settle(self, index: int, digest: str, make: Callable[[Row | None], Made]) -> Row | Exception:
-        from gemlet.documents.reading import label
+        from gemlet.documents.loader import label
 
         file = self._files[index]
         earlier, done = self._journal.find(label(file), digest), self._journal.is_current(label(file), digest)

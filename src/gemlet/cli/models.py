@@ -11,14 +11,14 @@ def command(as_json: JsonOption = False) -> None:
     """List the aliases and the models on disk. This needs no network."""
     from rich.filesize import decimal
 
-    from gemlet.checkpoint import hub
+    from gemlet.hub import resolver
 
-    stored = hub.stored_models()
+    stored = resolver.stored_models()
     defaults = {model.repository.lower(): model for model in stored if model.default}
-    aliases = [(alias, repository, defaults.get(repository.lower())) for alias, repository in hub.ALIASES.items()]
+    aliases = [(alias, repository, defaults.get(repository.lower())) for alias, repository in resolver.ALIASES.items()]
     if as_json:
         report = {
-            "default": hub.DEFAULT_MODEL,
+            "default": resolver.DEFAULT_MODEL,
             "aliases": [
                 {"name": alias, "repository": repository, "path": model and str(model.path)}
                 for alias, repository, model in aliases
@@ -33,7 +33,11 @@ def command(as_json: JsonOption = False) -> None:
     _print_table(
         ("ALIAS", "REPOSITORY", "ON DISK"),
         [
-            (alias + " (default)" * (alias == hub.DEFAULT_MODEL), repository, decimal(model.size) if model else "-")
+            (
+                alias + " (default)" * (alias == resolver.DEFAULT_MODEL),
+                repository,
+                decimal(model.size) if model else "-",
+            )
             for alias, repository, model in aliases
         ],
     )

@@ -74,7 +74,7 @@ def one_model(argument: str | None, option: str | None) -> str:
     if argument is not None and option is not None:
         raise GemletError("Name the model once: as an argument or with --model.")
 
-    from gemlet.checkpoint.hub import DEFAULT_MODEL
+    from gemlet.hub.resolver import DEFAULT_MODEL
 
     return next(name for name in (argument, option, DEFAULT_MODEL) if name is not None)
 
@@ -85,8 +85,8 @@ def model_for(named: str | None, adapters: Iterable[str | None]) -> str | None:
     if named is not None or not folders:
         return named
 
-    from gemlet.api.loading import adapter_path
-    from gemlet.checkpoint.adapter import base_of
+    from gemlet.adapters import base_of
+    from gemlet.api.loader import adapter_path
 
     name, *others = {base_of(adapter_path(folder)) for folder in folders}
     if name is None or others:
@@ -111,7 +111,7 @@ class _Running:
     @property
     def uses_disk(self) -> bool:
         """Whether what is derived from the user's text may be stored."""
-        from gemlet.api.loading import cache_mode
+        from gemlet.api.loader import cache_mode
 
         return cache_mode(not self.no_cache) is True
 
@@ -119,19 +119,19 @@ class _Running:
         if self.draft is not None and self.no_draft:
             raise GemletError("Give either --draft or --no-draft, not both.")
 
-        from gemlet.api.loading import load_each
-        from gemlet.checkpoint import hub
+        from gemlet.api.loader import load_each
+        from gemlet.hub import resolver
 
         if model is None:
-            model = hub.DEFAULT_MODEL
+            model = resolver.DEFAULT_MODEL
             if fallback:
                 # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
                 try:
-                    hub.resolve(model, progress=True)
+                    resolver.resolve(model, progress=True)
                 except HubError as error:
                     notice(f"The default model, {model}, is not available. {error.__cause__ or error}")
-                    notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
-                    model = hub.FALLBACK_MODEL
+                    notice(f"Using {resolver.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
+                    model = resolver.FALLBACK_MODEL
         return load_each(
             model,
             adapters,

@@ -22,7 +22,7 @@ def check_output(output: Path, inputs: list[Path]) -> None:
 
 @contextmanager
 def writing(output: Path | None, as_csv: bool = False) -> Iterator[Callable[[str], object]]:
-    from gemlet.checkpoint.home import atomic_writer
+    from gemlet.storage import atomic_writer
 
     if output is None:
         yield lambda text: print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -11,9 +11,9 @@ from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption
 from gemlet.cli.terminal import describe, json_text, notice, printable
 from gemlet.documents.document import Box, Document, Passage
 from gemlet.documents.files import find_files
-from gemlet.documents.parsing import each_file
+from gemlet.documents.loader import label, load, read_bytes
+from gemlet.documents.parse_pool import each_file
 from gemlet.documents.readers.lines import moved
-from gemlet.documents.reading import label, load, read_bytes
 from gemlet.errors import GemletError
 
 

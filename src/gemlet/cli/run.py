@@ -14,7 +14,7 @@ from gemlet.cli import reply_options as reply
 from gemlet.cli.groups import with_groups
 from gemlet.cli.piped import Piped
 from gemlet.cli.progress import Progress
-from gemlet.cli.replying import NO_TEMPLATE, note_if_cut, show
+from gemlet.cli.reply_display import NO_TEMPLATE, note_if_cut, show
 from gemlet.cli.terminal import json_text, notice
 from gemlet.errors import GemletError
 

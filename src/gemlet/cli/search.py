@@ -8,9 +8,9 @@ import typer
 from gemlet.cli.mistakes import check_order
 from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption
 from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable, unwrapped
-from gemlet.documents.folding import fold, offsets, terms
 from gemlet.documents.readers.marks import STRUCK
-from gemlet.documents.searching import search
+from gemlet.documents.retrieval.retriever import search
+from gemlet.documents.retrieval.terms import fold, offsets, terms
 
 _SHOWN = 240  # characters of a passage
 _LEAD = 40  # of them before a match

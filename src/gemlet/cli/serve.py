@@ -11,12 +11,12 @@ from fastapi import FastAPI
 
 from gemlet.cli import options
 from gemlet.cli.groups import with_groups
-from gemlet.cli.spreading import Spreading, absolute
+from gemlet.cli.ray_options import Spreading, absolute
 from gemlet.cli.terminal import notice
 from gemlet.errors import GemletError
 from gemlet.planning.sizes import parse_size
 from gemlet.server import Settings, create_app
-from gemlet.server.hosting import Server, bind, url_of
+from gemlet.server.listener import Server, bind, url_of
 
 
 @with_groups

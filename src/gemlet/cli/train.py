@@ -20,8 +20,8 @@ from gemlet.datasets import Columns
 from gemlet.errors import GemletError, needs_extra
 from gemlet.tuning.folder import PLOT, check_folder
 from gemlet.tuning.launch import this_launch
-from gemlet.tuning.material import DEFAULT_LENGTH, Material, gather
 from gemlet.tuning.settings import BaseWeights, Job, Machine, Recipe, Schedule, Switch
+from gemlet.tuning.training_set import DEFAULT_LENGTH, TrainingSet, gather
 
 _FEW_STEPS = 10
 
@@ -153,7 +153,7 @@ def command(
         print(json_text({"output": str(output), **report}) if as_json else printable(str(output)))
 
 
-def _summary(material: Material) -> str:
+def _summary(material: TrainingSet) -> str:
     examples, held = material.examples, len(material.validation)
     tokens, targets = sum(len(x.tokens) for x in examples), sum(int((x.weights > 0).sum()) for x in examples)
     return (

@@ -1,5 +1,5 @@
 """Private: merging adapters into a model, and writing it as GGUF or safetensors."""
 
-from gemlet.conversion.writing import write_model
+from gemlet.conversion.writer import write_model
 
 __all__ = ["write_model"]

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES, NARROW_TYPES
-from gemlet.checkpoint.writing.arrangement import Placed
-from gemlet.conversion.quantising import ENCODERS
+from gemlet.conversion.quantisers import ENCODERS
 from gemlet.conversion.source import Source
 from gemlet.errors import GemletError
+from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, NARROW_TYPES
+from gemlet.formats.weights_writer import Placed
 
 FLOATS = ("bf16", "f32")
 QUANTISED = ("q8_0", "q4_0", "q4_k_m")

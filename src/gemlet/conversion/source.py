@@ -9,8 +9,8 @@ import numpy as np
 from gemlet.backends.base import Bytes, Floats
 from gemlet.backends.native import _core
 from gemlet.backends.native.weights import dequantise
-from gemlet.checkpoint import Checkpoint
-from gemlet.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from gemlet.formats import Checkpoint
+from gemlet.formats.tensors import FLOAT_TYPES, StoredTensor
 from gemlet.model.adapter import Adapter
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from gemlet.chat.messages import Message
 from gemlet.errors import GemletError
-from gemlet.text.messages import Message
 
 _ROLES = {
     "human": "user",

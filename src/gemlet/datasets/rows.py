@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.text.messages import Message
+from gemlet.chat.messages import Message
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gemlet.documents.answering import Answer, Citation, Coverage, Field, Reader, Record, extract
     from gemlet.documents.document import Document, Hit, Passage
-    from gemlet.documents.reading import read, read_bytes
-    from gemlet.documents.searching import search
+    from gemlet.documents.loader import read, read_bytes
+    from gemlet.documents.qa import Answer, Citation, Coverage, Field, Reader, Record, extract
+    from gemlet.documents.retrieval.retriever import search
 
 __all__ = [
     "Answer",
@@ -29,7 +29,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Imports on first use, so that reading a file does not wait for what runs a model."""
     if name in __all__:
-        for module_name in ("document", "reading", "searching", "answering"):
+        for module_name in ("document", "loader", "retrieval.retriever", "qa"):
             if hasattr(module := importlib.import_module(f"{__name__}.{module_name}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

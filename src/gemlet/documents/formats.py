@@ -15,7 +15,7 @@ from gemlet.documents.readers import MOST_BYTES, UnreadableError, plain
 from gemlet.plaintext import EncodingError, decode
 
 if TYPE_CHECKING:
-    from gemlet.documents.readers.office.reading import Opened
+    from gemlet.documents.readers.office.reader import Opened
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Source:
         """The file opened, if it is a ZIP archive, a compound file or RTF."""
         if not self.data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
             return None
-        from gemlet.documents.readers.office.reading import Opened
+        from gemlet.documents.readers.office.reader import Opened
 
         return Opened(self.data)
 
@@ -59,9 +59,9 @@ def _is_pdf(source: Source) -> bool:
 
 
 def _pdf(source: Source) -> list[Passage]:
-    from gemlet.documents.readers.pdf import reading
+    from gemlet.documents.readers.pdf import reader
 
-    return reading.read(source.data, source.password, source.notes)
+    return reader.read(source.data, source.password, source.notes)
 
 
 def _is_image(source: Source) -> bool:

@@ -5,8 +5,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from gemlet.checkpoint.home import home
-from gemlet.documents import index, journal
+from gemlet.documents.qa import journal
+from gemlet.documents.retrieval import index
+from gemlet.storage import home
 
 
 def forget_deleted() -> None:
@@ -16,7 +17,7 @@ def forget_deleted() -> None:
     for batch in journal.journals():
         batch.drop(lambda file: Path(file).is_absolute() and gone(file))  # version 1 has names as they were given
     if os.path.isdir(home() / "prefixes"):  # noqa: PTH112 (never raises). A search need not wait for the engine's import.
-        from gemlet.engine.disk_format import Folder
+        from gemlet.engine.cache.disk_format import Folder
 
         Folder().forget_files(gone)
 

@@ -3,18 +3,18 @@
 A guess counts only if it is the very token that the sampler then draws, so drafts change the speed and nothing else.
 """
 
-from collections.abc import Sequence
+from collections import abc
 from typing import Protocol
 
 import numpy as np
 
 from gemlet.backends.base import Backend, Floats, PageRun
+from gemlet.engine.batch import Stepper
+from gemlet.engine.cache.pages import Pages
+from gemlet.engine.cache.snapshots import Keys, Match
 from gemlet.engine.head import Shortlist, logits_for
-from gemlet.engine.pages import Pages
-from gemlet.engine.points import Keys, Match
-from gemlet.engine.sampling import Want, best_of
-from gemlet.engine.stepping import Stepper
-from gemlet.engine.tape import Tape
+from gemlet.engine.sampler import Want, best_of
+from gemlet.engine.sequence import Sequence
 
 MOST_DRAFTED = 7  # with the newest token that makes 8 rows, the most that the kernels multiply straight from storage
 
@@ -22,8 +22,8 @@ _LONGEST_MATCH = 24
 
 
 class Proposer(Protocol):
-    def propose(self, tape: Tape, hidden: Floats, count: int) -> list[int]:
-        """At most `count` tokens to follow the tape, whose last token was sampled from `hidden`."""
+    def propose(self, sequence: Sequence, hidden: Floats, count: int) -> list[int]:
+        """At most `count` tokens to follow the sequence, whose last token was sampled from `hidden`."""
 
 
 class Drafter:
@@ -36,18 +36,18 @@ class Drafter:
         self._model_pause = self._next_pause = 0  # steps
         self._copied = False
 
-    def propose(self, tape: Tape, hidden: Floats, most: int) -> list[int]:
-        drafts = self._copy(tape.keys, most)
+    def propose(self, sequence: Sequence, hidden: Floats, most: int) -> list[int]:
+        drafts = self._copy(sequence.keys, most)
         self._copied = bool(drafts)
         if drafts or not self._model:
             return drafts
         if self._model_pause:
             self._model_pause -= 1
             return []
-        return self._model.propose(tape, hidden, min(most, self._model_count))
+        return self._model.propose(sequence, hidden, min(most, self._model_count))
 
-    def would_propose(self, tape: Tape) -> bool:
-        return bool(self._model and not self._model_pause) or bool(self._copy(tape.keys, 1))
+    def would_propose(self, sequence: Sequence) -> bool:
+        return bool(self._model and not self._model_pause) or bool(self._copy(sequence.keys, 1))
 
     def learn(self, proposed: int, accepted: int) -> None:
         if self._copied:
@@ -83,22 +83,22 @@ class SmallerModel:
     def __init__(self, backend: Backend, shortlist: Shortlist | None, vocab_size: int) -> None:
         self._backend, self._shortlist, self._vocab_size = backend, shortlist, vocab_size
         self._stepper = Stepper(backend)
-        self._tape = self._followed = Tape(Pages(backend))
+        self._sequence = self._followed = Sequence(Pages(backend))
 
-    def propose(self, tape: Tape, hidden: Floats, count: int) -> list[int]:
-        spec, own = self._backend.spec, self._tape
-        if tape.views or tape.length + count > spec.context or tape.keys.max() >= spec.vocab_size:
+    def propose(self, sequence: Sequence, hidden: Floats, count: int) -> list[int]:
+        spec, own = self._backend.spec, self._sequence
+        if sequence.images or sequence.length + count > spec.context or sequence.keys.max() >= spec.vocab_size:
             return []
-        # Taking turns would read each prompt again at every step. A tape that has ended holds no positions.
-        if tape is not self._followed and self._followed.done:
+        # Taking turns would read each prompt again at every step. A sequence that has ended holds no positions.
+        if sequence is not self._followed and self._followed.done:
             return []
-        self._followed = tape
-        # Until the tape is in order again, an interruption leaves an empty one behind.
-        self._tape = Tape(Pages(self._backend))
-        point = own.point()
-        own.replace(tape.keys)
-        match = Match().consider(point, own.search())
-        if match.point:
+        self._followed = sequence
+        # Until the sequence is in order again, an interruption leaves an empty one behind.
+        self._sequence = Sequence(Pages(self._backend))
+        snapshot = own.snapshot()
+        own.replace(sequence.keys)
+        match = Match().consider(snapshot, own.search())
+        if match.snapshot:
             own.done = match.length  # nothing else holds its pages, so it may write over them
         else:
             own.resume(None, 0)
@@ -109,13 +109,15 @@ class SmallerModel:
             if token >= self._vocab_size:
                 break
             own.append([token])
-        self._tape = own
-        drafts: list[int] = own.keys[tape.length :].tolist()
+        self._sequence = own
+        drafts: list[int] = own.keys[sequence.length :].tolist()
         return drafts
 
 
 class Assistant(Protocol):
-    def propose(self, tables: Sequence[PageRun], length: int, token: int, hidden: Floats, count: int) -> list[int]: ...
+    def propose(
+        self, tables: abc.Sequence[PageRun], length: int, token: int, hidden: Floats, count: int
+    ) -> list[int]: ...
 
 
 class AssistantModel:
@@ -124,5 +126,7 @@ class AssistantModel:
     def __init__(self, assistant: Assistant) -> None:
         self._assistant = assistant
 
-    def propose(self, tape: Tape, hidden: Floats, count: int) -> list[int]:
-        return self._assistant.propose(tape.reserve(tape.done), tape.done, int(tape.keys[-1]), hidden, count)
+    def propose(self, sequence: Sequence, hidden: Floats, count: int) -> list[int]:
+        return self._assistant.propose(
+            sequence.reserve(sequence.done), sequence.done, int(sequence.keys[-1]), hidden, count
+        )

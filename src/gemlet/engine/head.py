@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from gemlet.backends.base import Backend, Batch, Choice, Chooser, Floats, Ints
-from gemlet.engine.adapting import Adaptation
-from gemlet.engine.sampling import Logits, Want
+from gemlet.engine.adapter import LoadedAdapter
+from gemlet.engine.sampler import Logits, Want
 
 # Rescoring scattered rows reads far more than their own bytes, so past this many the whole head is no slower.
 _MOST_PENALISED = 4096
@@ -26,7 +26,7 @@ def logits_for(
     shortlist: Shortlist | None,
     hidden: Floats,
     wants: Sequence[Want | None],
-    adapters: Sequence[Adaptation | None],
+    adapters: Sequence[LoadedAdapter | None],
 ) -> list[Logits]:
     most = shortlist.max_top_k if shortlist else 0
     short = {row: _with_rows(want, adapters[row]) for row, want in enumerate(wants) if want and want.top_k <= most}
@@ -42,11 +42,11 @@ def logits_for(
 
 
 def step_to_candidates(
-    backend: Chooser, batch: Batch, choices: Sequence[Choice | None], adapters: Sequence[Adaptation | None]
+    backend: Chooser, batch: Batch, choices: Sequence[Choice | None], adapters: Sequence[LoadedAdapter | None]
 ) -> tuple[Floats, list[Logits]]:
     """The hidden states and the logits of a step, on a back end that ranks tokens itself."""
 
-    def suits(choice: Choice | None, adapter: Adaptation | None) -> bool:
+    def suits(choice: Choice | None, adapter: LoadedAdapter | None) -> bool:
         # The back end's head does not have the rows that an adapter replaces.
         return bool(choice and choice.top_k <= backend.most_top_k and not (adapter and len(adapter.head_ids)))
 
@@ -57,7 +57,7 @@ def step_to_candidates(
 
 
 def _completed(
-    backend: Backend, found: dict[int, Logits], hidden: Floats, adapters: Sequence[Adaptation | None]
+    backend: Backend, found: dict[int, Logits], hidden: Floats, adapters: Sequence[LoadedAdapter | None]
 ) -> list[Logits]:
     if whole := [row for row in range(len(adapters)) if row not in found]:
         logits = whole_head(backend, hidden[whole], [adapters[row] for row in whole])
@@ -65,7 +65,7 @@ def _completed(
     return [found[row] for row in range(len(adapters))]
 
 
-def whole_head(backend: Backend, hidden: Floats, adapters: Sequence[Adaptation | None]) -> Floats:
+def whole_head(backend: Backend, hidden: Floats, adapters: Sequence[LoadedAdapter | None]) -> Floats:
     logits = backend.logits(hidden)
     for row, adapter in enumerate(adapters):
         if adapter:
@@ -73,6 +73,6 @@ def whole_head(backend: Backend, hidden: Floats, adapters: Sequence[Adaptation |
     return logits
 
 
-def _with_rows(want: Want, adapter: Adaptation | None) -> Want:
+def _with_rows(want: Want, adapter: LoadedAdapter | None) -> Want:
     """The shortlist knows only the old values of the rows that an adapter replaces, so those are always listed."""
     return want._replace(also=np.union1d(want.also, adapter.head_ids)) if adapter and len(adapter.head_ids) else want

@@ -1,19 +1,19 @@
 """One request on its way through the engine."""
 
 import time
-from collections.abc import Sequence
+from collections import abc
 from typing import Literal, NamedTuple
 
 from gemlet.backends.base import PAGE_TOKENS, Choice, Floats
+from gemlet.engine.batch import Slice, Stepper
+from gemlet.engine.cache.pages import Pages
+from gemlet.engine.cache.prefix_store import PrefixStore
+from gemlet.engine.cache.snapshots import Keys
 from gemlet.engine.drafts import MOST_DRAFTED, Drafter
-from gemlet.engine.keeper import REWIND, Keeper
-from gemlet.engine.pages import Pages
-from gemlet.engine.points import Keys
 from gemlet.engine.request import Request, Token
-from gemlet.engine.sampling import Logits, Mask, Sampler, Want, check_finite
-from gemlet.engine.stepping import Slice, Stepper
-from gemlet.engine.store import PrefixStore
-from gemlet.engine.tape import PlacedView, Tape
+from gemlet.engine.sampler import Logits, Mask, Sampler, Want, check_finite
+from gemlet.engine.sequence import PlacedImage, Sequence
+from gemlet.engine.snapshot_policy import REWIND, SnapshotPolicy
 from gemlet.errors import NumericalError
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -21,12 +21,12 @@ FinishReason = Literal["stop", "length", "cancelled"]
 _MOST_FORCED = 128  # in one step, which other replies are waiting for
 
 
-class Arrival(NamedTuple):
+class PromptUpdate(NamedTuple):
     """A `Prompt`, laid out."""
 
     keys: Keys
-    views: list[PlacedView]
-    boundaries: Sequence[int]
+    images: list[PlacedImage]
+    boundaries: abc.Sequence[int]
     complete: bool
 
 
@@ -36,7 +36,7 @@ class Job:
     def __init__(
         self, request: Request, context: int, pages: Pages, store: PrefixStore | None, drafter: Drafter | None
     ) -> None:
-        self.arrival: Arrival | None = None  # the latest form of the prompt
+        self.arrival: PromptUpdate | None = None  # the latest form of the prompt
         self.cancelled = False
         self.finish_reason: FinishReason | None = None
         self.met_stop_token = False
@@ -48,9 +48,11 @@ class Job:
         self._guessed = False  # whether the drafts are the drafter's
         self._masks: list[Mask | None] = [None]  # for each wanted row
         self._request, self._context, self._drafter = request, context, drafter
-        self._tape = Tape(pages, REWIND if store else PAGE_TOKENS, request.adapter)
-        self._keeper = Keeper(store, self._tape, request.prefix_scope, pages.backend.step_rows, request.files)
-        self._taken: Arrival | None = None
+        self._sequence = Sequence(pages, REWIND if store else PAGE_TOKENS, request.adapter)
+        self._snapshots = SnapshotPolicy(
+            store, self._sequence, request.prefix_scope, pages.backend.step_rows, request.files
+        )
+        self._taken: PromptUpdate | None = None
         self._sampler: Sampler | None = None  # once the prompt is complete
         self._hidden: Floats | None = None  # that the newest token was sampled from
         self._thinking, self._thought_tokens = bool(request.thought and request.thought.open), 0
@@ -61,7 +63,11 @@ class Job:
 
     @property
     def runnable(self) -> bool:
-        return self.arrival is not self._taken or self._sampler is not None or self._tape.done < self._tape.length - 1
+        return (
+            self.arrival is not self._taken
+            or self._sampler is not None
+            or self._sequence.done < self._sequence.length - 1
+        )
 
     @property
     def prompt_length(self) -> int:
@@ -70,45 +76,49 @@ class Job:
 
     def page_bytes(self, step_rows: int) -> int:
         """The most that it holds for its whole prompt and the reply so far."""
-        return self._tape.most_bytes(max(self._tape.length, self.prompt_length), step_rows)
+        return self._sequence.most_bytes(max(self._sequence.length, self.prompt_length), step_rows)
 
     def plan_reading(self, stepper: Stepper, rows: int) -> Slice | None:
         self._take_arrival()
-        tape, mark = self._tape, self._keeper.next_mark()
+        sequence, mark = self._sequence, self._snapshots.next_mark()
         # The last row of an unfinished prompt waits, as it may turn out to be the wanted one.
-        available = mark if self._sampler else min(mark, len(tape.search().keys))
-        if available <= tape.done:
+        available = mark if self._sampler else min(mark, len(sequence.search().keys))
+        if available <= sequence.done:
             return None
-        end = stepper.end_of(tape, min(rows, available - tape.done))
-        stepper.encode_views(tape, end, lambda done, total: self._report("image", done, total))
-        if end == tape.length and self._request.constraint:
+        end = stepper.end_of(sequence, min(rows, available - sequence.done))
+        stepper.encode_images(sequence, end, lambda done, total: self._report("image", done, total))
+        if end == sequence.length and self._request.constraint:
             self._masks = self._request.constraint.masks([])
-        return Slice(tape, end, int(end == tape.length), mark - 1 - tape.slack)
+        return Slice(sequence, end, int(end == sequence.length), mark - 1 - sequence.slack)
 
     def plan_reply(self, most_drafts: int) -> Slice:
-        tape = self._tape
-        tape.truncate(self.prompt_tokens + self.completion_tokens)  # drafts of a step that was interrupted
+        sequence = self._sequence
+        sequence.truncate(self.prompt_tokens + self.completion_tokens)  # drafts of a step that was interrupted
         most_drafts, constraint = min(most_drafts, self._room() - 1), self._request.constraint
         drafts = []
         if constraint and self._request.sampling.logprobs is not None:
             # Forced tokens need logits for their scores, so they go through a step as drafts that cannot fail.
             drafts = constraint.forced()[: min(MOST_DRAFTED, self._room() - 1)]
         # After forced tokens, `_hidden` is not what the last token came from.
-        self._guessed = not drafts and most_drafts > 0 and tape.done == tape.length - 1
+        self._guessed = not drafts and most_drafts > 0 and sequence.done == sequence.length - 1
         if self._drafter and self._guessed:
             assert self._hidden is not None
-            drafts = self._drafter.propose(tape, self._hidden, most_drafts)
+            drafts = self._drafter.propose(sequence, self._hidden, most_drafts)
         self._masks = constraint.masks(drafts) if constraint else [None] * (1 + len(drafts))
         self._drafts = drafts[: len(self._masks) - 1]
-        tape.append(self._drafts)
-        return Slice(tape, tape.length, 1 + len(self._drafts))
+        sequence.append(self._drafts)
+        return Slice(sequence, sequence.length, 1 + len(self._drafts))
 
     def next_token(self, most_drafts: int) -> int | None:
         """The one row of its next step, if `plan_reply` will make no more of it than that."""
-        tape = self._tape
-        if self.finish_reason or not self.replying or self._request.constraint or tape.done != tape.length - 1:
+        sequence = self._sequence
+        if self.finish_reason or not self.replying or self._request.constraint or sequence.done != sequence.length - 1:
             return None
-        return None if self._drafter and most_drafts > 0 and self._drafter.would_propose(tape) else int(tape.keys[-1])
+        return (
+            None
+            if self._drafter and most_drafts > 0 and self._drafter.would_propose(sequence)
+            else int(sequence.keys[-1])
+        )
 
     def wants(self) -> list[Want | None]:
         """One for each wanted row."""
@@ -121,15 +131,15 @@ class Job:
         assert self._sampler
         return [self._sampler.choice(self._drafts[:row], mask) for row, mask in enumerate(self._masks)]
 
-    def advance(self, part: Slice, hidden: Floats, logits: Sequence[Logits]) -> FinishReason | None:
+    def advance(self, part: Slice, hidden: Floats, logits: abc.Sequence[Logits]) -> FinishReason | None:
         """Take in a step's results: a row of each for every wanted row of `part`."""
-        tape, start = self._tape, self._tape.done
+        sequence, start = self._sequence, self._sequence.done
         check_finite(hidden)
-        tape.done = part.end
+        sequence.done = part.end
         if not self.replying:
             total = self.prompt_tokens if self._sampler else None
-            self._keeper.passed(start, total)
-            self._report("prompt", tape.done, total)
+            self._snapshots.passed(start, total)
+            self._report("prompt", sequence.done, total)
         if not part.wanted:
             return None
         assert self._sampler
@@ -140,8 +150,8 @@ class Job:
                 break
         if self._drafter and self._drafts and self._guessed:
             self._drafter.learn(len(self._drafts), accepted)
-        tape.truncate(tape.length - len(self._drafts) + accepted)
-        tape.append([token])
+        sequence.truncate(sequence.length - len(self._drafts) + accepted)
+        sequence.append([token])
         self._hidden = hidden[accepted]
         return reason or self._emit_forced()
 
@@ -149,34 +159,34 @@ class Job:
         """Leave what was computed to the store and let go of the pages."""
         try:
             if isinstance(error, NumericalError):
-                self._keeper.disown()
+                self._snapshots.disown()
             elif consistent:
-                self._keeper.finish()
+                self._snapshots.finish()
         finally:
-            self._tape.resume(None, 0)
-            self._tape.views = []
-            self._keeper = Keeper(None, self._tape, "")
+            self._sequence.resume(None, 0)
+            self._sequence.images = []
+            self._snapshots = SnapshotPolicy(None, self._sequence, "")
             self.arrival = self._taken = None
             self.error, self.finish_reason = error or self.error, reason
 
     def _take_arrival(self) -> None:
         if (arrival := self.arrival) is self._taken or arrival is None:
             return
-        keys, views, boundaries, complete = arrival
-        tape = self._tape
+        keys, images, boundaries, complete = arrival
+        sequence = self._sequence
         self.started_at = self.started_at or time.perf_counter()
-        own = tape.point(self._request.prefix_scope)
-        tape.replace(keys, views)
+        own = sequence.snapshot(self._request.prefix_scope)
+        sequence.replace(keys, images)
         try:
-            self.cached_tokens += self._keeper.seek(own, boundaries)
+            self.cached_tokens += self._snapshots.seek(own, boundaries)
         except BaseException:
-            tape.resume(None, 0)  # its pages may no longer fit its keys
+            sequence.resume(None, 0)  # its pages may no longer fit its keys
             raise
-        self.prompt_tokens, self.cached_tokens = len(keys), min(self.cached_tokens, tape.done)
+        self.prompt_tokens, self.cached_tokens = len(keys), min(self.cached_tokens, sequence.done)
         if complete:
             self._sampler = Sampler(self._request.sampling, keys)
         self._taken = arrival
-        self._report("prompt", tape.done, len(keys) if complete else None)
+        self._report("prompt", sequence.done, len(keys) if complete else None)
 
     def _report(self, stage: str, done: int, total: int | None) -> None:
         if self._request.on_progress:
@@ -197,7 +207,7 @@ class Job:
                 if reason or not (forced := constraint.forced()):
                     break
                 self._sampler.skip()
-                self._tape.append(forced[:1])
+                self._sequence.append(forced[:1])
                 reason = self._emit(forced[0], None)
         return reason
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from gemlet.backends.base import Floats
-from gemlet.engine.adapting import Adaptation
-from gemlet.engine.sampling import Mask, Sampling, Scores
+from gemlet.engine.adapter import LoadedAdapter
+from gemlet.engine.sampler import Mask, Sampling, Scores
 
 
 @dataclass(frozen=True)
-class View:
+class ImageSpan:
     """A run of positions whose embeddings come from an image."""
 
     key: bytes  # equal only for equal embeddings
@@ -18,7 +18,7 @@ class View:
     encode: Callable[[Callable[[int, int], None]], Floats]  # (report(done, total)) -> [count, width]
 
 
-Item = int | View
+Item = int | ImageSpan
 Progress = Callable[[str, int, int | None], None]  # ("image" or "prompt", done, total if it is known)
 
 
@@ -66,7 +66,7 @@ class Request:
     scope: str = ""  # requests share prefixes only within a scope, such as a tenant
     on_token: Callable[[Token], bool] = lambda token: False  # True ends the reply
     on_progress: Progress | None = None
-    adapter: Adaptation | None = None
+    adapter: LoadedAdapter | None = None
     files: tuple[str, ...] = ()  # the paths of those whose text is in the prompt
 
     @property

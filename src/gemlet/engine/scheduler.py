@@ -5,7 +5,8 @@ It has no thread of its own. Whoever waits for a result takes a turn at running 
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from weakref import WeakSet
@@ -13,19 +14,19 @@ from weakref import WeakSet
 import numpy as np
 
 from gemlet.backends.base import Backend, Chooser, Floats
-from gemlet.engine.adapting import Adaptation
+from gemlet.engine.adapter import LoadedAdapter
+from gemlet.engine.batch import Slice, Stepper
+from gemlet.engine.cache.pages import Pages
+from gemlet.engine.cache.prefix_store import PrefixStore
+from gemlet.engine.cache.snapshots import Keys
 from gemlet.engine.drafts import MOST_DRAFTED, Drafter, Proposer
 from gemlet.engine.head import Shortlist, logits_for, step_to_candidates, whole_head
-from gemlet.engine.job import Arrival, Job
-from gemlet.engine.pages import Pages
-from gemlet.engine.points import Keys
+from gemlet.engine.job import Job, PromptUpdate
 from gemlet.engine.request import Item, Prompt, Request
-from gemlet.engine.sampling import Logits, Scores, check_finite, scores_of
-from gemlet.engine.stepping import Slice, Stepper
-from gemlet.engine.store import PrefixStore
-from gemlet.engine.tape import PlacedView, Tape, lay_out
+from gemlet.engine.sampler import Logits, Scores, check_finite, scores_of
+from gemlet.engine.sequence import PlacedImage, Sequence, lay_out
 from gemlet.errors import ContextError, GemletError
-from gemlet.forking import unforked
+from gemlet.fork_guard import unforked
 
 MOST_RUNNING = 64  # further requests wait, since each running one holds pages and a row of logits
 _SCORED_ROWS = 32  # whose logits exist at once
@@ -70,9 +71,9 @@ class Engine:
 
     def update(self, job: Job, prompt: Prompt) -> None:
         """Replace the job's prompt, until it is complete. Whatever the two have in common is kept."""
-        keys, views = self._lay_out(prompt.items, prompt.complete)
+        keys, images = self._lay_out(prompt.items, prompt.complete)
         with self._changed:
-            job.arrival = Arrival(keys, views, prompt.boundaries, prompt.complete)
+            job.arrival = PromptUpdate(keys, images, prompt.boundaries, prompt.complete)
             self._changed.notify_all()
 
     def cancel(self, job: Job, error: BaseException | None = None) -> None:
@@ -90,10 +91,10 @@ class Engine:
                 if mine:
                     self._step()
 
-    def hidden_states(self, items: Sequence[Item], adapter: Adaptation | None = None) -> Floats:
+    def hidden_states(self, items: abc.Sequence[Item], adapter: LoadedAdapter | None = None) -> Floats:
         return np.concatenate(list(self._read(items, adapter, lambda hidden: hidden)))
 
-    def logits(self, items: Sequence[Item], adapter: Adaptation | None = None) -> Floats:
+    def logits(self, items: abc.Sequence[Item], adapter: LoadedAdapter | None = None) -> Floats:
         rows = sum(getattr(item, "count", 1) for item in items)
         logits, done = None, 0
         for part in self._read(items, adapter, lambda hidden: self._head(hidden, adapter)):
@@ -105,7 +106,7 @@ class Engine:
         return logits
 
     def scores(
-        self, ids: Sequence[int], alternatives: int, adapter: Adaptation | None = None, first: int = 0
+        self, ids: abc.Sequence[int], alternatives: int, adapter: LoadedAdapter | None = None, first: int = 0
     ) -> Iterator[Scores]:
         """Of each token after `ids[first]`. Between two steps others get their turn, and the caller may give up."""
         following = iter(ids[first + 1 :])
@@ -116,30 +117,30 @@ class Engine:
                 for row, token in zip(logits, following, strict=False):
                     yield scores_of(Logits(row), token, alternatives)
 
-    def _head(self, hidden: Floats, adapter: Adaptation | None) -> Floats:
+    def _head(self, hidden: Floats, adapter: LoadedAdapter | None) -> Floats:
         return whole_head(self.backend, hidden, [adapter] * len(hidden))
 
     def _read(
-        self, items: Sequence[Item], adapter: Adaptation | None, then: Callable[[Floats], Floats], first: int = 0
+        self, items: abc.Sequence[Item], adapter: LoadedAdapter | None, then: Callable[[Floats], Floats], first: int = 0
     ) -> Iterator[Floats]:
-        tape = Tape(self.pages, adapter=adapter)
-        tape.replace(*self._lay_out(items, complete=True))
-        steps = self._stepper.read(tape, first, self.step_rows)
-        while tape.done < tape.length:
+        sequence = Sequence(self.pages, adapter=adapter)
+        sequence.replace(*self._lay_out(items, complete=True))
+        steps = self._stepper.read(sequence, first, self.step_rows)
+        while sequence.done < sequence.length:
             with self._turn():
                 hidden = next(steps)
                 check_finite(hidden)
                 result = then(hidden)
             yield result
 
-    def _lay_out(self, items: Sequence[Item], complete: bool) -> tuple[Keys, list[PlacedView]]:
-        keys, views = lay_out(items)
+    def _lay_out(self, items: abc.Sequence[Item], complete: bool) -> tuple[Keys, list[PlacedImage]]:
+        keys, images = lay_out(items)
         if complete and not len(keys):
             raise GemletError("The prompt is empty.")
         if len(keys) > self.context:
             count = f"{'' if complete else 'at least '}{len(keys)}"
             raise ContextError(f"The prompt has {count} tokens, but {self.context_name} is {self.context}.")
-        return keys, views
+        return keys, images
 
     @contextmanager
     def _turn(
@@ -190,7 +191,7 @@ class Engine:
             with _failing(job):
                 if part := job.plan_reply(most_drafts) if job.replying else job.plan_reading(self._stepper, rows):
                     plan[job] = part
-                    rows -= part.end - part.tape.done
+                    rows -= part.end - part.sequence.done
         return plan
 
     def _admitted(self) -> list[Job]:
@@ -219,7 +220,7 @@ class Engine:
 
     def _compute(self, plan: dict[Job, Slice]) -> tuple[Floats, list[Logits]]:
         batch, waiting = self._stepper.batch(list(plan.values())), [job for job, part in plan.items() if part.wanted]
-        adapters = [part.tape.adapter for part in plan.values() for _ in range(part.wanted)]
+        adapters = [part.sequence.adapter for part in plan.values() for _ in range(part.wanted)]
         if self._chooser:
             choices = [choice for job in waiting for choice in job.choices()]
             return step_to_candidates(self._chooser, batch, choices, adapters)

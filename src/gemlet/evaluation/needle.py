@@ -16,7 +16,7 @@ import numpy as np
 
 from gemlet.api import Model, Reply
 from gemlet.engine import Prompt
-from gemlet.engine.points import common_length
+from gemlet.engine.cache.snapshots import common_length
 from gemlet.errors import ContextError, GemletError
 from gemlet.evaluation import haystack
 from gemlet.evaluation.trial import GREEDY, Outcome, Report, keep_prefixes
@@ -59,7 +59,7 @@ class Needle:
         options = {**GREEDY, "max_tokens": REPLY_TOKENS, "on_progress": progress, "stop": None if chat else "\n"}
         predictions, began = [], time.perf_counter()
         for case in cases:
-            # The next case has the same filler up to this needle, so a resume point is left there.
+            # The next case has the same filler up to this needle, so a snapshot is left there.
             stream = model._start(Prompt(case.ids, [case.position]), case.ids, options, chat)
             deque(stream, maxlen=0)
             predictions.append(_mark(case, stream.reply))
@@ -106,8 +106,8 @@ class Needle:
         def prompt(filler: str) -> list[int]:
             text = wording.opening + filler + wording.question
             if chat:
-                return model._chat_format.render([{"role": "user", "content": text + wording.request}])
-            return model._vocabulary.encode_prompt(text + wording.lead)
+                return model.chat_format.render([{"role": "user", "content": text + wording.request}])
+            return model.tokenizer.encode_prompt(text + wording.lead)
 
         one, other = np.array(prompt("1")), np.array(prompt("2"))
         before, after = common_length(one, other), common_length(one[::-1], other[::-1])

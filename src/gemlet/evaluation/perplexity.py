@@ -20,7 +20,7 @@ class Perplexity:
     score_all: bool = False  # instead of each chunk's second half
 
     def run(self, model: Model, report: Report) -> Outcome:
-        tokenizer, length = model._vocabulary, self.length
+        tokenizer, length = model.tokenizer, self.length
         if length > model.context:
             raise ContextError(f"Chunks of {length:,} tokens are longer than the context of {model.context:,}.")
         bos = tokenizer.encode_prompt("")
@@ -36,7 +36,7 @@ class Perplexity:
         for start in range(0, count * length, length):
             chunk = bos + ids[start + len(bos) : start + length]
             size += sum(len(tokenizer.piece(token)) for token in chunk[first + 1 :])
-            for scores in model._engine.scores(chunk, 0, model._adapter, first):
+            for scores in model.engine.scores(chunk, 0, model.adapter, first):
                 losses.append(-scores.chosen)
                 if len(losses) % 32 == 0:
                     report(len(losses), count * each)

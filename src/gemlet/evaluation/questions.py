@@ -11,15 +11,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from gemlet.chat.messages import Turn, read_turns
 from gemlet.datasets import Columns, Row, read_rows
 from gemlet.datasets.conversations import as_text, reply_weights
-from gemlet.datasets.reading import place_images
+from gemlet.datasets.reader import place_images
 from gemlet.datasets.records import read_records, read_text
 from gemlet.errors import GemletError
-from gemlet.evaluation.answering import Question, answer_text
 from gemlet.evaluation.haystack import language_of
-from gemlet.text.messages import Turn, read_turns
-from gemlet.text.tokenizer import check_text
+from gemlet.evaluation.qa import Question, answer_text
+from gemlet.tokenizer.tokenizer import check_text
 
 _QUESTIONS = ("question", "query", "问题")
 _CONTEXTS = ("context", "document", "passage", "文档")
@@ -72,7 +72,7 @@ def check_images(questions: Sequence[Question]) -> None:
     seen = set()
     for question in questions:
         for part in question.images:
-            from gemlet.images.reading import read_image
+            from gemlet.media.image_files import read_image
 
             if (key := repr(part)) not in seen:
                 seen.add(key)

@@ -11,9 +11,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from gemlet.backends.cores import usable_cores
-from gemlet.checkpoint import hub, naming, open_checkpoint, picking
 from gemlet.evaluation.worker import Result
+from gemlet.formats import file_names, open_checkpoint
+from gemlet.hub import resolver, selection
+from gemlet.system import usable_cores
 
 VERSION = 1
 
@@ -57,9 +58,9 @@ def _entry(result: Result, model: Mapping[str, Any]) -> dict[str, Any]:
 def _model_files(path: Path, images: bool) -> list[Path]:
     if path.is_dir():
         weights = {tensor.file.path for tensor in open_checkpoint(path).raw_tensors.values()}
-        return [*weights, *(file for name in picking.SETTINGS if (file := path / name).is_file())]
-    projector = hub.projector_for(path) if images else None
-    return [*map(path.with_name, naming.split_parts(path.name)), *([projector] if projector else [])]
+        return [*weights, *(file for name in selection.SETTINGS if (file := path / name).is_file())]
+    projector = resolver.projector_for(path) if images else None
+    return [*map(path.with_name, file_names.split_parts(path.name)), *([projector] if projector else [])]
 
 
 def _adapter_files(path: Path) -> list[Path]:

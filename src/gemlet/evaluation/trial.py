@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from gemlet.api import Model
-from gemlet.engine.tape import Tape
+from gemlet.engine.sequence import Sequence
 
 Report = Callable[[int, int], None]  # (done, total)
 
@@ -31,6 +31,6 @@ class Trial(Protocol):
 
 def keep_prefixes(model: Model, count: int, length: int) -> None:
     """Shrink the prefix store to `count` prompts, or peak memory would show its budget instead of the model's needs."""
-    engine = model._engine
+    engine = model.engine
     if engine.store:
-        engine.store.shrink(count * Tape(engine.pages).most_bytes(length, engine.step_rows))
+        engine.store.shrink(count * Sequence(engine.pages).most_bytes(length, engine.step_rows))

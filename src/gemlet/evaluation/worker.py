@@ -38,11 +38,11 @@ def measure(subject: Subject, running: Running, trial: Trial, report: Report) ->
     """In this process."""
     model = subject.load(running)
     outcome = trial.run(model, report)
-    engine, types = model._engine, (tensor.type for tensor in model._checkpoint.tensors.values())
+    engine, types = model.engine, (tensor.type for tensor in model.checkpoint.tensors.values())
     return Result(
         subject=subject,
         outcome=outcome,
-        template=model._chat_format._source if outcome.chat else None,
+        template=model.chat_format.source if outcome.chat else None,
         context=model.context,
         window=engine.backend.spec.window,
         kv_type=stored_kv(running.kv_type, types) if isinstance(engine.backend, NativeBackend) else running.kv_type,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, CardBackend, PageRoom, StoredKv, kind_of
-from gemlet.backends.choose import TooLargeError, choose_device, runs_kernels
 from gemlet.backends.cuda import memory
+from gemlet.backends.devices import TooLargeError, choose_device, runs_kernels
 from gemlet.errors import GemletError
 from gemlet.model.spec import ModelSpec, layer_of
 from gemlet.planning.fit import MINIMAL_CONTEXT, Fit

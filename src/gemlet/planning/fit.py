@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gemlet.backends.base import KvType, PageRoom, halves_adapters, stored_kv
-from gemlet.checkpoint import Checkpoint
 from gemlet.errors import GemletError
+from gemlet.formats import Checkpoint
 from gemlet.model.adapter import Adapter, wording_of
 from gemlet.planning.footprint import MOST_TOKENS, Footprint, store_budget
 from gemlet.planning.machine import available_memory

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, StoredKv, kind_of, token_bytes
-from gemlet.engine.keeper import MOST_INTERVALS, REWIND, interval_for
+from gemlet.engine.snapshot_policy import MOST_INTERVALS, REWIND, interval_for
 from gemlet.model.spec import LayerSpec, ModelSpec
 from gemlet.planning.sizes import GIB, MIB
 
@@ -112,7 +112,7 @@ class Footprint:
     def parts(self, context: int) -> Parts:
         global_page, local_page = (self.streams * PAGE_TOKENS * self.bytes_per_token[kind] for kind in (GLOBAL, LOCAL))
         whole, held = held_pages(self.spec, context, self.step_rows)
-        # The resume point at each interval pins as much again. Once they are thinned out, the latest is an extra one.
+        # The snapshot at each interval pins as much again. Once they are thinned out, the latest is an extra one.
         interval = interval_for(STEP_ROWS)  # by the back end's own steps, which an image does not change
         passed = (context - 1) // interval
         points = min(passed, MOST_INTERVALS + (passed > 2 * MOST_INTERVALS))

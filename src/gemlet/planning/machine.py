@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gemlet.backends.cores import control_groups, system_text
 from gemlet.planning.sizes import KIB, parse_size
+from gemlet.system import control_groups, system_text
 
 # For cgroup versions 2 and 1: the limit, the use, and the prefix of the counters that include child groups.
 _GROUP_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))

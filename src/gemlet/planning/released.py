@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gemlet.checkpoint import spec_from_config
+from gemlet.formats import spec_from_config
 from gemlet.model.spec import ModelSpec
 from gemlet.model.vision_spec import VisionSpec
 

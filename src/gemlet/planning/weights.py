@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from gemlet.checkpoint.stored import BLOCKS, NARROW_TYPES, StoredTensor, byte_count
 from gemlet.errors import GemletError
+from gemlet.formats.tensors import BLOCKS, NARROW_TYPES, StoredTensor, byte_count
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
 from gemlet.model.vision_spec import VisionSpec

@@ -12,14 +12,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from gemlet.api import Model
-from gemlet.server import asking, chat, completions, information, messages, responses
+from gemlet.server import documents, information
 from gemlet.server.guards import Guards
+from gemlet.server.protocols import chat, completions, messages, responses
 from gemlet.server.refusals import Refusal
 from gemlet.server.service import Service
 from gemlet.server.settings import Settings
 from gemlet.server.uploads import Uploads
 
-_ROUTERS = (chat.router, completions.router, responses.router, messages.router, information.router, asking.router)
+_ROUTERS = (chat.router, completions.router, responses.router, messages.router, information.router, documents.router)
 
 _PAGE = Path(__file__).parent / "page"
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}

@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import PurePath
 
 from gemlet.documents.document import Document
-from gemlet.documents.parsing import Cancelled, Pool
-from gemlet.documents.reading import read_bytes
+from gemlet.documents.loader import read_bytes
+from gemlet.documents.parse_pool import Cancelled, Pool
 from gemlet.errors import GemletError
 from gemlet.server.refusals import Json, Refusal
-from gemlet.text.tokenizer import check_text
+from gemlet.tokenizer.tokenizer import check_text
 
 # More than most machines have cores, so that a short file need not wait for a few long ones.
 MOST_PARSES = 8

@@ -7,9 +7,9 @@ from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import Response
 
+from gemlet.server.protocols.shapes import Shape
 from gemlet.server.refusals import Json, json_response
 from gemlet.server.service import Served, Service
-from gemlet.server.shapes import Shape
 
 router = APIRouter()
 
@@ -52,7 +52,7 @@ async def model(name: str, service: Served) -> Response:
 @router.post("/v1/tokenize")
 async def tokenize(body: TokenizeRequest, service: Served) -> Response:
     _, model = service.find(body.model)
-    vocabulary = model._vocabulary
+    vocabulary = model.tokenizer
     encode = vocabulary.encode_prompt if body.add_special_tokens else vocabulary.encode
     with service.admit():
         tokens = await asyncio.to_thread(encode, body.prompt)

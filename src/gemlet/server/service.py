@@ -11,12 +11,12 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from gemlet.api import Model, Stream
+from gemlet.chat import thought_markers
 from gemlet.server.files import Parser, file_text
 from gemlet.server.metrics import Metrics
 from gemlet.server.refusals import Json, Refusal
 from gemlet.server.runner import Run, Runner
 from gemlet.server.settings import Settings
-from gemlet.text import thought_markers
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Admission:
 class Service(Admission):
     def __init__(self, model: Model, settings: Settings, adapted: Mapping[str, Model]) -> None:
         super().__init__(settings)
-        self.engine, self.started = model._engine, int(time.time())
+        self.engine, self.started = model.engine, int(time.time())
         self.models = {settings.name: model, **adapted}
         self.metrics = Metrics(self.engine, settings.most_requests)
         self.runner = Runner(self.engine, self.metrics)
@@ -74,7 +74,7 @@ class Service(Admission):
     async def count_tokens(self, model: Model, task: Task, left: Callable[[], bool]) -> int:
         with self.admit():
             (task,) = await self._read_files([task], left)
-            return await asyncio.to_thread(lambda: model._count_tokens(self._messages(task), **_options(model, task)))
+            return await asyncio.to_thread(lambda: model.count_tokens(self._messages(task), **_options(model, task)))
 
     async def _read_files(self, tasks: Sequence[Task], left: Callable[[], bool]) -> list[Task]:
         texts: dict[int, Json] = {}  # by the identity of the file's part, which the replies to a request share
@@ -96,7 +96,7 @@ class Service(Admission):
         return read
 
     def _open(self, model: Model, task: Task, scope: str) -> Stream:
-        model = model._scoped(scope)._off_disk() if task.had_files else model._scoped(scope)
+        model = model.scoped(tenant=scope, on_disk=not task.had_files)
         if task.messages is None:
             return model.generate_stream(task.prompt, **_options(model, task))
         return model.chat_stream(self._messages(task), **_options(model, task))
@@ -133,7 +133,7 @@ def _is_file(part: Json) -> bool:
 
 def _options(model: Model, task: Task) -> Json:
     # Agents ask every model to think, so one that cannot is not an error here.
-    ignored = () if thought_markers(model._vocabulary) else ("thinking", "thinking_budget")
+    ignored = () if thought_markers(model.tokenizer) else ("thinking", "thinking_budget")
     return {name: value for name, value in task.options.items() if value is not None and name not in ignored}
 
 

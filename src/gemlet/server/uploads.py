@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from gemlet.documents.document import Document
-from gemlet.server.answering import new_id
+from gemlet.server.events import new_id
 from gemlet.server.refusals import Refusal
 
 _PASSAGE_BYTES = 128  # the object that holds a passage's strings

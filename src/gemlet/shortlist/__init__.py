@@ -12,7 +12,7 @@ from gemlet.shortlist.search import Shortlist
 
 if TYPE_CHECKING:
     from gemlet.backends.base import Backend
-    from gemlet.checkpoint import Checkpoint
+    from gemlet.formats import Checkpoint
 
 __all__ = ["Shortlist", "load_shortlist"]
 

@@ -12,17 +12,17 @@ import numpy as np
 from gemlet.backends.base import Floats
 from gemlet.backends.native import NativeBackend
 from gemlet.backends.native.shortlist import SketchLayout
-from gemlet.checkpoint import Checkpoint, open_checkpoint
-from gemlet.checkpoint.home import atomic_writer
 from gemlet.engine import Engine
 from gemlet.errors import GemletError
+from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.shortlist import store
 from gemlet.shortlist.check import measure, passes
 from gemlet.shortlist.passages import LONGEST, prompts
 from gemlet.shortlist.search import Shortlist
 from gemlet.shortlist.sketch import sketch_parts
 from gemlet.shortlist.store import Accuracy, Header
-from gemlet.text import load_tokenizer
+from gemlet.storage import atomic_writer
+from gemlet.tokenizer import load_tokenizer
 
 # Below these, a shortlist saves too little to be worth its build and its memory.
 _LEAST_VOCABULARY = 32_768

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gemlet.backends.base import Backend, Floats
-from gemlet.engine.sampling import Want
+from gemlet.engine.sampler import Want
 from gemlet.shortlist.search import Shortlist
 from gemlet.shortlist.store import Accuracy
 

@@ -8,9 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from gemlet.checkpoint import Checkpoint
+from gemlet.chat import ChatFormat
 from gemlet.errors import GemletError
-from gemlet.text import ChatFormat, Tokenizer
+from gemlet.formats import Checkpoint
+from gemlet.tokenizer import Tokenizer
 
 LONGEST = 512  # tokens of one passage
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gemlet.backends.base import Backend, Floats, Ints
     from gemlet.backends.native import NativeBackend
     from gemlet.backends.native.shortlist import SketchedHead
-    from gemlet.engine.sampling import Want
+    from gemlet.engine.sampler import Want
 
 # Added to a row's first score, in units of its step times the query's length. That score's error is 1.2 of these.
 _BENEFIT = 2.4

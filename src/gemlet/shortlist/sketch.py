@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from gemlet.backends.base import Floats
 from gemlet.backends.native import dequantise
 from gemlet.backends.native.shortlist import LEAD, Part, SketchLayout, SketchRows
-from gemlet.checkpoint.stored import StoredTensor
 from gemlet.errors import NumericalError
+from gemlet.formats.tensors import StoredTensor
 
 Doubles = NDArray[np.float64]
 

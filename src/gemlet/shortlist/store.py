@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
-from gemlet.checkpoint.home import home
-from gemlet.checkpoint.identity import fingerprint
+from gemlet.formats.fingerprint import fingerprint
+from gemlet.storage import home
 
 if TYPE_CHECKING:
     from gemlet.backends.base import Bytes
-    from gemlet.checkpoint import Checkpoint
+    from gemlet.formats import Checkpoint
 
 # Raise it when the layout changes, and also when a search keeps fewer rows than those that the check passed.
 VERSION = 1

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemlet.backends.torch.attention import attend
 from gemlet.model.spec import ModelSpec
-from gemlet.tuning.packing import Indices, Pack
+from gemlet.tuning.packs import Indices, Pack
 
 # Long examples ask in runs of this many queries, each over only the keys that it can see.
 _RUN = 512

@@ -7,8 +7,8 @@ import torch
 
 from gemlet.backends.torch.placement import free_bytes
 from gemlet.backends.torch.weights import ON_DISK
-from gemlet.checkpoint import Checkpoint
 from gemlet.errors import GemletError
+from gemlet.formats import Checkpoint
 from gemlet.model.spec import LayerSpec, ModelSpec
 from gemlet.planning.machine import available_memory
 from gemlet.planning.sizes import format_size

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gemlet.checkpoint.files import names_in, read_json
-from gemlet.checkpoint.home import write_atomically
 from gemlet.errors import GemletError
+from gemlet.formats.files import names_in, read_json
 from gemlet.plots import line_chart
+from gemlet.storage import write_atomically
 from gemlet.tuning.settings import Job
 
 STATE = "checkpoint.safetensors"

@@ -16,7 +16,7 @@ from gemlet.model.decoder import Decoder, decode
 from gemlet.model.spec import ModelSpec
 from gemlet.tuning.attention import PackedAttention
 from gemlet.tuning.loss import Targets, cross_entropy
-from gemlet.tuning.packing import Pack, pack
+from gemlet.tuning.packs import Pack, pack
 from gemlet.tuning.weights import TrainingWeights
 
 # A teacher's token ids and their probabilities, each [targets, choices], for one example.

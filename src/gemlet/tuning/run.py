@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from gemlet.backends.cores import usable_cores
+from gemlet.adapters import write_adapter
 from gemlet.backends.torch.backend import DTYPES, default_dtype
 from gemlet.backends.torch.placement import lacks_memory
-from gemlet.checkpoint.adapter import write_adapter
 from gemlet.conversion import write_model
 from gemlet.errors import GemletError, NumericalError
+from gemlet.system import usable_cores
 from gemlet.tuning import folder
 from gemlet.tuning.budget import plan_budget
 from gemlet.tuning.launch import Launch
-from gemlet.tuning.material import Material
 from gemlet.tuning.network import Network
+from gemlet.tuning.process_group import ProcessGroup, join
 from gemlet.tuning.settings import Job, Machine, Recipe
 from gemlet.tuning.state import History, identity, read_history, restore_state, save_state
 from gemlet.tuning.teacher import teacher_targets
-from gemlet.tuning.team import Team, join
 from gemlet.tuning.trainer import Lessons, Trainer
+from gemlet.tuning.training_set import TrainingSet
 from gemlet.tuning.weights import TrainingWeights
 
 SAVE_SECONDS = 300
@@ -35,7 +35,7 @@ OnProgress = Callable[[str, int, int, str], None]  # the stage, how much is done
 
 
 def train(
-    job: Job, recipe: Recipe, machine: Machine, material: Material, launch: Launch, say: Say, on_progress: OnProgress
+    job: Job, recipe: Recipe, machine: Machine, material: TrainingSet, launch: Launch, say: Say, on_progress: OnProgress
 ) -> dict[str, Any]:
     """Returns the report, which the leading process also writes beside the result."""
     machine = replace(machine, threads=machine.threads or max(1, usable_cores() // launch.local_size))
@@ -56,7 +56,14 @@ def train(
 
 class _Run:
     def __init__(
-        self, job: Job, recipe: Recipe, machine: Machine, material: Material, team: Team, say: Say, progress: OnProgress
+        self,
+        job: Job,
+        recipe: Recipe,
+        machine: Machine,
+        material: TrainingSet,
+        team: ProcessGroup,
+        say: Say,
+        progress: OnProgress,
     ) -> None:
         self._job, self._recipe, self._material, self._team, self._say = job, recipe, material, team, say
         self._progress, self._started, self._path = progress, time.monotonic(), job.out / folder.STATE

@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gemlet.checkpoint import Checkpoint
-from gemlet.checkpoint.safetensors import read_safetensors_file
-from gemlet.checkpoint.writing.safetensors import write_safetensors
 from gemlet.errors import CheckpointError, GemletError
-from gemlet.tuning.material import Material
+from gemlet.formats import Checkpoint
+from gemlet.formats.hf.safetensors import read_safetensors_file
+from gemlet.formats.hf.safetensors_writer import write_safetensors
 from gemlet.tuning.settings import Job, Recipe, flag
+from gemlet.tuning.training_set import TrainingSet
 
 VERSION = "1"
 
@@ -37,7 +37,7 @@ class History:
     validation: list[tuple[int, float]] = field(default_factory=list)  # after so many steps
 
 
-def identity(job: Job, recipe: Recipe, material: Material) -> dict[str, Any]:
+def identity(job: Job, recipe: Recipe, material: TrainingSet) -> dict[str, Any]:
     """What must be the same for a run to go on. Files may have moved, even to another machine."""
     model = _model_digest(material.checkpoint)
     return {"model": model, "recipe": asdict(recipe), "teacher": job.teacher, "data": material.digest()}

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gemlet.backends.base import Floats, Ints
-from gemlet.checkpoint.home import atomic_writer
 from gemlet.errors import GemletError
+from gemlet.storage import atomic_writer
 from gemlet.tuning.choices import CHOICES
 
 VERSION = 1

@@ -3,7 +3,8 @@
 import gc
 import hashlib
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,21 +13,22 @@ from typing import NamedTuple
 import numpy as np
 
 from gemlet.backends.base import Backend, Floats, Ints
-from gemlet.backends.choose import choose_device, open_backend
-from gemlet.checkpoint import Checkpoint, hub, open_checkpoint
-from gemlet.checkpoint.files import quoted
-from gemlet.checkpoint.identity import fingerprint
+from gemlet.backends.devices import choose_device, open_backend
+from gemlet.chat.family_template import is_base
 from gemlet.datasets import Example
-from gemlet.datasets.encoding import text_end
-from gemlet.engine.pages import Pages
-from gemlet.engine.sampling import check_finite
-from gemlet.engine.stepping import Stepper
-from gemlet.engine.tape import Tape, lay_out
+from gemlet.datasets.encoder import text_end
+from gemlet.engine.batch import Stepper
+from gemlet.engine.cache.pages import Pages
+from gemlet.engine.sampler import check_finite
+from gemlet.engine.sequence import Sequence, lay_out
 from gemlet.errors import ContextError, GemletError
+from gemlet.formats import Checkpoint, open_checkpoint
+from gemlet.formats.files import quoted
+from gemlet.formats.fingerprint import fingerprint
+from gemlet.hub import resolver
 from gemlet.planning import check_fits
 from gemlet.planning.sizes import format_size
-from gemlet.text import Tokenizer, load_tokenizer
-from gemlet.text.family_template import is_base
+from gemlet.tokenizer import Tokenizer, load_tokenizer
 from gemlet.tuning.choices import draw
 from gemlet.tuning.target_files import RECORD, VERSION, Span, Targets, is_sound, write_shard
 
@@ -47,7 +49,7 @@ class _Lesson(NamedTuple):
 
 
 def teacher_targets(
-    examples: Sequence[Example],
+    examples: abc.Sequence[Example],
     tokenizer: Tokenizer | None,
     vocab_size: int,
     teacher: str,
@@ -59,7 +61,7 @@ def teacher_targets(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Targets:
     """`tokenizer` and `vocab_size` are the student's. Only what `folder` lacks is computed, and counted in tokens."""
-    checkpoint = open_checkpoint(hub.resolve(teacher, progress=True))
+    checkpoint = open_checkpoint(resolver.resolve(teacher, progress=True))
     shared = min(vocab_size, checkpoint.spec.vocab_size)
     lessons = [_lesson(example, tokenizer) for example in examples]
     run_key = f"{VERSION} {fingerprint(checkpoint)} {shared} {seed} ".encode()
@@ -114,7 +116,7 @@ def _shards(lessons: Iterable[_Lesson]) -> Iterator[list[_Lesson]]:
 
 
 def _check_vocabulary(
-    name: str, teacher: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int, lessons: Sequence[_Lesson]
+    name: str, teacher: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int, lessons: abc.Sequence[_Lesson]
 ) -> None:
     refusal, size = f"The teacher {name} does not have the student's vocabulary", teacher.spec.vocab_size
     if abs(size - vocab_size) > _MOST_PADDING or any(lesson.tokens.max() >= size for lesson in lessons):
@@ -166,19 +168,19 @@ class _Position(NamedTuple):
 
 
 def _hidden_rows(
-    backend: Backend, lessons: Sequence[_Lesson], seed: int, advance: Callable[[int], None]
+    backend: Backend, lessons: abc.Sequence[_Lesson], seed: int, advance: Callable[[int], None]
 ) -> Iterator[_Position]:
     stepper, pages = Stepper(backend), Pages(backend)
     for lesson in lessons:
         random = np.random.default_rng([seed, int.from_bytes(lesson.key)])
-        tape, wanted, done = Tape(pages), set(lesson.positions.tolist()), 0
-        tape.replace(*lay_out(lesson.tokens.tolist()))
-        for hidden in stepper.read(tape, min(wanted), backend.step_rows):
-            for position, row in enumerate(hidden, tape.done - len(hidden)):
+        sequence, wanted, done = Sequence(pages), set(lesson.positions.tolist()), 0
+        sequence.replace(*lay_out(lesson.tokens.tolist()))
+        for hidden in stepper.read(sequence, min(wanted), backend.step_rows):
+            for position, row in enumerate(hidden, sequence.done - len(hidden)):
                 if position in wanted:
                     yield _Position(row.copy(), lesson.endings, random)
-            advance(tape.done - done)
-            done = tape.done
+            advance(sequence.done - done)
+            done = sequence.done
 
 
 def _records(backend: Backend, positions: Iterator[_Position], shared: int) -> Iterator[tuple[Ints, Floats]]:

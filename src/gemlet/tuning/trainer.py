@@ -11,8 +11,8 @@ from gemlet.datasets.rows import Example
 from gemlet.errors import NumericalError
 from gemlet.tuning.network import Network, Taught
 from gemlet.tuning.order import runs_of, share_of
+from gemlet.tuning.process_group import ProcessGroup
 from gemlet.tuning.settings import Recipe
-from gemlet.tuning.team import Team
 
 
 class Lessons(Protocol):
@@ -20,7 +20,7 @@ class Lessons(Protocol):
 
 
 class Trainer:
-    def __init__(self, network: Network, recipe: Recipe, team: Team, pass_tokens: int) -> None:
+    def __init__(self, network: Network, recipe: Recipe, team: ProcessGroup, pass_tokens: int) -> None:
         self._network, self._recipe, self._team, self._pass_tokens = network, recipe, team, pass_tokens
         self._trained, self._gradients = network.weights.trained, network.weights.gradients
         # Norms and gains hold whole factors near 1, which decay would pull to 0.

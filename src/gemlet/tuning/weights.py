@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gemlet.adapters import adaptable
 from gemlet.backends.base import Floats
 from gemlet.backends.torch.packed import Packed
 from gemlet.backends.torch.weights import ON_DISK, Weights, dtype_of
-from gemlet.checkpoint import Checkpoint
-from gemlet.checkpoint.adapter import adaptable
 from gemlet.errors import GemletError
+from gemlet.formats import Checkpoint
 from gemlet.model.adapter import LowRank
 from gemlet.model.spec import ModelSpec, Shapes
 from gemlet.tuning.matrices import Matrix, Table, product

@@ -140,7 +140,7 @@ def test_passwords():
 
 @pytest.mark.parametrize("layers", [1, 2])
 def test_a_hugely_expanding_stream_is_refused(layers, monkeypatch):
-    monkeypatch.setattr("gemlet.documents.readers.pdf.reading.MOST_EXPANDED", 1 << 20)
+    monkeypatch.setattr("gemlet.documents.readers.pdf.reader.MOST_EXPANDED", 1 << 20)
     stream = b" " * (2 << 20)
     for _ in range(layers):
         stream = zlib.compress(stream)

@@ -162,7 +162,7 @@ def test_a_tiff_has_pages():
 def test_bad_images_get_one_sentence(monkeypatch):
     with pytest.raises(GemletError, match=r"^a\.png is damaged"):
         read_bytes(saved(writing(), "PNG")[:200], "a.png")
-    monkeypatch.setattr("gemlet.images.reading.MAX_PIXELS", 1000)
+    monkeypatch.setattr("gemlet.media.image_files.MAX_PIXELS", 1000)
     with pytest.raises(GemletError, match=r"^a\.png is 320 by 64, over the limit of 1,000 pixels"):
         read_bytes(saved(writing(), "PNG"), "a.png")
 

@@ -28,17 +28,17 @@ from gemlet.backends.base import (
     open_batch,
 )
 from gemlet.backends.cuda import memory
-from gemlet.backends.cuda.ahead import Ahead
 from gemlet.backends.cuda.cards import Card
 from gemlet.backends.cuda.inputs import check_step
 from gemlet.backends.cuda.pages import KvPlace, Page, Pages
 from gemlet.backends.cuda.program import Program
+from gemlet.backends.cuda.run_ahead import Ahead
 from gemlet.backends.cuda.steps import Results
 from gemlet.backends.cuda.weights import Weights
 from gemlet.backends.cuda.workspace import Workspace
 from gemlet.backends.recorder import PlaceKv, Recorder, Traced
 from gemlet.backends.torch.placement import memory_checked
-from gemlet.checkpoint.stored import StoredTensor
+from gemlet.formats.tensors import StoredTensor
 from gemlet.model.adapter import LowRank
 from gemlet.model.decoder import decode, head
 from gemlet.model.spec import ModelSpec

@@ -14,8 +14,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gemlet.backends.cores import usable_cores
 from gemlet.pipeline import run_pipeline
+from gemlet.system import usable_cores
 
 _IMPORTS = """\
 import triton

@@ -13,7 +13,7 @@ A quantised row is its low bits, its high bits and its scales, one after the oth
 
 from typing import Literal, NamedTuple
 
-from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES
+from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES
 
 # Before its first row a quantised matrix has the 32-bit numbers from 0 up. `kernels/blocks.py` says why.
 HEADER_BYTES = 128

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from gemlet.backends.cuda.attention_kernels import lower_attention
 from gemlet.backends.cuda.cards import Card
 from gemlet.backends.cuda.product_kernels import lower_experts, lower_products
-from gemlet.backends.cuda.ranking_kernels import BEST, lower_ranking
 from gemlet.backends.cuda.row_kernels import lower_rows
 from gemlet.backends.cuda.source import Buffer, Context, Launch, Lowered, Shape, bytes_of
 from gemlet.backends.cuda.stages import Attention, Experts, Products, Rows, Stage, group, is_product, nodes_of
+from gemlet.backends.cuda.top_k_kernels import BEST, lower_ranking
 from gemlet.backends.recorder import Code, Node
 
 SUPPLIED = Buffer("supplied")  # [any, width], the embeddings that a step brings

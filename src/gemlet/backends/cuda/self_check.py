@@ -9,7 +9,7 @@ import numpy as np
 
 from gemlet.backends.base import PAGE_TOKENS, Backend, Batch, Choice, Chooser, Floats, KvType, PageRun
 from gemlet.backends.native import NativeBackend
-from gemlet.checkpoint.stored import BLOCKS, OpenFile, StoredTensor
+from gemlet.formats.tensors import BLOCKS, OpenFile, StoredTensor
 from gemlet.model.spec import ExpertSpec, LayerSpec, ModelSpec
 
 # A prompt, a few drafts, and then single tokens, of which the last two are replayed from a graph.

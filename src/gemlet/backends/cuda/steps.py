@@ -13,8 +13,8 @@ from gemlet.backends.base import Batch, Candidates, Choice, Floats, Ints
 from gemlet.backends.cuda.cards import Card
 from gemlet.backends.cuda.inputs import Layout
 from gemlet.backends.cuda.plans import Plan, Segment, Span
-from gemlet.backends.cuda.ranking_kernels import BEST, candidates_from
 from gemlet.backends.cuda.source import Argument, Buffer, Constants, Field, Shape, stride_of
+from gemlet.backends.cuda.top_k_kernels import BEST, candidates_from
 from gemlet.backends.cuda.workspace import Workspace
 from gemlet.backends.recorder import Node
 

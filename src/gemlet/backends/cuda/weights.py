@@ -11,9 +11,9 @@ from gemlet.backends.base import Floats
 from gemlet.backends.cuda.cards import Card
 from gemlet.backends.cuda.formats import FORMATS, HEADER_BYTES, matrix_bytes, row_bytes, type_on_card
 from gemlet.backends.native.weights import dequantise
-from gemlet.backends.torch.unpacking import LEVELS, six_bit_scales
+from gemlet.backends.torch.block_formats import LEVELS, six_bit_scales
 from gemlet.backends.torch.weights import dtype_of
-from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES, StoredTensor, held
+from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor, held
 from gemlet.model.adapter import LowRank
 from gemlet.model.spec import layer_of
 

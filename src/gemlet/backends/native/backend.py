@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gemlet.backends.base import Attached, Batch, Block, Bytes, Floats, KvType, halves_adapters, kind_of, stored_kv
-from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
 from gemlet.backends.native.adapter import pack_adapter
 from gemlet.backends.native.blocks import NativeBlockRunner
 from gemlet.backends.native.graph import NativeRecorder
 from gemlet.backends.native.targets import choose_kernels
 from gemlet.backends.native.weights import Weights, reading_weights
-from gemlet.checkpoint.stored import StoredTensor
 from gemlet.errors import CheckpointError
+from gemlet.formats.tensors import StoredTensor
 from gemlet.model.adapter import LowRank
 from gemlet.model.decoder import decode, head
 from gemlet.model.spec import ModelSpec
+from gemlet.system import usable_cores
 
 
 class NativeBackend:

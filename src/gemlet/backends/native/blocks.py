@@ -8,7 +8,7 @@ from gemlet.backends.base import GLOBAL, PAGE_TOKENS, Block, Floats
 from gemlet.backends.native import _core
 from gemlet.backends.native.graph import NativeRecorder
 from gemlet.backends.native.weights import Weights, reading_weights
-from gemlet.checkpoint.stored import StoredTensor
+from gemlet.formats.tensors import StoredTensor
 
 
 class NativeBlockRunner:

@@ -12,9 +12,9 @@ from gemlet.backends.base import Floats
 from gemlet.backends.native import _core
 from gemlet.backends.native.blocks import NativeBlockRunner
 from gemlet.backends.recorder import Recorder, Traced
-from gemlet.checkpoint.home import atomic_writer, home
-from gemlet.checkpoint.stored import BLOCKS, OpenFile, StoredTensor
 from gemlet.errors import GemletError
+from gemlet.formats.tensors import BLOCKS, OpenFile, StoredTensor
+from gemlet.storage import atomic_writer, home
 
 # The tests run the first on a real CPU, and the second is the reference. Others prove themselves at load.
 _TRUSTED = ("avx2", "portable")

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from gemlet.backends.base import Floats
-from gemlet.backends.cores import usable_cores
 from gemlet.backends.native import _core
-from gemlet.checkpoint.stored import BLOCKS, FLOAT_TYPES, StoredTensor
 from gemlet.errors import CheckpointError
+from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor
+from gemlet.system import usable_cores
 
 
 @contextmanager

@@ -21,17 +21,17 @@ from gemlet.backends.base import (
     kind_of,
     open_batch,
 )
-from gemlet.backends.cores import usable_cores
 from gemlet.backends.torch.attention import OpenAttention
 from gemlet.backends.torch.ops import Attention, Factors, TorchOps
 from gemlet.backends.torch.paged_attention import PagedAttention
 from gemlet.backends.torch.pages import LayerStore, Page, PagePool, token_bytes
 from gemlet.backends.torch.placement import memory_checked, place
 from gemlet.backends.torch.weights import ON_DISK, Weights
-from gemlet.checkpoint.stored import StoredTensor
+from gemlet.formats.tensors import StoredTensor
 from gemlet.model.adapter import LowRank
 from gemlet.model.decoder import decode, head
 from gemlet.model.spec import ModelSpec
+from gemlet.system import usable_cores
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 

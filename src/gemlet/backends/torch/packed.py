@@ -11,8 +11,8 @@ from gemlet.backends.base import Ints
 from gemlet.backends.native import _core
 from gemlet.backends.native.targets import choose_kernels
 from gemlet.backends.native.weights import dequantise, dequantise_rows
-from gemlet.backends.torch.unpacking import UNPACKED_TYPES, unpack
-from gemlet.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from gemlet.backends.torch.block_formats import UNPACKED_TYPES, unpack
+from gemlet.formats.tensors import FLOAT_TYPES, StoredTensor
 
 _CHUNK_BYTES = 1 << 24  # pass through the host's memory at a time
 # The native threads spin for 2 ms after their work, in the way of PyTorch's, so fewer values get just one thread.

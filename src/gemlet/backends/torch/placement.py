@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 import torch
 
 from gemlet.backends.base import LEAST_CONTEXT, KvType, OutOfMemoryError
-from gemlet.backends.choose import TooLargeError
-from gemlet.backends.cores import control_groups
+from gemlet.backends.devices import TooLargeError
 from gemlet.backends.torch.pages import token_bytes
 from gemlet.backends.torch.weights import ON_DISK, dtype_of
 from gemlet.model.spec import ModelSpec, layer_of
+from gemlet.system import control_groups
 
 # Kept free on each device for a step's activations, gathered keys, scores and logits.
 WORKING_BYTES = 3 << 29

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gemlet.backends.base import Ints
 from gemlet.backends.native.weights import dequantise, dequantise_rows
-from gemlet.backends.torch.unpacking import FLOAT_DTYPES
-from gemlet.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from gemlet.backends.torch.block_formats import FLOAT_DTYPES
+from gemlet.formats.tensors import FLOAT_TYPES, StoredTensor
 from gemlet.model.spec import layer_of
 
 # A matrix passes through the host's memory this many values at a time.

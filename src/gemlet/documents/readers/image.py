@@ -14,7 +14,7 @@ from gemlet.documents.readers.pdf.assembly import passages_of
 from gemlet.documents.readers.pdf.page import Page, read_pictures
 from gemlet.documents.readers.pdf.pictures import Picture
 from gemlet.errors import GemletError, needs_extra
-from gemlet.images.reading import read_image
+from gemlet.media.image_files import read_image
 
 _PIXELS = 3_000_000  # of what OCR is given, as for a scanned page
 _POINTS = 600  # along the shorter side, since layout is judged in the sizes of a printed page

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 from gemlet.documents.document import Passage
-from gemlet.documents.readers.html.parsing import VOID
 from gemlet.documents.readers.html.pictures import Pictures
-from gemlet.documents.readers.html.rendering import BLOCKS, render
+from gemlet.documents.readers.html.renderer import BLOCKS, render
+from gemlet.documents.readers.html.tree import VOID
 from gemlet.documents.readers.lines import Line
 from gemlet.documents.readers.passages import in_sections, numbered
 from gemlet.documents.readers.tables import as_caption

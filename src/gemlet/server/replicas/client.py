@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 from starlette.types import Receive, Scope, Send
 
-from gemlet.server.answering import event
+from gemlet.server.events import event
+from gemlet.server.protocols.responses import failure_after
 from gemlet.server.refusals import Json, Refusal
-from gemlet.server.responses import failure_after
 
 
 class Client:

@@ -13,15 +13,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ge
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gemlet.server import asking
+from gemlet.server import documents
 from gemlet.server.app import guarded_app
-from gemlet.server.hosting import Server
+from gemlet.server.listener import Server
 from gemlet.server.metrics import request_counter
 from gemlet.server.refusals import Json
 from gemlet.server.replicas.client import Client
 from gemlet.server.replicas.pool import Member, Pool
 from gemlet.server.replicas.replica import Lent
-from gemlet.server.replicas.routing import Router, blocks_of
+from gemlet.server.replicas.router import Router, blocks_of
 from gemlet.server.service import Admission
 from gemlet.server.settings import Settings
 
@@ -57,8 +57,8 @@ class Front(Admission):
         self.app: FastAPI = guarded_app(settings, self._requests)
         self.app.state.service = self
         self.app.router.routes.clear()  # /openapi.json must describe the whole app
-        self.app.post("/documents")(asking.upload)
-        self.app.delete("/documents/{upload}")(asking.forget)
+        self.app.post("/documents")(documents.upload)
+        self.app.delete("/documents/{upload}")(documents.forget)
         self.app.get("/metrics")(self._metrics)
         self.app.router.add_route("/{path:path}", self)  # type: ignore[arg-type]
 

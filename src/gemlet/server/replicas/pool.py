@@ -16,7 +16,7 @@ from gemlet.cluster import Share, ignore_signals, last_line
 from gemlet.errors import GemletError
 from gemlet.server.refusals import log
 from gemlet.server.replicas.replica import Build, Replica
-from gemlet.server.replicas.routing import Target
+from gemlet.server.replicas.router import Target
 
 _RELOAD_SECONDS = 30  # before a replacement that could not load the model tries again
 _REMOVAL_SECONDS = 30  # a cluster that has died never answers

@@ -3,7 +3,7 @@
 from gemlet.documents.document import Passage
 from gemlet.documents.readers.html.flow import Item
 from gemlet.documents.readers.html.pictures import Pictures
-from gemlet.documents.readers.html.rendering import render
+from gemlet.documents.readers.html.renderer import render
 from gemlet.documents.readers.passages import under_headings
 
 

@@ -11,7 +11,7 @@ from gemlet.documents.readers.passages import cut
 from gemlet.documents.readers.pdf.flow import Body, body_of
 from gemlet.documents.readers.pdf.page import Page
 from gemlet.documents.readers.pdf.pieces import Piece
-from gemlet.documents.readers.pdf.running import Framed, framed
+from gemlet.documents.readers.pdf.running_heads import Framed, framed
 
 
 def passages_of(pages: Iterable[Page], notes: list[str]) -> list[Passage]:

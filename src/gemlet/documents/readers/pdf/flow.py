@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from statistics import median
 
-from gemlet.documents.folding import UNSPACED
 from gemlet.documents.readers.clauses import clause
 from gemlet.documents.readers.lines import Line, moved
 from gemlet.documents.readers.pdf.areas import Area, around, centre
-from gemlet.documents.readers.pdf.drawing import turned
 from gemlet.documents.readers.pdf.layout import arrange
 from gemlet.documents.readers.pdf.page import Page
 from gemlet.documents.readers.pdf.pieces import CELL_GAP, Grid, Piece, TextLine
+from gemlet.documents.readers.pdf.strokes import turned
 from gemlet.documents.readers.tables import Table, table_lines
+from gemlet.documents.retrieval.terms import UNSPACED
 
 _SENTENCE_BYTES = 1150  # a line of no more is never cut in two
 _TOUCHING = re.compile(r"(?<=[^~\s])~~ ~~(?=[^~\s])")

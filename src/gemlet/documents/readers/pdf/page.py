@@ -12,12 +12,12 @@ from gemlet.documents.readers.pdf import shapes
 from gemlet.documents.readers.pdf.annotations import Annotations, annotated_page
 from gemlet.documents.readers.pdf.areas import Area, Finder, Placed, around, middle
 from gemlet.documents.readers.pdf.checkboxes import with_check_boxes
-from gemlet.documents.readers.pdf.drawing import drawn_rules, turned
 from gemlet.documents.readers.pdf.hidden import remove_copies, remove_unseen
 from gemlet.documents.readers.pdf.objects import Contents, contents_of
 from gemlet.documents.readers.pdf.pictures import Known, Picture, groups_of, picture_of, pictures_of
 from gemlet.documents.readers.pdf.pieces import Piece, Rule
-from gemlet.documents.readers.pdf.spelling import spell
+from gemlet.documents.readers.pdf.strokes import drawn_rules, turned
+from gemlet.documents.readers.pdf.typography import spell
 from gemlet.documents.readers.pdf.watermarks import take_watermarks
 from gemlet.documents.readers.pdf.words import Layer
 from gemlet.errors import needs_extra

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
 
-from gemlet.documents.folding import UNSPACED
 from gemlet.documents.readers.pdf.pieces import CELL_GAP, Grid, Piece, is_raised, level
+from gemlet.documents.retrieval.terms import UNSPACED
 
 CURRENCY = "$€£¥￥₹₩₽"
 _CLAUSE = r"(?:\d{1,3}|[A-Za-z]|[ivxlc]{1,6}|[IVXLC]{1,6}|[一二三四五六七八九十]{1,3})"

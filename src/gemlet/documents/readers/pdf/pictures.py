@@ -10,10 +10,10 @@ from pypdfium2 import raw
 
 from gemlet.documents.readers import ocr
 from gemlet.documents.readers.pdf.areas import Area, Finder, around, clusters, extent, grown, middle, shared
-from gemlet.documents.readers.pdf.drawing import turned
 from gemlet.documents.readers.pdf.objects import Contents, Drawn, Path, Run, without
 from gemlet.documents.readers.pdf.pieces import Piece
 from gemlet.documents.readers.pdf.shapes import outlines
+from gemlet.documents.readers.pdf.strokes import turned
 
 _SCAN_PIXELS = 2000  # along a page's longer side
 _APART = 12  # pictures on a page that OCR reads one by one; more are read together

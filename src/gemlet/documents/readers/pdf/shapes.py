@@ -8,9 +8,9 @@ from ctypes import c_float, c_int
 from pypdfium2 import raw
 
 from gemlet.documents.readers.pdf.areas import Area, Finder, around, clusters, grown, middle
-from gemlet.documents.readers.pdf.drawing import turned
 from gemlet.documents.readers.pdf.objects import Contents, Path
 from gemlet.documents.readers.pdf.pieces import Piece, Rule
+from gemlet.documents.readers.pdf.strokes import turned
 
 _NUMBER = re.compile(r"\W{0,2}\d[\d.,]*\S{0,2}")
 

@@ -13,12 +13,12 @@ from typing import Any
 
 from pypdfium2 import raw
 
-from gemlet.documents.folding import RADICALS
 from gemlet.documents.readers.pdf.areas import Area, centre, middle
 from gemlet.documents.readers.pdf.glyphs import family, shown, with_usual_signs
 from gemlet.documents.readers.pdf.objects import Run
 from gemlet.documents.readers.pdf.pieces import Piece
 from gemlet.documents.readers.symbols import UNKNOWN
+from gemlet.documents.retrieval.terms import RADICALS
 
 # Fonts often map a glyph to the radical or ligature that looks the same. PDFium gives 2 for a hyphen at a line's end,
 # and a soft hyphen that is drawn is a hyphen or a minus.

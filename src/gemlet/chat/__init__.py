@@ -1,0 +1,7 @@
+"""Private: from a conversation to its prompt, and from a reply's tokens to its text, thoughts and tool calls."""
+
+from gemlet.chat.format import ChatFormat
+from gemlet.chat.messages import image_parts
+from gemlet.chat.reply_parser import Delta, ReplyParser, in_thought, thought_markers
+
+__all__ = ["ChatFormat", "Delta", "ReplyParser", "image_parts", "in_thought", "thought_markers"]

@@ -1,0 +1,141 @@
+"""Everything about a model that is to be written, apart from its decoder's weights."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from gemlet.errors import CheckpointError
+from gemlet.formats.checkpoint import Checkpoint
+from gemlet.formats.files import names_in, parse_json, quoted, read_small
+from gemlet.formats.gguf.container import GgufFile
+from gemlet.formats.gguf.metadata import spec_from_gguf
+from gemlet.formats.gguf.metadata_writer import general_keys, model_keys
+from gemlet.formats.hf.config import spec_from_config
+from gemlet.formats.hf.config_writer import config_from_spec
+from gemlet.formats.hf.safetensors_writer import VALUE_BYTES, Entry
+from gemlet.formats.tensor_names import HEADS
+from gemlet.formats.tensors import OpenFile, StoredTensor, held
+from gemlet.formats.weights_writer import Placed
+from gemlet.model.adapter import Adapter
+from gemlet.model.spec import ModelSpec
+from gemlet.tokenizer.gguf_writer import ScoresOf, tokenizer_keys
+from gemlet.tokenizer.hf_writer import tokenizer_files
+from gemlet.tokenizer.vocabulary import Vocabulary, read_vocabulary
+
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
+)
+_OTHER_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+_OTHER_STARTS = ("LICENSE", "NOTICE", "video_preprocessor_config.json")
+_COPIED_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Description:
+    metadata: dict[str, Any]  # for the file of tensors
+    tensors: list[Entry]  # besides the decoder's
+    files: dict[str, bytes]  # beside safetensors
+
+
+def describe_gguf(
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    tensors: Sequence[Placed],
+    name: str,
+    file_type: str | None,
+    scores_of: ScoresOf,
+) -> Description:
+    spec = checkpoint.spec
+    if not spec.tied_head and spec.family in ("gemma1", "gemma2"):
+        raise CheckpointError(f"{checkpoint.path} has a head of its own, which llama.cpp refuses in Gemma 1 and 2.")
+    keys, divisors = model_keys(spec)
+    keys = general_keys(checkpoint, name, file_type) | keys
+    # Of all tensors, reading the settings back needs the values of only this one.
+    values = held(b"" if divisors is None else divisors.tobytes())
+    extra: list[Entry] = []
+    if divisors is not None:
+        extra.append(("rope_freqs.weight", "F32", divisors.shape, lambda: [divisors.tobytes()]))
+    shapes = {tensor.name: tensor.shape for tensor in tensors} | {entry[0]: tuple(entry[2]) for entry in extra}
+    file = GgufFile(keys, {name: StoredTensor(values, 0, "F32", shape) for name, shape in shapes.items()})
+    _check_same(checkpoint, spec_from_gguf(file, str(checkpoint.path)), "GGUF")
+    return Description(keys | tokenizer_keys(checkpoint, read_vocabulary(checkpoint, adapter), scores_of), extra, {})
+
+
+def describe_folder(checkpoint: Checkpoint, adapter: Adapter | None, float_type: str) -> Description:
+    """A folder keeps its own settings, and its other tensors, such as those of an image encoder."""
+    retokenized = checkpoint.is_gguf or bool(adapter and adapter.terms)
+    vocabulary = read_vocabulary(checkpoint, adapter) if retokenized else None
+    if checkpoint.is_gguf:
+        tensors, tokens = [], _special_ids(checkpoint, vocabulary)
+        config = config_from_spec(checkpoint.spec) | tokens
+        _check_same(checkpoint, spec_from_config(config, str(checkpoint.path)), "config.json")
+        sampling = checkpoint.sampling | {"do_sample": True} if checkpoint.sampling else {}
+        files = {"generation_config.json": _json(tokens | sampling)}
+    else:
+        tensors, config = list(_other_tensors(checkpoint)), json.loads(json.dumps(checkpoint.metadata))
+        wanted = _OTHER_FILES + (() if retokenized else _TOKENIZER_FILES)
+        paths = [checkpoint.path / name for name in names_in(checkpoint.path)]
+        paths = [path for path in paths if path.name in wanted or path.name.startswith(_OTHER_STARTS)]
+        files = {path.name: read_small(path) for path in paths if path.is_file() and path.stat().st_size}
+        if adapter and adapter.template:
+            files.pop("chat_template.json", None)
+            files["chat_template.jinja"] = adapter.template.encode()
+    for section in filter(None, (config, config.get("text_config"))):
+        section |= {"dtype": _DTYPES[float_type], "tie_word_embeddings": checkpoint.spec.tied_head}
+        if "torch_dtype" in section:  # its name in earlier releases of transformers
+            section["torch_dtype"] = section["dtype"]
+    files |= {"config.json": _json(config)} | (tokenizer_files(vocabulary) if vocabulary else {})
+    return Description({"format": "pt"}, tensors, files)
+
+
+def _special_ids(checkpoint: Checkpoint, vocabulary: Vocabulary | None) -> dict[str, Any]:
+    """transformers stops only at the ids that it is given, where GGUF's readers also go by names."""
+    if vocabulary is None:
+        return {"eos_token_id": list(checkpoint.eos_ids) or None}
+    stops = [token for token in vocabulary.stop_ids(checkpoint.eos_ids) if token < checkpoint.spec.vocab_size]
+    pad = vocabulary.controls.get("<pad>")
+    return {"bos_token_id": vocabulary.bos_id, "eos_token_id": stops or None, "pad_token_id": pad}
+
+
+def _other_tensors(checkpoint: Checkpoint) -> Iterator[Entry]:
+    """From the headers again, since `raw_tensors` leaves out integers and gives scalars an axis."""
+    starts = {(tensor.file, tensor.offset) for tensor in checkpoint.tensors.values()}
+    for file in dict.fromkeys(tensor.file for tensor in checkpoint.raw_tensors.values()):
+        length = int.from_bytes(file.read(0, 8), "little")
+        for name, entry in parse_json(file.read(8, length), str(file.path)).items():
+            # A copy of a tied head would go stale when the embedding changes.
+            if name != "__metadata__" and name not in HEADS:
+                begin, end = (8 + length + offset for offset in entry["data_offsets"])
+                if (file, begin) not in starts:
+                    if math.prod(entry["shape"]) * VALUE_BYTES.get(entry["dtype"], -1) != end - begin:
+                        raise CheckpointError(f"{file.path} stores {quoted(name)} in a way that gemlet cannot copy.")
+                    yield name, entry["dtype"], entry["shape"], partial(_copy, file, begin, end)
+
+
+def _copy(file: OpenFile, begin: int, end: int) -> Iterator[bytes]:
+    return (file.read(at, min(_COPIED_BYTES, end - at)) for at in range(begin, end, _COPIED_BYTES))
+
+
+def _check_same(checkpoint: Checkpoint, found: ModelSpec, where: str) -> None:
+    """A setting that was dropped would give a model that loads, and is wrong."""
+    spec = checkpoint.spec
+    # No key of GGUF holds this, and text does not depend on it.
+    found = replace(found, image_attention=spec.image_attention)
+    for ours, theirs in [*zip(spec.layers, found.layers, strict=True), (spec, found)]:
+        for field in fields(cast(Any, ours)):
+            a, b = getattr(ours, field.name), getattr(theirs, field.name)
+            inexact = isinstance(a, float) or (field.name == "rope" and len(a) == len(b))
+            if field.name != "layers" and not (np.allclose(a, b, rtol=2e-5, atol=0) if inexact else a == b):
+                setting = field.name.replace("_", " ")
+                raise CheckpointError(f"{checkpoint.path} has a setting that {where} cannot hold: its {setting}.")
+
+
+def _json(value: dict[str, Any]) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()

@@ -1,0 +1,107 @@
+"""The progress of `gemlet extract`: a file for each batch, from which an interrupted one goes on."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gemlet.storage import home, private_folder, write_atomically
+
+VERSION = 2
+Row = dict[str, Any]  # a record as it is printed
+Entry = dict[str, Any]  # a line
+
+
+def folder() -> Path:
+    return home() / "extract"
+
+
+class Journal:
+    """A line for each finished record. Lines stand alone, so a torn or foreign one costs only its own record."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._entries = {(entry["record"]["file"], entry["sha256"]): entry for entry in self._read()}
+
+    @classmethod
+    def of(cls, settings: object) -> "Journal":
+        """`settings` is all that decides a batch's records, besides the contents of its files."""
+        return cls(folder() / f"{_digest(settings)}.jsonl")
+
+    @property
+    def files(self) -> list[str]:
+        """That of each record."""
+        return [entry.get("path") or file for (file, _), entry in self._entries.items()]
+
+    def find(self, file: str, sha256: str) -> Row | None:
+        entry = self._entries.get((file, sha256))
+        return entry["record"] if entry else None
+
+    def is_current(self, file: str, sha256: str) -> bool:
+        """Whether the record was made from text as gemlet reads it now."""
+        return bool(self._entries.get((file, sha256), {}).get("version") == VERSION)
+
+    def add(self, sha256: str, row: Row, source: Path) -> None:
+        path = os.path.realpath(source)
+        entry = {"version": VERSION, "sha256": sha256, "path": path, "check": _digest(row), "record": row}
+        private_folder(self.path.parent)
+        with open(self.path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(_line(entry))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def drop(self, unwanted: Callable[[str], bool]) -> None:
+        """Deletes the records of the `files` that are `unwanted`.
+
+        A line that another process adds meanwhile may be lost, and its record is then extracted again.
+        """
+        if not any(map(unwanted, self.files)):
+            return
+        kept = [entry for entry in self._read() if not unwanted(entry.get("path") or entry["record"]["file"])]
+        self._entries = {(entry["record"]["file"], entry["sha256"]): entry for entry in kept}
+        if not kept:
+            return self.remove()
+        with suppress(OSError):
+            write_atomically(self.path, b"".join(map(_line, kept)))
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            self.path.unlink()
+
+    def _read(self) -> Iterator[Entry]:
+        with suppress(OSError):
+            for line in self.path.read_bytes().splitlines():
+                with suppress(ValueError, RecursionError):
+                    match entry := json.loads(line):
+                        case {"version": 1 | 2, "sha256": str(), "check": check, "record": row}:
+                            if check == _digest(row) and _is_row(row) and isinstance(entry.get("path", ""), str):
+                                yield entry
+
+
+def journals() -> list[Journal]:
+    return [Journal(path) for path in sorted(folder().glob("*.jsonl"))]
+
+
+def _line(entry: Entry) -> bytes:
+    return b"\n" + json.dumps(entry).encode()  # the newline ends any torn line before it
+
+
+def _is_row(row: object) -> bool:
+    match row:
+        case {"file": str(), "fields": dict(fields), "coverage": {"method": str()}, "warnings": list(notes)}:
+            return all(map(_is_field, fields.values())) and all(isinstance(note, str) for note in notes)
+    return False
+
+
+def _is_field(field: object) -> bool:
+    match field:
+        case {"value": _, "quote": str() | None, "page": _, "location": _, "check": list(check), "cut": bool()}:
+            return all(isinstance(item, str) for item in check)
+    return False
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

@@ -1,0 +1,162 @@
+"""Spans of the source: the grammar that allows nothing else, and finding where a decoded one lies."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from gemlet.documents.qa.prompts import Prompter
+from gemlet.documents.qa.results import Citation
+from gemlet.documents.qa.sources import Excerpt, pack
+from gemlet.documents.readers.marks import STRUCK
+from gemlet.documents.retrieval.bm25 import Ranking
+from gemlet.documents.retrieval.terms import terms
+
+MOST_QUOTES = 3
+QUOTE_TOKENS = 160
+MOST_CHARACTERS = 40_000  # offered in one grammar
+_COPIED = 0.5  # the share of an answer's terms
+_NEAR_BEST = 0.7  # the share of the best score
+_LONGEST_SENTENCE = 500  # characters; in a longer one, a quote stays as short as the model made it
+
+# A span starts and ends between these, so it cannot take "500" out of "5000". Scripts from U+0E00 on are split by
+# character, as many of them have no spaces. Struck text keeps its marks, and a number its sign, fraction and power.
+_NUMBER = r"(?:(?<![\w%)])[-−])?\d+(?:(?:[.,⁄]|\^[-−–+]?)\d+)*[¼-¾⅐-⅞²³¹⁰⁴-⁹⁻]*"
+_CHUNK = re.compile(rf"{STRUCK.pattern}|{_NUMBER}|[^\W\d\u0e00-\U0010ffff]+|.", re.DOTALL)
+# A line with cells. One whose only tab indents it, or follows a clause's number, is prose.
+_ROW = re.compile(r"^(?!\t[^\t\n]*$|[^\s]{1,8}[.)]\t[^\t\n]*$)[^\t\n]*\t.*|^\|.*", re.MULTILINE)
+_PAGES = re.compile(r"\bpages? \d+(?:-\d+)?")
+
+_SENTENCE_END = re.compile(
+    r"""[。！？]+[”’」』）]*
+    | (?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bArt)(?<!\bInc)(?<!\bLtd)(?<!\bMrs)
+      [.!?]["”’)]*(?=\s+[^\sa-z\d])
+    # A line that a page's width has wrapped goes on; a heading or a table's row does not.
+    | \n(?!(?:[a-z]|(?<=[\u4e00-\u9fff，、]\n)[\u4e00-\u9fff])[^\t\n]*$)""",
+    re.VERBOSE | re.MULTILINE,
+)
+
+
+class Stretch(NamedTuple):
+    """Text of one passage, inside which a span must stay."""
+
+    excerpt: Excerpt
+    text: str
+    start: int = 0  # in the excerpt's text
+
+
+class Place(NamedTuple):
+    citation: Citation  # widened to whole sentences
+    span: str  # in the source's own white space
+    aligned: bool  # it splits no word or number
+
+
+def sentences(excerpts: Iterable[Excerpt]) -> list[Stretch]:
+    return [
+        Stretch(excerpt, text[low:high], start + low)
+        for excerpt, text, start in map(whole_of, excerpts)
+        for low, high in _bounds(text)
+    ]
+
+
+def whole_of(excerpt: Excerpt) -> Stretch:
+    """Without a repeated header, which is not at the place that would be cited."""
+    return Stretch(excerpt, excerpt.text[excerpt.repeated :], excerpt.repeated)
+
+
+def span_grammar(stretches: Iterable[Stretch], most: int = 1) -> str:
+    """Up to `most` spans, a line each. White space is single spaces, so that no span holds the separator."""
+    texts = dict.fromkeys(" ".join(stretch.text.split()) for stretch in stretches)
+    rules = [f"S{n}: %regex {json.dumps({'substring_chunks': _CHUNK.findall(text)})}" for n, text in enumerate(texts)]
+    spans = " | ".join(f"S{n}" for n in range(len(rules)))
+    more = f' ("\\n" LINE){{0,{most - 1}}}' if most > 1 else ""
+    lines = ["start: ALL", f'ALL: LINE{more} "\\n"?', f'LINE: " "? (({spans}) & /[^ ].*/)', *rules]
+    return "\n".join(lines)
+
+
+def decoded_spans(text: str, cut: bool) -> list[str]:
+    """A token limit can fall inside a character."""
+    return [span for line in (text.rstrip("\ufffd") if cut else text).split("\n") if (span := line.strip())]
+
+
+def locate(span: str, stretches: Sequence[Stretch], about: str) -> Place | None:
+    """Of several places, the one whose sentence has most in common with `about`."""
+    pattern, wanted = re.compile(r"\s+".join(map(re.escape, span.split()))), set(terms(about))
+    places = []
+    for excerpt, text, offset in stretches:
+        if not (matches := list(pattern.finditer(text))):
+            continue
+        edges, bounds = {0, *(chunk.end() for chunk in _CHUNK.finditer(text))}, list(_bounds(text))
+        marks = [found.span() for found in STRUCK.finditer(text)]
+        for match in matches:
+            struck = [(low, high) for low, high in marks if low < match.end() and high > match.start()]
+            first, last = min(chain(match.span(), *struck)), max(chain(match.span(), *struck))
+            start = max(low for low, _ in bounds if low <= first)
+            end = min(high for _, high in bounds if high >= last)
+            if end - start > last - first + _LONGEST_SENTENCE and not _ROW.match(text[start:end]):
+                start, end = first, last
+            citation = _citation(excerpt, offset + start, offset + end)
+            place = Place(citation, text[first:last], edges.issuperset(match.span()))
+            places.append((place.aligned, len(wanted.intersection(terms(citation.quote))), not struck, place))
+    return max(places, key=lambda one: one[:3])[3] if places else None
+
+
+def _citation(excerpt: Excerpt, start: int, end: int) -> Citation:
+    """A passage ends with the whole of a sentence that crosses a page break, so its page may not be the quote's."""
+    boxes = [box for box in excerpt.boxes if box.start < end and box.end > start]
+    page, location = excerpt.page, excerpt.location
+    if boxes and (first := min(boxes, key=lambda box: box.start)).page != page:
+        page, location = first.page, _PAGES.sub(f"page {first.page}", location)
+    return Citation(excerpt.file, page, location, excerpt.text[start:end], excerpt.text, boxes)
+
+
+def candidates(stretches: Sequence[Stretch], question: str, answer: str) -> list[Stretch]:
+    """Where the proof of `answer` may lie: the best matches first, and no more than one grammar takes."""
+    said = set(terms(answer))
+    shared = [len(said.intersection(terms(stretch.text))) for stretch in stretches]
+    scores = dict(Ranking(stretch.text for stretch in stretches).best(f"{question}\n{answer}", len(stretches)))
+    order = sorted(range(len(stretches)), key=lambda n: -scores.get(n, 0))
+    # A small model left to choose among all sentences often takes the first, so the choice is narrowed when the answer
+    # is plainly in one sentence's words. A translation, a summary or an inference leaves it open.
+    if max(shared) >= _COPIED * len(said) > 0:
+        order = [n for n in order if shared[n]]
+        order = [n for n in order if scores[n] >= _NEAR_BEST * scores[order[0]]]
+    return within_limit(stretches[n] for n in order)
+
+
+def within_limit(stretches: Iterable[Stretch]) -> list[Stretch]:
+    return pack(stretches, lambda stretch: len(stretch.text), MOST_CHARACTERS)[0]
+
+
+def cite(desk: Prompter, excerpts: Sequence[Excerpt], question: str, answer: str, most: int) -> list[Citation]:
+    """Has the model quote what proves its answer."""
+    offered, about = candidates(sentences(excerpts), question, answer), f"{question}\n{answer}"
+    reply = desk.reply(question, answer, _grammar=span_grammar(offered, most), max_tokens=QUOTE_TOKENS)
+    places = (locate(span, offered, about) for span in decoded_spans(reply.text, reply.finish_reason == "length"))
+    return list(dict.fromkeys(place.citation for place in places if place))
+
+
+def _bounds(text: str) -> Iterator[tuple[int, int]]:
+    """Of each sentence or row, without the white space around it but with a row's empty cells."""
+    ends = {found.end() for found in _SENTENCE_END.finditer(text)}
+    for found in STRUCK.finditer(text):
+        ends.difference_update(range(found.start() + 1, found.end()))
+        if found[0][-3] in ".!?。！？":
+            ends.add(found.end())
+    for row in _ROW.finditer(text):
+        ends.difference_update(range(row.start(), row.end() + 1))
+        ends.update((row.start(), min(row.end() + 1, len(text))))
+    start = 0
+    for end in sorted({*ends, len(text)} - {0}):
+        if end < len(text) and text[end - 1] == "." and not any(map(str.isalpha, text[start:end])):
+            continue  # a clause's number
+        if sentence := text[start:end].strip():
+            first = text.index(sentence, start)
+            last = first + len(sentence)
+            while first > start and text[first - 1] == "\t":
+                first -= 1
+            while last < end and text[last] == "\t":
+                last += 1
+            yield first, last
+        start = end

@@ -1,0 +1,133 @@
+"""Questions about a set of documents."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from gemlet.api.options import whole_number
+from gemlet.documents.qa.figures import unsupported
+from gemlet.documents.qa.prompts import NOT_FOUND, OnProgress, Prompter, lay_out, says_not_found
+from gemlet.documents.qa.quotes import MOST_QUOTES, cite
+from gemlet.documents.qa.results import Answer, Citation
+from gemlet.documents.qa.sources import BUDGET, Source, Sources, open_sources, pack
+from gemlet.errors import GemletError
+from gemlet.tokenizer.tokenizer import check_text
+
+if TYPE_CHECKING:
+    from gemlet.api import Model
+
+ANSWER_TOKENS = 400
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _Said(NamedTuple):
+    text: str  # empty if nothing was found
+    cut: bool
+
+
+class Reader:
+    """Several threads may ask at once. Questions are independent: none sees an earlier one."""
+
+    def __init__(
+        self,
+        model: Model,
+        sources: Source | Iterable[Source],
+        *,
+        budget: int = BUDGET,
+        whole: bool = False,
+        password: str | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        self.documents = open_sources(sources, password, encoding)
+        self._model, self._material = model, Sources(model, self.documents, budget, whole)
+
+    def warm(self, *, stop: threading.Event | None = None, on_progress: OnProgress | None = None) -> bool:
+        """Read into the prefix store what every question will need. False if `stop` ends it, which loses nothing."""
+
+        def report(stage: str, done: int, total: int | None) -> None:
+            if stop and stop.is_set():
+                raise _Stopped
+            if on_progress:
+                on_progress(stage, done, total)
+
+        try:
+            for part in self._material.fixed_parts:
+                Prompter(self._material.model_for(part), lay_out(part), report).reply("", max_tokens=0)
+        except _Stopped:
+            return False
+        return True
+
+    def ask(self, question: str, *, max_tokens: int = ANSWER_TOKENS, on_progress: OnProgress | None = None) -> Answer:
+        (answer,) = deque(self.ask_stream(question, max_tokens=max_tokens, on_progress=on_progress), maxlen=1)
+        assert isinstance(answer, Answer)
+        return answer
+
+    def ask_stream(
+        self, question: str, *, max_tokens: int = ANSWER_TOKENS, on_progress: OnProgress | None = None
+    ) -> Generator[str | Answer, None, None]:
+        """Pieces of the answer's text, and then the `Answer`. Closing it stops the model."""
+        whole_number("max_tokens", max_tokens, 1)
+        if not check_text(question).strip():
+            raise GemletError("The question is empty.")
+        return self._answer(question.strip(), max_tokens, on_progress)
+
+    def _answer(
+        self, question: str, max_tokens: int, on_progress: OnProgress | None
+    ) -> Generator[str | Answer, None, None]:
+        parts = self._material.parts_for(question)
+        seen = [excerpt for part in parts for excerpt in part]
+        notes: list[str] = []
+        citations: list[Citation] = []
+        cut = False
+        for part in parts:
+            desk = Prompter(self._material.model_for(part), lay_out(part), on_progress)
+            said = yield from _say(desk, question, max_tokens, aloud=len(parts) == 1)
+            cut |= said.cut
+            if said.text:
+                notes.append(said.text)
+                citations += cite(desk, part, question, said.text, MOST_QUOTES)
+
+        notes = list(dict.fromkeys(notes))
+        while len(notes) > 1:
+            groups = pack(notes, lambda note: len(self._model.tokenize(note)) + 1, self._material.budget, least=2)
+            notes = []
+            for group in groups:
+                text = "\n\n".join(group)
+                if len(group) > 1:
+                    desk = Prompter(
+                        self._material.model_for(seen), f"Document: findings from each part\n\n{text}", on_progress
+                    )
+                    said = yield from _say(desk, question, max_tokens, aloud=False)
+                    text, cut = said.text or text, cut or said.cut
+                notes.append(text)
+        answer = notes[0] if notes else NOT_FOUND
+        if len(parts) != 1 or not notes:
+            yield answer
+        check = unsupported(answer, (excerpt.text for excerpt in seen))
+        yield Answer(answer, list(dict.fromkeys(citations)), bool(notes), check, cut, self._material.coverage(seen))
+
+
+def _say(desk: Prompter, question: str, max_tokens: int, *, aloud: bool) -> Generator[str, None, _Said]:
+    """With `aloud`, yields the text as it comes, except while it may yet turn out to say that nothing was found."""
+    text, shown = "", 0
+    with desk.start(question, max_tokens=max_tokens) as stream:
+        for chunk in stream:
+            text += chunk.text
+            settled = text.strip()
+            if len(settled) < len(NOT_FOUND) + 2:
+                continue
+            if not shown and says_not_found(settled):
+                return _Said("", False)
+            if aloud and settled[shown:]:
+                yield settled[shown:]
+            shown = len(settled)
+    text = text.strip() if shown or not says_not_found(text) else ""
+    if aloud and text[shown:]:
+        yield text[shown:]
+    return _Said(text, stream.reply.finish_reason == "length")

@@ -1,0 +1,1 @@
+"""A transformers folder: its safetensors files and its config.json."""

@@ -1,5 +1,0 @@
-"""Private: from a message's image part to what takes its place in the prompt."""
-
-from gemlet.images.vision import Vision
-
-__all__ = ["Vision"]

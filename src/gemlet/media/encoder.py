@@ -1,0 +1,59 @@
+"""A tower bound to its weights and to a back end."""
+
+import hashlib
+from functools import cached_property, partial
+
+import numpy as np
+
+from gemlet.backends.base import Backend, Floats
+from gemlet.engine.request import ImageSpan
+from gemlet.errors import CheckpointError, NumericalError
+from gemlet.formats import Checkpoint
+from gemlet.formats.tensors import FLOAT_TYPES
+from gemlet.formats.vision import VisionCheckpoint, read_vision
+from gemlet.hub.resolver import projector_for
+from gemlet.model.vision import Pixels, Report, Tower
+
+
+def open_vision(checkpoint: Checkpoint, *, progress: bool) -> VisionCheckpoint:
+    """A GGUF model's projector is downloaded if it is not there yet."""
+    return read_vision(checkpoint, lambda path: projector_for(path, progress=progress))
+
+
+class Encoder:
+    def __init__(self, checkpoint: VisionCheckpoint, backend: Backend) -> None:
+        self.spec = checkpoint.spec
+        self._tensors, self._identity, self._backend = checkpoint.tensors, checkpoint.identity(), backend
+
+    def view(self, pixels: Pixels) -> ImageSpan:
+        """Nothing is computed, and no weight is read, unless the view's `encode` is called."""
+        spec, (height, width, _) = self.spec, pixels.shape
+        if max(height, width) > spec.positions * spec.patch:
+            raise CheckpointError(
+                f"The model's image encoder takes sides of up to {spec.positions * spec.patch:,} pixels, not "
+                f"{width:,} by {height:,}; use fewer image tokens."
+            )
+        key = hashlib.sha256(self._identity + f"{width} {height} ".encode() + pixels.tobytes()).digest()
+        return ImageSpan(key, height * width // spec.token_side**2, partial(self._encode, pixels))
+
+    @cached_property
+    def _tower(self) -> Tower:
+        return Tower(self.spec, self._backend.block_runner(self._tensors).run, self._read)
+
+    def _encode(self, pixels: Pixels, report: Report) -> Floats:
+        with np.errstate(all="ignore"):
+            embeddings = self._tower.encode(pixels, report)
+        if not np.isfinite(embeddings).all():
+            raise NumericalError("The image encoder computed NaN or infinity; its weights may be damaged.")
+        return embeddings
+
+    def _read(self, weight: str, first: int = 0, count: int | None = None) -> Floats:
+        tensor = self._tensors[weight]
+        if count is not None:
+            tensor = tensor.from_row(first, (count, tensor.shape[1]))
+        if tensor.type in FLOAT_TYPES:
+            return tensor.floats()
+
+        from gemlet.backends.native.weights import dequantise
+
+        return dequantise(tensor)

@@ -1,0 +1,163 @@
+"""Choosing a device, and splitting a model by layers over pretend GPUs."""
+
+import sys
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from gemlet.backends.assistant import open_assistant
+from gemlet.backends.base import LOCAL
+from gemlet.backends.devices import choose_device
+from gemlet.backends.torch import placement
+from gemlet.errors import GemletError
+from gemlet.formats import open_checkpoint
+from tests.backends.gpus import PretendGpus, device_of
+from tests.backends.steps import TOLERANCE, Reader, backend_for, error_of, logits, token_ids
+from tests.formats.helpers import refused
+from tests.tiny import LAYOUTS, build_assistant
+
+IDS = token_ids(100)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Call it with a model and, for each GPU, the share of that model's float32 size that it has room for."""
+
+    def install(path, shares, capability=(9, 0)) -> None:
+        size = sum(placement.part_bytes(open_checkpoint(path).spec, torch.float32, "f16"))
+        free = [placement.WORKING_BYTES + int(size * share) for share in shares]
+        monkeypatch.setattr(placement, "free_bytes", lambda device: free[device.index])
+        monkeypatch.setattr("gemlet.backends.devices._gpu_is_possible", lambda: True)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(shares))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(shares))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+
+    return install
+
+
+def test_pretend_gpus_refuse_to_mix_devices():
+    with PretendGpus():
+        a, b = (torch.ones(2, device=torch.device("cuda", index)) for index in range(2))
+        assert (a.to(b.device) + b).cpu().numpy().tolist() == [2, 2]
+        for mistake in (lambda: a + b, lambda: torch.cat([a[:1], b]), a.numpy):
+            with pytest.raises(AssertionError):
+                mistake()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_model_too_large_for_one_gpu_is_split_by_layers(tiny, gpus, layout):
+    folder, expected = tiny.folder(layout), tiny.logits(layout, IDS)
+    gpus(folder, [0.6, 0.6, 0.6])
+    with PretendGpus():
+        backend = backend_for(folder, device="auto", dtype="float32")
+        assert error_of(logits(backend, IDS), expected) < TOLERANCE
+    homes = [device_of(backend.weights.matrices[f"layers.{i}.q"]).index for i in range(len(backend.spec.layers))]
+    assert homes == sorted(homes) and len(set(homes)) > 1
+    assert f"on cuda:{homes[-1]}" in backend.description
+
+
+def test_pages_and_an_assistant_work_across_gpus(tiny, gpus):
+    folder, path = tiny.folder("gemma4-e"), tiny.save(build_assistant("gemma4-e"), "split-assistant")
+
+    def run(device: str) -> tuple[np.ndarray, list[int]]:
+        backend = backend_for(folder, device=device, dtype="float32", kv_type="q8")
+        reader = Reader(backend)
+        reader.read(IDS[:-1])
+        pages = reader.tables[LOCAL].pages
+        pages[-1] = backend.copy_page(LOCAL, backend.import_page(LOCAL, backend.export_page(LOCAL, pages[-1])))
+        hidden = reader.read(IDS[-1:])
+        return hidden, open_assistant(path, backend).propose(reader.tables, len(IDS), 5, hidden, 3)
+
+    expected, drafts = run("torch-cpu")
+    gpus(folder, [0.3] * 5)
+    with PretendGpus():
+        hidden, split_drafts = run("cuda")
+    assert error_of(hidden, expected) < 1e-6 and split_drafts == drafts
+
+
+@pytest.mark.parametrize(
+    ("device", "shares", "capability", "description"),
+    [
+        ("auto", [2, 2], (9, 0), "torch bfloat16, cuda:0"),
+        ("auto", [2], (7, 5), "torch float32, cuda:0"),
+        ("cuda", [0.1, 2], (8, 0), "torch bfloat16, cuda:1"),
+        ("cuda:1", [2, 2], (8, 0), "torch bfloat16, cuda:1"),
+        ("auto", [], (8, 0), "native"),
+    ],
+)
+def test_the_device_and_type_that_are_chosen(tiny, gpus, device, shares, capability, description):
+    folder = tiny.folder("gemma3")
+    gpus(folder, shares, capability)
+    with PretendGpus():
+        assert backend_for(folder, device=device).description.startswith(description)
+
+
+def test_a_model_too_large_for_all_gpus(tiny, gpus):
+    folder = tiny.folder("gemma3")
+    gpus(folder, [0.2, 0.2])
+    with refused("needs .* free is .* on cuda:0 and .* on cuda:1", GemletError):
+        backend_for(folder, device="cuda")
+    with pytest.warns(UserWarning, match="Using the CPU"):
+        assert backend_for(folder, device="auto").description.startswith("native")
+
+
+def test_a_split_is_in_order_and_within_each_devices_room():
+    rng, outcomes = np.random.default_rng(0), set()
+    for _ in range(200):
+        costs = rng.integers(1, 100, rng.integers(2, 30)).tolist()
+        room = {torch.device("cuda", index): int(size) for index, size in enumerate(rng.integers(-50, 800, 3))}
+        devices = placement.split(costs, room)
+        outcomes.add(devices and len(set(devices)))
+        if devices is None:
+            # Filling in order wastes less than one part on each device.
+            assert sum(max(0, size - max(costs)) for size in room.values()) < sum(costs)
+            continue
+        assert all(a.index <= b.index for a, b in pairwise(devices))
+        for device in set(devices):
+            assert sum(cost for cost, at in zip(costs, devices, strict=True) if at == device) <= room[device]
+    assert outcomes == {None, 1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "shares", "words"),
+    [
+        ({"device": "gpu"}, [], "not one of"),
+        ({"device": "cuda"}, [], "cuda is not available"),
+        ({"device": "cuda:2"}, [2, 2], "last GPU is cuda:1"),
+        ({"device": "mps"}, [], "no Apple GPU"),
+        ({"device": "torch-cpu", "dtype": "float16"}, [], "overflows float16"),
+        ({"device": "cpu", "dtype": "bfloat16"}, [], "applies only to"),
+        ({"device": "cpu", "kv_type": "q4"}, [], "neither f16 nor q8"),
+    ],
+)
+def test_impossible_choices_are_refused(tiny, gpus, options, shares, words):
+    gpus(tiny.folder("gemma3"), shares)
+    with refused(words, GemletError):
+        backend_for(tiny.folder("gemma3"), **options)
+
+
+def test_without_torch(monkeypatch):
+    monkeypatch.setattr("gemlet.backends.devices._gpu_is_possible", lambda: True)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert choose_device("auto") == "cpu"
+    with refused("needs PyTorch: pip install", GemletError):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("Tried to allocate 2.00 GiB."), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
+)
+def test_running_out_of_memory_is_one_sentence_and_spoils_nothing(tiny, monkeypatch, error):
+    backend = backend_for(tiny.folder("gemma3"), device="torch-cpu")
+
+    def exhausted(*args, **kwargs):
+        raise error
+
+    with monkeypatch.context() as patch, refused("ran out of memory", GemletError):
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", exhausted)
+        logits(backend, IDS)
+    assert error_of(logits(backend, IDS), tiny.logits("gemma3", IDS)) < TOLERANCE

@@ -1,0 +1,55 @@
+import pytest
+
+from gemlet.cli.progress import Progress
+from gemlet.documents.retrieval import index
+from gemlet.hub import resolver
+from tests.documents.qa.conftest import EXAMPLES
+from tests.hub.conftest import server  # noqa: F401 (a fixture)
+
+ASK = ("ask", "Who pays?", EXAMPLES / "contract.md", "--max-tokens", 4)
+
+
+def test_a_file_is_parsed_once(cli, random_folder, monkeypatch):
+    first = cli.json(*ASK, "-m", random_folder)
+    monkeypatch.setattr(index, "read_bytes", None)
+    assert cli.json(*ASK, "-m", random_folder) == first
+    assert len(list(index.folder().iterdir())) == 1
+
+
+@pytest.mark.parametrize(("flags", "setting"), [(["--no-cache"], "on"), ([], "memory")])
+def test_without_the_cache_no_text_is_stored(cli, random_folder, monkeypatch, flags, setting):
+    monkeypatch.setenv("GEMLET_CACHE", setting)
+    assert cli.json(*ASK, "-m", random_folder, *flags)["citations"]
+    assert not index.folder().exists()
+
+
+def test_a_refused_default_model_is_replaced_aloud(cli, server, random_folder):  # noqa: F811
+    server.repositories[resolver.FALLBACK_MODEL] = {file.name: file.read_bytes() for file in random_folder.iterdir()}
+    assert f"Using {resolver.FALLBACK_MODEL}" in cli(*ASK).err
+
+
+def test_no_progress_bar_is_drawn_once_the_answer_has_begun(cli, random_folder, monkeypatch):
+    monkeypatch.setattr(Progress, "__call__", lambda self, *progress: print("[bar]"))
+    before, _, after = cli(*ASK, "-m", random_folder).out.rpartition("[bar]\n")
+    assert before.replace("[bar]\n", "") == "" and after
+
+
+@pytest.mark.parametrize("command", ["ask", "search"])
+def test_words_after_the_files_are_explained(cli, command):
+    assert "goes before the files" in cli.error(command, EXAMPLES / "contract.md", "Who pays?")
+
+
+def test_a_mistyped_first_file_is_pointed_out(cli, random_folder):
+    assert "no file at 'contrct.md'" in cli("ask", "contrct.md", *ASK[2:], "-m", random_folder).err
+    assert "no file at" not in cli(*ASK, "-m", random_folder).err
+
+
+def test_a_search_that_finds_nothing_says_so(cli, random_folder):
+    out, err = cli("ask", "zzzz?", *ASK[2:], "-m", random_folder, "--budget", 64)
+    assert "Not in these documents" in out and "No passage has the question's words" in err and "--whole" in err
+
+
+def test_records_are_not_written_under_a_workbooks_name(cli, tmp_path):
+    schema, output = EXAMPLES / "risk-clauses.json", tmp_path / "records.xlsx"
+    assert "records.csv" in cli.error("extract", "--schema", schema, EXAMPLES / "contract.md", "-o", output)
+    assert not output.exists()
