@@ -1,4 +1,4 @@
-# Prometheus alert rules for `gemlet serve`. They expect a scrape job named gemlet; docs/monitoring.md has the set-up.
+# Prometheus alert rules for `gemlet serve`. They expect a scrape job named gemlet: see docs/guide/serving.md.
 groups:
   - name: gemlet
     rules:

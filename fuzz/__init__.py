@@ -1,1 +1,1 @@
-"""Fuzzers for the parsers that gemlet has of its own. docs/developing.md says how to run them."""
+"""Fuzzers for the parsers that gemlet has of its own. docs/internals/developing.md says how to run them."""

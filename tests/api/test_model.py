@@ -189,7 +189,7 @@ def test_the_native_back_end_never_imports_torch(tiny):
 
 
 def test_the_manual_names_the_whole_public_interface():
-    manual = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs" / "python.md").read_text()))
+    manual = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs/reference/python.md").read_text()))
     members = [name for holder in (gemlet.Model, gemlet.Stream) for name in vars(holder) if not name.startswith("_")]
     options = [name for name in gemlet.api.options.ChatOptions.__optional_keys__ if not name.startswith("_")]
     assert {*gemlet.__all__, *members, *options} <= manual

@@ -1,4 +1,4 @@
-"""Adapters on disk, in PEFT's format. docs/adapter-format.md says what is read, refused and written."""
+"""Adapters on disk, in PEFT's format. docs/reference/stored-formats.md says what is read, refused and written."""
 
 import hashlib
 import json

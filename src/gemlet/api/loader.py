@@ -49,7 +49,7 @@ def load(
     draft: bool | Name = True,
     progress: bool = True,
 ) -> Model:
-    """Load an alias, a hub repository with an optional `:QUANT`, a folder or a GGUF file. See docs/python.md."""
+    """Load an alias, a hub repository with optional `:QUANT`, a folder or a GGUF file. See docs/reference/python.md."""
     return load_each(
         model,
         [adapter],

@@ -33,7 +33,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
 
 
 class Options(TypedDict, total=False):
-    """`None` is the same as leaving an option out. docs/python.md describes them."""
+    """`None` is the same as leaving an option out. docs/reference/python.md describes them."""
 
     max_tokens: int | None
     temperature: float | None

@@ -1,4 +1,4 @@
-"""Results as JSON, with what it takes to tell later what was measured, and where. docs/evaluating.md lists the keys."""
+"""Results as JSON, with what was measured and where. docs/reference/stored-formats.md lists the keys."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""A teacher's targets on disk. docs/tuning-data.md describes the format."""
+"""A teacher's targets on disk. docs/reference/stored-formats.md describes the format."""
 
 import hashlib
 import struct

@@ -1,4 +1,4 @@
-"""The prefix store's files, and keeping them within a budget. docs/long-context.md describes the format."""
+"""The prefix store's files, and keeping them within a budget. docs/reference/stored-formats.md describes the format."""
 
 import fcntl
 import hashlib
