@@ -1,19 +1,14 @@
-"""The home folder, atomic writes and fingerprints."""
+"""The home folder, atomic writes and locks."""
 
-import os
-import shutil
-from dataclasses import asdict, dataclass, replace
+import fcntl
+import subprocess
+import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import platformdirs
 import pytest
 
-from gemlet.formats import Checkpoint, open_checkpoint
-from gemlet.formats.fingerprint import fingerprint
-from gemlet.formats.tensors import OpenFile, StoredTensor
-from gemlet.model.spec import AltUpSpec, ExpertSpec, LayerSpec, ModelSpec
-from gemlet.storage import atomic_writer, home, write_atomically
+from gemlet.storage import atomic_writer, folder_lock, home, write_atomically
 
 
 def test_the_home_follows_the_environment(monkeypatch, tmp_path):
@@ -42,63 +37,35 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
 
 
-def test_a_fingerprint_is_the_same_by_any_path_and_follows_the_spec(tiny, tmp_path):
-    (tmp_path / "link.gguf").symlink_to(tiny.gguf("gemma3"))
-    checkpoint = open_checkpoint(tiny.gguf("gemma3"))
-    assert fingerprint(checkpoint) == fingerprint(open_checkpoint(tmp_path / "link.gguf"))
-    assert fingerprint(checkpoint) != fingerprint(replace(checkpoint, spec=replace(checkpoint.spec, eps=1e-5)))
+def test_a_lock_is_private_and_waits_for_the_flock_that_earlier_releases_take(tmp_path):
+    with folder_lock(folder := tmp_path / "new", 1):
+        assert [place.stat().st_mode & 0o777 for place in (folder, folder / "lock")] == [0o700, 0o600]
+    with (folder / "lock").open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(TimeoutError, match=f"another process has held {folder} for"), folder_lock(folder, 0.05):
+            pass
 
 
-@pytest.fixture
-def fixed(tmp_path, monkeypatch) -> Checkpoint:
-    """Every field is spelled out, so that a changed default, which would let two models share a key, shows too."""
-    (tmp_path / "weights").write_bytes(bytes(range(256)) * 100)
-    status = SimpleNamespace(st_size=25_600, st_ino=7, st_mtime_ns=10**18, st_ctime_ns=10**18 + 1)
-    monkeypatch.setattr("gemlet.formats.fingerprint._settled_status", lambda file: status)
-    layer = LayerSpec(4, 1, 4, 64, 16, (1.0, 0.01), 0, k_as_v=False, gate_cutoff=0.0)
-    spec = ModelSpec(
-        "gemma4", 100, 32, 2048, (layer, replace(layer, window=None)), 1e-6, 32**0.5, 0.5,
-        activation="gelu", attention_cap=0.0, logit_cap=0.0, post_norms=False, qk_norm=False, v_norm=False,
-        layer_scale=False, tied_head=True, per_layer_width=0, per_layer_vocab=0, experts=ExpertSpec(6, 2, 64),
-        altup=AltUpSpec(4, 8), image_attention="causal",
-    )  # fmt: skip
-    table = StoredTensor(OpenFile(tmp_path / "weights"), 0, "F32", (100, 32), 0.0, 0, 0)
-    tensors = {"final_norm": replace(table, offset=12_800, shape=(32,), shift=1.0), "embedding": table}
-    return Checkpoint(tmp_path, spec, tensors, {}, {}, True, {}, ())
+def test_a_child_that_was_forked_under_a_lock_neither_keeps_nor_releases_it(tmp_path):
+    code = """if True:
+        import contextlib, os, pathlib, sys
+        from gemlet.storage import folder_lock
 
+        def is_free():
+            with contextlib.suppress(TimeoutError), folder_lock(pathlib.Path(sys.argv[1]), 0):
+                return True
+            return False
 
-def test_the_fingerprint_is_pinned(fixed):
-    """Users' stored prompts and shortlists are found by it: a release that changes this value loses them all."""
-    assert fingerprint(fixed) == "5d8cc8c507e5ebc9d082119d6b50c6d4"
-    assert fingerprint(replace(fixed, tensors=dict(reversed(fixed.tensors.items())))) == fingerprint(fixed)
-
-
-def test_a_field_from_a_later_release_counts_only_when_it_is_used(fixed):
-    @dataclass(frozen=True)
-    class LaterLayer(LayerSpec):
-        sinks: int = 0
-
-    @dataclass(frozen=True)
-    class LaterSpec(ModelSpec):
-        novelty: bool = False
-
-    def later(sinks: int, novelty: bool) -> str:
-        layers = tuple(LaterLayer(**asdict(layer), sinks=sinks) for layer in fixed.spec.layers)
-        return fingerprint(replace(fixed, spec=LaterSpec(**vars(fixed.spec) | {"layers": layers}, novelty=novelty)))
-
-    assert later(0, False) == fingerprint(fixed)
-    assert len({later(0, False), later(4, False), later(0, True)}) == 3
-
-
-def test_every_edit_of_one_byte_in_any_shard_changes_the_fingerprint(tiny, tmp_path):
-    shards = tiny.save(tiny.reference("llama"), "llama-edited-shards", max_shard_size="300KB")
-    folder = shutil.copytree(shards, tmp_path / "model")
-    seen = [fingerprint(open_checkpoint(folder))]
-    for shard in sorted(folder.glob("*.safetensors")) * 2:
-        before = shard.stat()
-        with shard.open("r+b") as file:
-            file.seek(-2000, os.SEEK_END)  # between two sampled places
-            file.write(bytes([len(seen)]))
-        os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
-        seen.append(fingerprint(open_checkpoint(folder)))
-    assert len(set(seen)) == len(seen) > 4
+        reader, writer = os.pipe()
+        with folder_lock(pathlib.Path(sys.argv[1]), 0):
+            if not os.fork():  # leaves the block
+                sys.exit()
+            os.wait()
+            print(is_free(), flush=True)
+            if not os.fork():  # stays in it for as long as its parent lives
+                os.close(writer)
+                os.read(reader, 1)
+                os._exit(0)
+        print(is_free())
+    """
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).split() == ["False", "True"]

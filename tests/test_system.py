@@ -1,10 +1,15 @@
-"""The default number of threads, from made-up /proc and /sys files."""
+"""Cores and memory, from made-up /proc and /sys files, and that no other module makes a platform's own calls."""
 
+import ast
 import os
+import re
+from pathlib import Path
 
+import psutil
 import pytest
 
-from gemlet.system import usable_cores
+import gemlet
+from gemlet.system import free_memory, usable_cores
 
 
 @pytest.fixture
@@ -75,3 +80,91 @@ def test_cgroup_1(cores, quota, expected, folder):
 @pytest.mark.parametrize("groups", ["", "nonsense", "0::/caf\udce9"])
 def test_odd_group_lists(cores, groups):
     assert cores({"proc/self/cgroup": groups}) == 8
+
+
+_MEMINFO = "MemTotal: 20000 kB\nMemFree: 10 kB\nMemAvailable:  9000 kB\n" + "\n".join(
+    f"{name}: 0 kB" for name in ("Buffers", "Cached", "Shmem", "Active", "Inactive")
+)
+_V2 = {"proc/self/cgroup": "0::/pod/app", "sys/fs/cgroup/pod/app/memory.max": "max"}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (_V2, 9000 * 1024),
+        (
+            _V2
+            | {
+                "sys/fs/cgroup/pod/memory.max": "5000",
+                "sys/fs/cgroup/pod/memory.current": "4000",
+                "sys/fs/cgroup/pod/memory.stat": "anon 3000\ninactive_file 600\nactive_file 400",
+            },
+            2000,
+        ),
+        (
+            {
+                "proc/self/cgroup": "5:cpu:/other\n4:memory:/",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
+                "sys/fs/cgroup/memory/memory.usage_in_bytes": "4000",
+                "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 500",
+            },
+            1500,
+        ),
+    ],
+)
+def test_free_memory_is_the_tightest_limit_with_cached_files_counted_as_free(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path / "proc"))
+    for name, text in (files | {"proc/meminfo": _MEMINFO}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert free_memory(tmp_path) == expected
+
+
+# Modules, functions, arguments and paths that are missing or different on some platform.
+_PLATFORM_SPECIFIC = re.compile(
+    r"""(ctypes|fcntl|grp|msvcrt|platform|pty|pwd|resource|termios|tty)(\..*)?
+    | sys\.platform
+    | os\.(name|uname|sysconf|cpu_count|sched_.*|posix_.*|p(read|write)v?|fork|register_at_fork|nice|killpg)
+    | os\.(set(sid|pgid)|gete?[ug]id|getloadavg|statvfs|wait[34]|fchmod|chown|lockf|mkfifo)
+    | os\.O_(ASYNC|DIRECT|NONBLOCK|NOFOLLOW|TMPFILE)
+    | signal\.(SIG(?!INT|TERM|_)[A-Z0-9]+|pthread_.*|alarm|pause|setitimer)
+    | mmap\.(MADV|MAP|PROT)_.*
+    | (start_new_session|process_group|pass_fds|preexec_fn)=
+    | /(proc|sys|dev|tmp)(/.*)?
+    """,
+    re.VERBOSE,
+)
+
+
+def platform_specific_names(source: str) -> set[str]:
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names=aliases):
+                names |= {alias.name for alias in aliases}
+            case ast.ImportFrom(module=module, names=aliases):
+                names |= {f"{module}.{alias.name}" for alias in aliases}
+            case ast.Attribute(value=ast.Name(id="os" | "sys" | "signal" | "mmap" as module), attr=name):
+                names.add(f"{module}.{name}")
+            case ast.keyword(arg=name):
+                names.add(f"{name}=")
+            case ast.Constant(value=str(text)) if text.startswith("/"):
+                names.add(text)
+    return set(filter(_PLATFORM_SPECIFIC.fullmatch, names))
+
+
+def test_only_the_system_module_differs_by_platform():
+    package, found = Path(gemlet.__file__).parent, {}
+    for path in package.rglob("*.py"):
+        names = platform_specific_names(path.read_text())
+        if path.parent == package / "documents/readers/pdf":  # PDFium's interface is ctypes on every platform
+            names = {name for name in names if not name.startswith("ctypes")}
+        if names and path != package / "system.py":
+            found[str(path.relative_to(package))] = names
+    assert not found
+
+
+def test_the_search_for_such_calls_finds_them():
+    calls = ["import fcntl", "from os import pread", "sys.platform", "signal.SIGHUP", "open(f'/proc/{pid}/stat')"]
+    assert all(map(platform_specific_names, [*calls, "Popen(words, start_new_session=True)"]))
+    assert not platform_specific_names("signal.signal(signal.SIGINT, signal.SIG_DFL); os.fsync(1); '/v1/models'")

@@ -3,9 +3,10 @@
 import math
 import signal
 import sys
-import threading
 import time
 from types import FrameType
+
+from gemlet.system import interrupt_later
 
 _AFTERMATH_SECONDS = 5  # an exception this soon after Ctrl-C is taken for its effect
 _interrupted_at = -math.inf
@@ -45,7 +46,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 def _unraisable(event: "sys.UnraisableHookArgs") -> None:
     """Python drops an exception that is raised in a finalizer, so the signal is sent again once that has returned."""
     if isinstance(event.exc_value, KeyboardInterrupt):
-        threading.Timer(0.01, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        interrupt_later(0.01)
     else:
         sys.__unraisablehook__(event)
 

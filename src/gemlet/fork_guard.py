@@ -3,19 +3,19 @@
 A child has only the thread that forked. Whatever the others had locked or half changed would stay so for ever.
 """
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gemlet.errors import GemletError
+from gemlet.system import on_fork
 
 PATIENCE_SECONDS = 10  # then the fork goes ahead, since the work may be waiting for the thread that forks
 
 _changed = threading.Condition()
-_working: set[int] = set()  # threads
-_forking: set[int] = set()
-_torn = False
+_working: set[int] = set()  # the threads that are inside `unforked`
+_forking: set[int] = set()  # the threads that are about to fork
+_torn = False  # whether this process was forked while a thread was working
 
 
 @contextmanager
@@ -60,4 +60,4 @@ def _in_child() -> None:
     _forking.clear()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+on_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

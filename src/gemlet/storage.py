@@ -1,4 +1,4 @@
-"""Where gemlet keeps what it stores, and the one way in which it writes there."""
+"""Where gemlet keeps what it stores, how it writes there atomically, and how it locks a folder."""
 
 import os
 import shutil
@@ -81,6 +81,22 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+@contextmanager
+def folder_lock(folder: Path, seconds: float) -> Iterator[None]:
+    """Excludes other processes and threads from a private folder. Raises `TimeoutError` after waiting `seconds`.
+
+    A child that is forked meanwhile does not inherit the lock, and a process that is killed releases it.
+    """
+    import filelock
+
+    try:
+        held = filelock.FileLock(private_folder(folder) / "lock", mode=0o600).acquire(seconds, poll_interval=0.02)
+    except filelock.Timeout:
+        raise TimeoutError(f"another process has held {folder} for {seconds} s") from None
+    with held:
+        yield
 
 
 def _beside(path: Path) -> Path:

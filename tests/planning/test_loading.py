@@ -12,7 +12,6 @@ from gemlet.backends.native import NativeBackend
 from gemlet.errors import ContextError, GemletError
 from gemlet.formats import open_checkpoint
 from gemlet.planning.footprint import STEP_ROWS, Footprint
-from gemlet.planning.machine import available_memory
 from tests.tiny import LAYOUTS, VOCAB, build
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -84,43 +83,6 @@ def test_a_model_too_large_is_refused_before_a_weight_is_read(cli, gemma_270m, m
     monkeypatch.setattr(NativeBackend, "__init__", lambda *arguments: pytest.fail("The weights were read."))
     needed = cli.json("plan", gemma_270m, "--context", 256)["total_bytes"] / MIB
     assert f"needs at least {needed:.0f} MiB of memory but 250 MiB" in cli.error("run", "-m", gemma_270m, "Hi")
-
-
-_V2 = {"proc/self/cgroup": "0::/pod/app", "sys/fs/cgroup/pod/app/memory.max": "max"}
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        (_V2, 9000 * KIB),
-        (
-            _V2
-            | {
-                "sys/fs/cgroup/pod/memory.max": "5000",
-                "sys/fs/cgroup/pod/memory.current": "4000",
-                "sys/fs/cgroup/pod/memory.stat": "anon 3000\ninactive_file 600\nactive_file 400",
-            },
-            2000,
-        ),
-        (
-            {
-                "proc/self/cgroup": "5:cpu:/other\n4:memory:/",
-                "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
-                "sys/fs/cgroup/memory/memory.usage_in_bytes": "4000",
-                "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 500",
-            },
-            1500,
-        ),
-    ],
-)
-def test_available_memory_is_the_tightest_limit_with_cached_files_counted_as_free(
-    tmp_path, monkeypatch, files, expected
-):
-    monkeypatch.delenv("GEMLET_MEMORY")
-    for name, text in (files | {"proc/meminfo": "MemFree: 10 kB\nMemAvailable:  9000 kB"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert available_memory(tmp_path) == expected
 
 
 @pytest.mark.parametrize("model", ["gemma_270m", "smollm"])

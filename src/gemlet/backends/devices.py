@@ -1,9 +1,7 @@
 """From a device's name to a back end. torch is imported only when it may be used, since that takes seconds."""
 
 import importlib.util
-import platform
 import re
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,13 +10,11 @@ from gemlet.backends.base import Backend, KvType
 from gemlet.errors import GemletError, needs_extra
 from gemlet.formats.tensors import StoredTensor
 from gemlet.model.spec import ModelSpec
+from gemlet.system import IS_MAC, has_gpu_driver
 
 _DEVICES = re.compile(r"auto|cpu|torch-cpu|mps|(torch-)?cuda(:(0|[1-9][0-9]{0,2}))?")
 
 _LEAST_TRITON = (3, 6)
-
-# What the drivers of NVIDIA, AMD, WSL and Jetson create.
-_GPU_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 
 
 class UnusableError(GemletError):
@@ -130,8 +126,7 @@ def open_backend(
 
 def _gpu_is_possible() -> bool:
     """False if the machine has no GPU driver, or torch is missing or built for CPUs alone."""
-    on_mac = sys.platform == "darwin"
-    if not (platform.machine() == "arm64" if on_mac else any(Path(node).exists() for node in _GPU_NODES)):
+    if not has_gpu_driver():
         return False
     found = importlib.util.find_spec("torch")
     if not found or not found.origin:
@@ -140,4 +135,4 @@ def _gpu_is_possible() -> bool:
         version = Path(found.origin).with_name("version.py").read_text()
     except OSError:
         return True
-    return on_mac or not all(re.search(rf"^{name}\b.*= None$", version, re.MULTILINE) for name in ("cuda", "hip"))
+    return IS_MAC or not all(re.search(rf"^{name}\b.*= None$", version, re.MULTILINE) for name in ("cuda", "hip"))

@@ -8,7 +8,6 @@ import os
 import signal
 import stat
 import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -22,7 +21,7 @@ from typing import Any, Protocol, TypeVar
 from gemlet.documents.document import Document, on_disk
 from gemlet.documents.loader import label, load, read_bytes
 from gemlet.errors import GemletError
-from gemlet.system import usable_cores
+from gemlet.system import KILLED_STATUS, resident_memory, start_python, usable_cores
 
 T = TypeVar("T")
 
@@ -103,14 +102,11 @@ class _Worker:
         self._connection, theirs = Pipe()
         with theirs:
             call = f"serve({theirs.fileno()}, {os.getpid()}, {niceness})"
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from gemlet.documents.parse_worker import serve; {call}"],
-                stdin=subprocess.PIPE,  # never written to: see `parse_worker._end_with`
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,  # a library's complaints may quote the file
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-                process_group=0,  # Ctrl-C is the parent's to answer
+            self.process = start_python(
+                f"from gemlet.documents.parse_worker import serve; {call}",
+                quiet=True,  # a library's complaints may quote the file
+                keep_open=(theirs.fileno(),),
+                OPENBLAS_NUM_THREADS="1",
             )
         self.end = weakref.finalize(self, _end, self.process, self._connection.close)
 
@@ -127,23 +123,16 @@ class _Worker:
                     raise Cancelled
                 if time.monotonic() > deadline:
                     raise GemletError(f"{name} was not read within its limit of {seconds:,.0f} seconds.")
-                if self._memory() > MOST_MEMORY:
+                # Memory is watched from outside: under a limit of its own, a library would call the file damaged.
+                if resident_memory(self.process.pid) > MOST_MEMORY:
                     raise GemletError(f"{name} needs more memory to read than the limit of {MOST_MEMORY >> 20:,} MiB.")
             return self._connection.recv()
         except (EOFError, OSError):
             status = self.process.wait()
             cause = f"crashed ({signal.strsignal(-status) if status < 0 else f'status {status}'})"
-            if status == -signal.SIGKILL:
+            if status == KILLED_STATUS:
                 cause = "was killed, perhaps for lack of memory"
             raise GemletError(f"{name} could not be read: the process that was parsing it {cause}.") from None
-
-    def _memory(self) -> int:
-        """Watched from outside: under a limit of its own, a library would abort or call the file damaged."""
-        import psutil
-
-        with suppress(psutil.Error):
-            return int(psutil.Process(self.process.pid).memory_info().rss)
-        return 0
 
 
 def _end(process: "subprocess.Popen[bytes]", hang_up: Callable[[], None]) -> None:

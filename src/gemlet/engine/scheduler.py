@@ -3,7 +3,6 @@
 It has no thread of its own. Whoever waits for a result takes a turn at running steps, for everybody.
 """
 
-import os
 import threading
 from collections import abc
 from collections.abc import Callable, Iterator
@@ -27,6 +26,7 @@ from gemlet.engine.sampler import Logits, Scores, check_finite, scores_of
 from gemlet.engine.sequence import PlacedImage, Sequence, lay_out
 from gemlet.errors import ContextError, GemletError
 from gemlet.fork_guard import unforked
+from gemlet.system import on_fork
 
 MOST_RUNNING = 64  # further requests wait, since each running one holds pages and a row of logits
 _SCORED_ROWS = 32  # whose logits exist at once
@@ -262,7 +262,7 @@ def _after_fork() -> None:
         engine.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)
 
 
 @contextmanager

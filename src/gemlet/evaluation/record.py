@@ -1,9 +1,6 @@
 """Results as JSON, with what was measured and where. docs/reference/stored-formats.md lists the keys."""
 
 import hashlib
-import os
-import platform
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,7 +11,7 @@ from typing import Any
 from gemlet.evaluation.worker import Result
 from gemlet.formats import file_names, open_checkpoint
 from gemlet.hub import resolver, selection
-from gemlet.system import usable_cores
+from gemlet.system import describe_machine
 
 VERSION = 1
 
@@ -30,7 +27,7 @@ def record(
         "kind": kind,
         "gemlet": _gemlet_version(),
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": _machine(),
+        "machine": describe_machine(),
         "data": data and {"name": str(data), "sha256": _digest(data) if data.is_file() else None},
         "settings": dict(settings),
         "results": [_entry(result, models[result.subject.path]) for result in results],
@@ -84,18 +81,3 @@ def _gemlet_version() -> str | None:
     with suppress(PackageNotFoundError):
         return version("gemlet")
     return None
-
-
-def _machine() -> dict[str, Any]:
-    """Nothing that names the computer or its user."""
-    cpu = platform.processor()
-    with suppress(OSError):
-        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            cpu = found[1]
-    return {
-        "cpu": cpu or platform.machine(),
-        "cores": usable_cores(),
-        "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        "system": platform.platform(),
-        "python": platform.python_version(),
-    }

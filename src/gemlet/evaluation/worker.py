@@ -5,20 +5,16 @@ The job goes in on stdin and messages come out on stdout, all pickled. Only the 
 
 import os
 import pickle
-import re
-import resource
-import subprocess
 import sys
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from gemlet.backends.base import stored_kv
 from gemlet.backends.native import NativeBackend
 from gemlet.errors import GemletError
 from gemlet.evaluation.subjects import Running, Subject
 from gemlet.evaluation.trial import Outcome, Report, Trial
+from gemlet.system import KILLED_STATUS, peak_memory, start_python
 
 
 @dataclass(frozen=True)
@@ -48,18 +44,12 @@ def measure(subject: Subject, running: Running, trial: Trial, report: Report) ->
         kv_type=stored_kv(running.kv_type, types) if isinstance(engine.backend, NativeBackend) else running.kv_type,
         shortlist=bool(engine.shortlist),
         backend=engine.backend.description,
-        peak_memory_bytes=_peak_memory(),
+        peak_memory_bytes=peak_memory(),
     )
 
 
 def measure_apart(subject: Subject, running: Running, trial: Trial, report: Report) -> Result:
-    with subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,  # Ctrl-C is the parent's to answer
-    ) as process:
+    with start_python(f"from {__name__} import serve; serve()") as process:
         assert process.stdin and process.stdout
         try:
             with process.stdin:
@@ -74,18 +64,12 @@ def measure_apart(subject: Subject, running: Running, trial: Trial, report: Repo
             return message
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = process.wait()
-            cause = "was killed, perhaps for lack of memory" if status == -9 else f"ended with status {status}"
+            cause = f"ended with status {status}"
+            if status == KILLED_STATUS:
+                cause = "was killed, perhaps for lack of memory"
             raise GemletError(f"The process that ran {subject.label} {cause}.") from None
         finally:
             process.kill()
-
-
-def _peak_memory() -> int:
-    # On Linux, ru_maxrss starts from the size of the parent.
-    with suppress(OSError):
-        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
-            return int(found[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def serve() -> None:

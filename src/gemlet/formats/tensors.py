@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.errors import CheckpointError
+from gemlet.system import read_at
 
 # Type -> (values in a block, bytes in a block), for the types that the kernels read.
 BLOCKS = {
@@ -51,7 +52,7 @@ class OpenFile:
         self.size = os.fstat(self.descriptor).st_size
 
     def read(self, offset: int, count: int) -> bytes:
-        data = os.pread(self.descriptor, count, offset)
+        data = read_at(self.descriptor, offset, count)
         if len(data) != count:
             raise CheckpointError(f"{self.path} is truncated: it ends before byte {offset + count:,}.")
         return data

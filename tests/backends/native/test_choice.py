@@ -71,7 +71,7 @@ def test_a_pass_is_remembered_for_this_build_and_cpu(started, monkeypatch, tmp_p
         (lambda: None, 1),
         (lambda: None, 1),
         (lambda: build.write_bytes(b"another build"), 2),
-        (lambda: monkeypatch.setattr(targets, "_cpu_model", lambda: "another CPU"), 3),
+        (lambda: monkeypatch.setattr(targets, "cpu_model", lambda: "another CPU"), 3),
         (lambda: None, 3),
     ]:
         change()
@@ -81,7 +81,7 @@ def test_a_pass_is_remembered_for_this_build_and_cpu(started, monkeypatch, tmp_p
 
 @pytest.mark.parametrize(("version", "checks"), [("1", 0), ("2", 1), ("", 1)])
 def test_the_record_of_a_pass(started, monkeypatch, gemlet_home, version, checks):
-    monkeypatch.setattr(targets, "_cpu_model", lambda: "some CPU")
+    monkeypatch.setattr(targets, "cpu_model", lambda: "some CPU")
     build = Path(_core.__file__).stat()
     (gemlet_home / "novel.checked").write_text(f"{version} {build.st_size} {build.st_mtime_ns} some CPU\n")
     assert targets.choose_kernels() == "novel"

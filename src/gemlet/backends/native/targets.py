@@ -15,6 +15,7 @@ from gemlet.backends.recorder import Recorder, Traced
 from gemlet.errors import GemletError
 from gemlet.formats.tensors import BLOCKS, OpenFile, StoredTensor
 from gemlet.storage import atomic_writer, home
+from gemlet.system import cpu_model
 
 # The tests run the first on a real CPU, and the second is the reference. Others prove themselves at load.
 _TRUSTED = ("avx2", "portable")
@@ -34,7 +35,7 @@ def _proven(kernels: str) -> bool:
     """The check lies on the way to the first token, so a pass is remembered for this build on this CPU."""
     build = Path(_core.__file__).stat()
     record = home() / f"{kernels}.checked"
-    passed = f"1 {build.st_size} {build.st_mtime_ns} {_cpu_model()}\n".encode()
+    passed = f"1 {build.st_size} {build.st_mtime_ns} {cpu_model()}\n".encode()
     with contextlib.suppress(OSError):
         if record.read_bytes() == passed:
             return True
@@ -43,15 +44,6 @@ def _proven(kernels: str) -> bool:
     with contextlib.suppress(OSError), atomic_writer(record, durable=False) as file:
         file.write(passed)
     return True
-
-
-def _cpu_model() -> str:
-    try:
-        with Path("/proc/cpuinfo").open() as file:
-            lines = file.read(512).splitlines()  # the first CPU's; reading them all is slow on a large machine
-    except OSError:
-        return os.uname().machine
-    return " ".join(" ".join(line.split()) for line in lines if line.startswith(("model name", "CPU part")))
 
 
 def passes_self_check(kernels: str) -> bool:

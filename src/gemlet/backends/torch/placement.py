@@ -1,9 +1,8 @@
 """Which device holds which layers."""
 
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 
@@ -12,7 +11,7 @@ from gemlet.backends.devices import TooLargeError
 from gemlet.backends.torch.pages import token_bytes
 from gemlet.backends.torch.weights import ON_DISK, dtype_of
 from gemlet.model.spec import ModelSpec, layer_of
-from gemlet.system import control_groups
+from gemlet.system import total_memory
 
 # Kept free on each device for a step's activations, gathered keys, scores and logits.
 WORKING_BYTES = 3 << 29
@@ -82,13 +81,7 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    # All of it, since the system can give back what it uses for cached files.
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for group in control_groups("memory"):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):
-                limits.append(int((group / name).read_text()))
-    return min(limits)
+    return total_memory()  # all of it, since the system can give back what it uses for cached files
 
 
 def lacks_memory(error: RuntimeError) -> bool:

@@ -1,22 +1,20 @@
 """The prefix store's files, and keeping them within a budget. docs/reference/stored-formats.md describes the format."""
 
-import fcntl
 import hashlib
 import json
 import os
 import re
 import struct
 import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from gemlet.backends.base import Bytes
-from gemlet.storage import home, private_folder
+from gemlet.storage import folder_lock, home
 
 VERSION = 2  # of a snapshot's file. One of version 1 is the same without `files`, and lies in the same folder.
 
@@ -97,23 +95,8 @@ class Folder:
         self.root = root or home() / "prefixes" / "v1"
         self.snapshots, self.pages = self.root / "points", self.root / "pages"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        descriptor = os.open(private_folder(self.root) / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while True:
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise TimeoutError(f"another process has held {self.root} for {_LOCK_SECONDS} s") from None
-                    time.sleep(0.02)
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it held by a child forked meanwhile
-            os.close(descriptor)
+    def locked(self) -> AbstractContextManager[None]:
+        return folder_lock(self.root, _LOCK_SECONDS)
 
     def entries(self) -> list[Entry]:
         """The readable ones, the least recently used first."""
