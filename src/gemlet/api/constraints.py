@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from gemlet.chat import in_thought, thought_markers
 from gemlet.chat.json_values import plain_json
-from gemlet.chat.tools import TRIGGER, Markers, find_markers, read_choice, read_tools
+from gemlet.chat.reply_parser import opens_with_space
+from gemlet.chat.thoughts import in_thought, may_think
+from gemlet.chat.tools import TRIGGER, Markers, find_markers, read_choice, read_tools, unprompted_opening
 from gemlet.errors import GemletError
 from gemlet.grammar.matcher import Grammars, Matcher, Trigger
-from gemlet.grammar.schemas import choices_rule, json_rule, regex_rule
+from gemlet.grammar.schemas import after_space, choices_rule, json_rule, regex_rule
 from gemlet.grammar.tool_calls import call_grammar
 
 FORMS = ("schema", "regex", "choices", "_grammar")
@@ -59,10 +60,14 @@ def output_format(
     thought: Literal["open", "possible"] | None = None
     if in_thought(tokenizer, prompt_ids):
         thought = "open"
-    elif chat and (channel := thought_markers(tokenizer)) and prompt_ids[-1] != channel[1]:
+    elif chat and may_think(tokenizer, prompt_ids):
         thought = "possible"
+    if trigger is None and opens_with_space(tokenizer, prompt_ids):
+        lark = after_space(lark)
     matcher = Matcher(grammars, grammars.compile(lark, subject), trigger, thought)
-    return OutputFormat(matcher, parse, (markers or "prompted") if tools else None)
+    if tools and not markers:
+        return OutputFormat(matcher, parse, "prompted", unprompted_opening(tokenizer))
+    return OutputFormat(matcher, parse, markers if tools else None)
 
 
 def _form(name: str, value: Any) -> tuple[str | None, Callable[[str], Any]]:

@@ -16,8 +16,6 @@ from gemlet.errors import GemletError
 from gemlet.fork_guard import unforked
 from gemlet.tokenizer import IncrementalPrompt, Tokenizer
 
-_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|im_end|>", "<|eot_id|>")
-
 # Text that is already there gets this long to arrive, so that the prefix store is searched for all of it at once.
 _HEAD_START_SECONDS = 0.25
 
@@ -64,7 +62,7 @@ class Conversation:
         if not messages:
             return Prompt(items, complete=False)
         ends = np.cumsum([item.count if isinstance(item, ImageSpan) else 1 for item in items])
-        marks = {self._tokenizer.control_id(name) for name in _TURN_ENDS}
+        marks = self._tokenizer.turn_end_ids
         boundaries = [int(end) for end, token in zip(ends, ids, strict=True) if token in marks][:-1]
         # In the last message, what comes before the last part is taken to be a document.
         content = messages[-1].get("content")

@@ -14,11 +14,10 @@ from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from gemlet.chat.declarations import MARK, declaration
 from gemlet.chat.family_template import family_template, turn_markers
 from gemlet.chat.messages import Message, Part, Turn, join_runs, join_turns, read_turns
-from gemlet.chat.reply_parser import thought_markers
-from gemlet.chat.tools import Tool, call_text, find_markers, instructions, result_text
+from gemlet.chat.thoughts import thought_markers
+from gemlet.chat.tools import MARK, Tool, call_text, declaration, find_markers, instructions, result_text
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.model.spec import Family
 from gemlet.tokenizer.tokenizer import Tokenizer
@@ -144,9 +143,9 @@ class ChatFormat:
 
     def _text(self, turns: list[Turn], thinking: bool, tools: Sequence[Tool]) -> str:
         declared = None
-        if find_markers(self._tokenizer):
+        if markers := find_markers(self._tokenizer):
             turns = [part for pair in zip(turns, [*turns[1:], None], strict=True) for part in self._fit_calls(*pair)]
-            declared = [self._hide_all(declaration(tool)) for tool in tools] or None
+            declared = [self._hide_all(declaration(tool, markers)) for tool in tools] or None
         else:
             turns = [_as_text(turn) for turn in turns]
             if tools:

@@ -1,15 +1,23 @@
-"""Generated ids to text, a token at a time: whole characters, stop strings, and thoughts apart from the answer."""
+"""Generated ids to text, a token at a time: whole characters, stop strings, thoughts and tool calls."""
 
 import codecs
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from gemlet.chat.calls import CallPiece, CallReader
+from gemlet.chat.thoughts import open_thought, thought_markers, thought_syntax
 from gemlet.chat.tools import TRIGGER, Markers
 from gemlet.tokenizer.tokenizer import Tokenizer
 
-_CHANNEL_NAME = "thought\n"  # ordinary text that follows the opening marker
+_GEMMA_HEAD = re.compile(r"call:([^{]+)\{\Z")
+_JSON_HEAD = re.compile(r'"name": "([^"]+)", "arguments": \{\Z')
+
+
+class CallPiece(NamedTuple):
+    name: str | None  # given if this piece begins a call
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -19,25 +27,12 @@ class Delta:
     calls: tuple[CallPiece, ...] = ()
 
 
-def thought_markers(tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """The ids that open and close a thought, if the model has them."""
-    opening, closing = tokenizer.control_id("<|channel>"), tokenizer.control_id("<channel|>")
-    return None if opening is None or closing is None else (opening, closing)
+def opens_with_space(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> bool:
+    """Whether the reply will begin with a space that is no part of its text.
 
-
-def in_thought(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> bool:
-    """Whether the prompt ends inside a thought."""
-    return _open_thought(tokenizer, prompt_ids) is not None
-
-
-def _open_thought(tokenizer: Tokenizer, ids: Sequence[int]) -> int | None:
-    """The index of the marker of a thought that neither its closing marker nor a turn's has ended."""
-    markers = thought_markers(tokenizer)
-    if markers is None:
-        return None
-    bounds = {*markers, tokenizer.control_id("<|turn>"), tokenizer.control_id("<turn|>")}
-    last = next((index for index in reversed(range(len(ids))) if ids[index] in bounds), None)
-    return last if last is not None and ids[last] == markers[0] else None
+    Mistral's replies follow "[/INST]" directly, so they begin with the space that sentencepiece puts before any text.
+    """
+    return tokenizer.space_prefix and "".join(map(tokenizer.name, prompt_ids[-7:])).endswith("[/INST]")
 
 
 class ReplyParser:
@@ -54,19 +49,22 @@ class ReplyParser:
         calls: Markers | Literal["prompted"] | None = None,
     ) -> None:
         """`calls` is the syntax of tool calls, if any may come."""
-        self._syntax = calls
-        self._reader: CallReader | None = None  # from the first call on
+        self._calls = calls
+        self._reader: _CallReader | None = None  # from the first call on
         self._opening = ""  # the end of the answer, while it may still grow into a prompted call
         self.stop_string: str | None = None  # the one that stopped it
         self._tokenizer = tokenizer
         self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         self._markers = thought_markers(tokenizer)
+        syntax = thought_syntax(tokenizer)
+        self._full_heading, self._gap = (syntax.heading, syntax.gap) if syntax else ("", "")
+        self._padding = " " if opens_with_space(tokenizer, prompt_ids) else ""  # dropped, as far as it comes next
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._thinking = False
-        self._heading: str | None = None  # the start of a thought, while it may still be the channel's name
+        self._heading: str | None = None  # the start of a thought, while it may still be its heading
         self._heading_given = 0  # characters of it that came from the prompt, and so are no part of the reply
         self._held = ""  # the end of the answer, while it may still grow into a stop string
-        start = _open_thought(tokenizer, prompt_ids)
+        start = open_thought(tokenizer, prompt_ids)
         if start is not None:
             for token in prompt_ids[start:]:
                 self.feed(token)
@@ -85,21 +83,22 @@ class ReplyParser:
             reasoning = self._release_heading()
             self._thinking = token == self._markers[0]
             self._heading = "" if self._thinking else None
+            self._padding = self._gap
             return Delta(text, reasoning)
-        text = self._characters.decode(self._tokenizer.piece(token))
+        text = self._unpadded(self._characters.decode(self._tokenizer.piece(token)))
         if self._thinking:
             return Delta(reasoning=self._thought(text))
-        native = self._syntax if isinstance(self._syntax, Markers) else None
+        native = self._calls if isinstance(self._calls, Markers) else None
         if self._reader:
             return Delta(calls=self._reader.quote() if native and token == native.quote else self._reader.read(text))
         opens = native is not None and token == native.opening
-        if self._syntax == "prompted":
+        if self._calls == "prompted":
             text = self._opening + text
             opens, cut = text.endswith(TRIGGER), _start_of_prefix(text, TRIGGER)
             text, self._opening = text[:cut], "" if opens else text[cut:]
         text = self._answer(text)
         if opens and not self.stopped:
-            self._reader = CallReader(native is not None)
+            self._reader = _CallReader(native is not None and native.quote is not None)
             text += self.finish().text
         return Delta(text)
 
@@ -110,19 +109,28 @@ class ReplyParser:
         self._held = self._opening = ""
         return Delta(text, self._release_heading())
 
+    def _unpadded(self, text: str) -> str:
+        while text and self._padding:
+            if text[0] == self._padding[0]:
+                text, self._padding = text[1:], self._padding[1:]
+            else:
+                self._padding = ""
+        return text
+
     def _thought(self, text: str) -> str:
         if self._heading is None:
             return text
         self._heading += text
-        if self._heading.startswith(_CHANNEL_NAME):
-            text, self._heading, self._heading_given = self._heading.removeprefix(_CHANNEL_NAME), None, 0
+        if self._heading.startswith(self._full_heading):
+            text = self._heading.removeprefix(self._full_heading)
+            self._heading, self._heading_given = None, 0
             return text
-        return "" if _CHANNEL_NAME.startswith(self._heading) else self._release_heading()
+        return "" if self._full_heading.startswith(self._heading) else self._release_heading()
 
     def _release_heading(self) -> str:
         heading, given = self._heading, self._heading_given
         self._heading, self._heading_given = None, 0
-        return "" if heading is None or heading == _CHANNEL_NAME.strip() else heading[given:]
+        return "" if heading is None or heading == self._full_heading.strip() else heading[given:]
 
     def _answer(self, text: str) -> str:
         text = self._held + text
@@ -135,6 +143,63 @@ class ReplyParser:
         cut = min((_start_of_prefix(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
+
+
+class _CallReader:
+    """Turns all that follows the first call's opening into names and JSON arguments, a character at a time.
+
+    The text is Gemma's notation, JSON, or one inside the other. The grammar has already made sure of its form.
+    """
+
+    def __init__(self, gemma_notation: bool) -> None:
+        self._pattern = _GEMMA_HEAD if gemma_notation else _JSON_HEAD
+        self._head = ""  # the text since the last call's arguments
+        self._open: list[str] = []  # brackets
+        self._inside: str | None = None  # "key" (bare), "quotes" (Gemma's), "string" (JSON's) or its "escape"
+        self._key_next = False
+
+    def quote(self) -> tuple[CallPiece, ...]:
+        self._inside, self._key_next = None if self._inside else "quotes", False
+        return (CallPiece(None, '"'),)
+
+    def read(self, text: str) -> tuple[CallPiece, ...]:
+        pieces: list[CallPiece] = []
+        for character in text:
+            if self._open:
+                name, before = pieces.pop() if pieces else (None, "")
+                pieces.append(CallPiece(name, before + self._convert(character)))
+                continue
+            self._head += character
+            if found := self._pattern.search(self._head):
+                self._head = ""
+                pieces.append(CallPiece(found[1], self._convert(character)))
+        return tuple(pieces)
+
+    def _convert(self, character: str) -> str:
+        match self._inside, character:
+            case "key", ":":
+                self._inside = None
+                return '":'
+            case "key" | "quotes", _:
+                return json.dumps(character, ensure_ascii=False)[1:-1]
+            case "string", _:
+                self._inside = {'"': None, "\\": "escape"}.get(character, "string")
+            case "escape" | None, '"':
+                self._inside, self._key_next = "string", False
+            case "escape", _:
+                self._inside = "string"
+            case _, "{" | "[":
+                self._open.append(character)
+                self._key_next = character == "{"
+            case _, "}" | "]":
+                self._open.pop()
+                self._key_next = False
+            case _, ",":
+                self._key_next = self._open[-1] == "{"
+            case _ if self._key_next and character != " ":
+                self._inside, self._key_next = "key", False
+                return '"' + character
+        return character
 
 
 def _start_of_prefix(text: str, stop: str) -> int:

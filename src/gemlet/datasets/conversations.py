@@ -52,10 +52,11 @@ def openai_messages(listed: Sequence[Any]) -> list[dict[str, Any]]:
     for number, given in enumerate(listed, 1):
         if not isinstance(given, dict):
             raise GemletError(f"Message {number} must be an object with a role and a content.")
-        message = _respelled(given, number)
+        message = _normalized(given, number)
         if message["role"] == "assistant":
-            in_run = bool(messages) and messages[-1]["role"] == "assistant"
-            unanswered = unanswered * in_run + [call["id"] for call in message.get("tool_calls", ())]
+            if not messages or messages[-1]["role"] != "assistant":
+                unanswered = []
+            unanswered += [call["id"] for call in message.get("tool_calls", ())]
         messages += _results(message, unanswered, number) if message["role"] == "tool" else [message]
     return messages
 
@@ -79,7 +80,7 @@ def _weight(message: Message, number: int) -> float:
     return float(weight)
 
 
-def _respelled(given: dict[str, Any], number: int) -> dict[str, Any]:
+def _normalized(given: dict[str, Any], number: int) -> dict[str, Any]:
     # Tools that go through Arrow give every message every key, with null where it had none.
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)

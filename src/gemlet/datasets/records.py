@@ -1,4 +1,4 @@
-"""A file to its records, each with the place where it begins. What their fields mean is for `layouts` to say."""
+"""A file to its records, each with the place where it begins. What their fields mean is for `reader` to say."""
 
 import csv
 import json
@@ -77,7 +77,9 @@ class _JsonReader:
     def _record(self) -> Record:
         self._next()
         self._count += 1
-        place = f"{self._path}, line {self._line}" + f", row {self._count}" * (self._line == self._last_line)
+        place = f"{self._path}, line {self._line}"
+        if self._line == self._last_line:
+            place += f", row {self._count}"
         self._last_line = self._line
         try:
             fields, end = self._decoder.raw_decode(self._text, self._at)
@@ -99,8 +101,8 @@ class _JsonReader:
         return self._text[self._at : self._at + 1]
 
     def _take(self, character: str) -> bool:
-        found = self._next() == character
-        self._at += found
+        if found := self._next() == character:
+            self._at += 1
         return found
 
     def _move(self, to: int) -> None:

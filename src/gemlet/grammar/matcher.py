@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.chat.reply_parser import thought_markers
+from gemlet.chat.thoughts import thought_markers, thought_syntax
 from gemlet.errors import GemletError
 from gemlet.formats.files import one_line
 from gemlet.tokenizer.tokenizer import Tokenizer
@@ -55,16 +55,23 @@ class Grammars:
         return matcher
 
     @cached_property
+    def gap_ids(self) -> list[int]:
+        """What the model writes between a thought and its answer, without any space that the tokenizer adds."""
+        syntax = thought_syntax(self.tokenizer)
+        ids = self.tokenizer.encode(syntax.gap) if syntax else []
+        return [token for token in ids if self.tokenizer.piece(token) != b" "]
+
+    @cached_property
     def _vocabulary(self) -> LLTokenizer:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if not self.stop_ids:
             raise GemletError("This model has no end-of-text token, so its output cannot be constrained.")
-        wrapper = TokenizerWrapper(_Speller(self.tokenizer, self.rows, self.stop_ids[0]))
+        wrapper = TokenizerWrapper(_TokenizerAdapter(self.tokenizer, self.rows, self.stop_ids[0]))
         return LLTokenizer(wrapper, eos_token=self.stop_ids, slices=_SLICES)
 
 
-class _Speller:
+class _TokenizerAdapter:
     """The tokenizer in the shape that llguidance asks for."""
 
     bos_token_id = None
@@ -90,7 +97,7 @@ class _Speller:
 
 
 class Matcher:
-    """One reply's way through a grammar, which holds from the start or from a trigger on, and never in a thought."""
+    """Follows one reply through a grammar. It applies from the start or from a trigger on, but never in a thought."""
 
     def __init__(
         self,
@@ -101,11 +108,12 @@ class Matcher:
     ) -> None:
         self.looping = False
         self._grammars, self._matcher = grammars, matcher
-        self._trigger = trigger  # None once the grammar holds
+        self._trigger = trigger  # None once the grammar applies
         self._markers: Sequence[int] = thought_markers(grammars.tokenizer) or ()
         self._thinking = thought == "open"
         self._may_think = thought == "possible" and bool(self._markers)  # as the very next token
-        self._tail = b""  # of the free text
+        self._gap: list[int] = []  # the line breaks that are still to come between a thought and the answer
+        self._tail = b""  # the last bytes of the text before the trigger
         self._taken: list[int] = []
 
     def masks(self, drafts: Sequence[int]) -> list[Mask | None]:
@@ -113,6 +121,8 @@ class Matcher:
         drafts = drafts[: next((n for n, token in enumerate(drafts) if self._is_marker(token)), len(drafts))]
         if self._thinking:
             return [self._thought_mask] * (1 + len(drafts))
+        if self._gap:
+            return [np.arange(self._grammars.rows) == self._gap[0]]
         if self._trigger is not None:
             tail, count = self._tail, 0
             while count < len(drafts) and (tail := self._extend(tail, drafts[count])) != self._trigger:
@@ -135,8 +145,12 @@ class Matcher:
         self._may_think = False
         if token in self._markers:
             self._thinking, self._tail = token == self._markers[0], b""
+            if not self._thinking and self._trigger is None:
+                self._gap = self._grammars.gap_ids
         elif self._thinking:
             pass
+        elif self._gap:
+            self._gap = self._gap[1:]
         elif self._trigger is None:
             self._matcher.consume_token(token)
             _check(self._matcher)
@@ -150,16 +164,16 @@ class Matcher:
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
-        return self._matcher.compute_ff_tokens() if self._holds else []
+        return self._matcher.compute_ff_tokens() if self._applies else []
 
     @property
     def complete(self) -> bool:
         """Whether nothing but a stop token can follow."""
-        return self._holds and self._matcher.is_stopped() and not self._matcher.is_error()
+        return self._applies and self._matcher.is_stopped() and not self._matcher.is_error()
 
     @property
-    def _holds(self) -> bool:
-        return self._trigger is None and not self._thinking and not self._may_think
+    def _applies(self) -> bool:
+        return self._trigger is None and not (self._thinking or self._may_think or self._gap)
 
     def _stutters(self) -> bool:
         """Runs of numbers, punctuation, lines or single letters may well be data, and get the longer limit."""

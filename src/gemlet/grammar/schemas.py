@@ -1,30 +1,40 @@
-"""JSON Schemas, patterns and choices as grammars, in llguidance's dialect of Lark."""
+"""JSON Schemas, patterns and choices as grammars, in llguidance's dialect of Lark.
+
+A schema that llguidance would refuse is first rewritten, where that can be done.
+"""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gemlet.chat.json_values import MOST_CHARACTERS, plain_json
+from gemlet.chat.json_values import MOST_CHARACTERS, map_inner, plain_json, resolve, standalone
 from gemlet.errors import GemletError
-from gemlet.grammar.one_of import separate_branches
 from gemlet.tokenizer.tokenizer import check_text
 
 # One fixed layout: whitespace cannot run on, and punctuation is forced together with the names around it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+# The keywords of a group are kept or dropped together.
+_KEYWORD_GROUPS = (
+    {"type"},
+    {"pattern"},
+    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    {"patternProperties", "additionalProperties"},
+)
+_MOST_PROOFS = 256  # each compiles a schema; a `oneOf` that is left as it was is refused
+
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
     """Unless `strict`, keywords that cannot be enforced are passed over."""
-    from llguidance import LLMatcher
-
     options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
 
     def rule(schema: Mapping[str, Any]) -> str:
         return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
 
     text = rule(schema)
-    if strict and '"oneOf"' in text and "oneOf constraints" in LLMatcher.validate_grammar(f"start: {text}"):
-        return rule(separate_branches(schema))
+    if strict and '"oneOf"' in text and "oneOf constraints" in _refusal(text):
+        return rule(_OneOfRewriter(schema).rewrite(dict(schema)))
     return text
 
 
@@ -47,3 +57,102 @@ def choices_rule(choices: object) -> str:
     texts = plain_json([check_text(choice) for choice in choices], "choices")
     # As one terminal, any number of them is a single automaton.
     return "CHOICE\nCHOICE: " + " | ".join(map(literal, texts))
+
+
+def after_space(lark: str) -> str:
+    """The grammar of a space followed by whatever `lark` accepts."""
+    return re.sub(r"(?m)^start:", 'start: " " after_space\nafter_space:', lark, count=1)
+
+
+def lenient_schema(root: dict[str, Any]) -> dict[str, Any]:
+    """Drops what llguidance refuses even when lenient, so that one odd tool does not fail a whole request."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, list):
+            return [visit(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        kept = map_inner(node, visit)
+        if "$ref" in kept and resolve(root, kept["$ref"]) is None:
+            del kept["$ref"]
+        for group in _KEYWORD_GROUPS:
+            # additionalProperties is never the cause. It goes with the patterns, or it would forbid their keys.
+            alone = {key: kept[key] for key in (group | {"type"}) - {"additionalProperties"} if key in kept}
+            if group & alone.keys() and not _compiles(alone):
+                kept = {key: value for key, value in kept.items() if key not in group}
+        return kept
+
+    return root if _compiles(root) else dict(visit(root))
+
+
+def _compiles(schema: dict[str, Any]) -> bool:
+    return not _refusal(json_rule(schema, strict=False))
+
+
+def _refusal(rule: str) -> str:
+    """Why llguidance cannot compile a rule, or "" if it can."""
+    from llguidance import LLMatcher
+
+    return LLMatcher.validate_grammar(f"start: {rule}")
+
+
+class _OneOfRewriter:
+    """Turns `oneOf` into `anyOf`, since a grammar cannot count how many branches a value fits.
+
+    Each branch is narrowed until it provably fits no other, and then "any of them" means "exactly one".
+    """
+
+    def __init__(self, root: Mapping[str, Any]) -> None:
+        self._root, self._proofs = root, 0
+
+    def rewrite(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self.rewrite(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        new = map_inner(node, self.rewrite)
+        if isinstance(branches := node.get("oneOf"), list) and "anyOf" not in node:
+            around = {key: node[key] for key in ("type", "required", "properties") if key in node}
+            limits = [self._limits(around, x, branches[:n] + branches[n + 1 :]) for n, x in enumerate(branches)]
+            if None not in limits:
+                new["anyOf"] = [
+                    {"allOf": [x, *more]} for x, more in zip(new.pop("oneOf"), filter(None, limits), strict=True)
+                ]
+        return new
+
+    def _limits(self, around: dict[str, Any], branch: Any, others: list[Any]) -> list[Any] | None:
+        """What keeps `branch` from fitting any of `others`, or None if nothing was found."""
+        limits: list[Any] = [True]
+        own, needed = self._names(branch)
+        for other in others:
+            listed, required = self._names(other)
+            # Leave out what the other requires, or else include what the two describe differently.
+            absent = [x for x in required if x not in (*needed, *self._names(around)[1])]
+            tries = [
+                {},
+                *({"properties": {x: False}} for x in absent),
+                *({"required": [x]} for x in own if x in listed),
+            ]
+            limit = next((x for x in tries if self._impossible(around, branch, *limits, x, other)), None)
+            if limit is None:
+                return None
+            limits.append(limit)
+        return limits
+
+    def _names(self, schema: Any) -> tuple[list[str], list[str]]:
+        """The properties that a schema lists, and those that it requires."""
+        if isinstance(schema, dict) and "$ref" in schema:
+            schema = resolve(self._root, schema["$ref"])
+        if not isinstance(schema, dict):
+            return [], []
+        listed, required = schema.get("properties"), schema.get("required")
+        names = [*listed] if isinstance(listed, dict) else []
+        return names, [*map(str, required)] if isinstance(required, list) else []
+
+    def _impossible(self, *parts: Any) -> bool:
+        self._proofs += 1
+        if self._proofs > _MOST_PROOFS:
+            return False
+        # Passing over keywords only widens a schema, so what is impossible then is impossible with them.
+        schema = standalone(self._root, *parts) | {"x-guidance": {"lenient": True, "coerce_one_of": True}}
+        return "Unsatisfiable schema" in _refusal(f"%json {json.dumps(schema)}").partition("\n")[0]

@@ -9,8 +9,7 @@ from typing import Any
 from gemlet.chat.json_values import resolve, standalone
 from gemlet.chat.tools import CLOSING, TRIGGER, Markers, Tool
 from gemlet.errors import GemletError
-from gemlet.grammar.lenient import loosened
-from gemlet.grammar.schemas import json_rule, literal
+from gemlet.grammar.schemas import json_rule, lenient_schema, literal
 
 _BARE_KEY = r"[\w$@.-]+"
 _TERMINALS = rf"""
@@ -28,7 +27,7 @@ _ASSERTIONS = frozenset(
     | {"properties", "required", "additionalProperties", "patternProperties", "propertyNames", "minProperties"}
     | {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
 )
-_NATIVE = {
+_KEYWORDS_BY_TYPE = {
     "string": {"minLength", "maxLength"},
     "array": {"items", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
@@ -42,21 +41,27 @@ def call_grammar(
 ) -> str:
     """If `triggered`, it begins after the first call's opening. `otherwise` is a rule for a reply without calls."""
     rules = _Rules()
-    tools = [x if x.strict else replace(x, parameters=loosened(x.parameters)) for x in tools]
+    tools = [x if x.strict else replace(x, parameters=lenient_schema(x.parameters)) for x in tools]
     if markers:
-        opening, closing, between = f"<[{markers.opening}]>", f"<[{markers.closing}]>", ""
+        opening, closing, head = f"<[{markers.opening}]>", f"<[{markers.closing}]>", "\n"
+    else:
+        opening, closing, head = literal(TRIGGER), literal(CLOSING), ">\n"
+    if markers and markers.quote is not None:
+        between = ""
         try:
-            calls = [f"{literal('call:' + x.name)} {_Native(rules, x, markers.quote).arguments()}" for x in tools]
+            calls = [f"{literal('call:' + x.name)} {_GemmaRules(rules, x, markers.quote).arguments()}" for x in tools]
         except RecursionError:
             raise GemletError("A tool's schema has too long a chain of references.") from None
     else:
-        opening, closing, between = literal(TRIGGER), literal("}" + CLOSING), literal("\n")
-        calls = [
-            literal(f'>\n{{"name": "{x.name}", "arguments": ') + " " + rules.add(json_rule(_object(x), strict=x.strict))
-            for x in tools
-        ]
+        between, calls = literal("\n"), []
+        closing = literal("}\n") + " " + closing
+        for tool in tools:
+            arguments = rules.add(json_rule(_object(tool), strict=tool.strict))
+            calls.append(literal(f'{head}{{"name": "{tool.name}", "arguments": ') + " " + arguments)
     call = rules.add(f"({' | '.join(calls)}) {closing}")
-    start = f"{'' if triggered else opening} {call}" + f" ({between} {opening} {call})*" * parallel
+    start = call if triggered else f"{opening} {call}"
+    if parallel:
+        start += f" ({between} {opening} {call})*"
     if otherwise:
         start += f" | {rules.add(otherwise)}"
     return f"start: {start}\n{rules}{_TERMINALS}"
@@ -87,7 +92,7 @@ class _Rules:
         return "\n".join(f"r{number}: {body}" for number, body in enumerate(self.bodies))
 
 
-class _Native:
+class _GemmaRules:
     """Gemma's notation: bare keys in alphabetical order, and unescaped strings between two quote tokens.
 
     A value whose schema needs more than these rules can say is written as JSON, which llguidance enforces.
@@ -114,7 +119,7 @@ class _Native:
             return None
         keywords, kind = _ASSERTIONS & schema.keys(), schema.get("type")
         if not keywords:
-            return " | ".join(self._value({"type": x}) for x in ("number", "boolean", "null", *_NATIVE))
+            return " | ".join(self._value({"type": x}) for x in ("number", "boolean", "null", *_KEYWORDS_BY_TYPE))
         if keywords == {"$ref"}:
             target = resolve(self._tool.parameters, schema["$ref"])
             return None if target is None else self._value(target)
@@ -125,7 +130,7 @@ class _Native:
             return self._constants(schema["enum"] if "enum" in schema else [schema["const"]], kind)
         if isinstance(kind, list) and _are_names(kind):
             return " | ".join(self._value(_for_type(schema, one)) for one in kind)
-        if not isinstance(kind, str) or not keywords <= {"type", *_NATIVE.get(kind, ())}:
+        if not isinstance(kind, str) or not keywords <= {"type", *_KEYWORDS_BY_TYPE.get(kind, ())}:
             return None
         builders = {"string": self._string, "array": self._array, "object": self._members}
         return builders[kind](schema) if kind in builders else _SCALARS.get(kind)
@@ -145,14 +150,14 @@ class _Native:
             return None
         least, most = bounds
         text = "TEXT" if least <= 1 and most == "" else f"/(?s:.{{{max(least, 1)},{most}}})/"
-        return f"{self._quote} {text}{'?' * (not least)} {self._quote}"
+        return f"{self._quote} {_optional(text, not least)} {self._quote}"
 
     def _array(self, schema: dict[str, Any]) -> str | None:
         if not (bounds := _bounds(schema, "minItems", "maxItems")) or not isinstance(schema.get("items", {}), dict):
             return None
         (least, most), item = bounds, self._value(schema.get("items", {}))
         others = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{most and int(most) - 1}}}'
-        return f'"[" ({item} {others}){"?" * (not least)} "]"'
+        return f'"[" {_optional(f"({item} {others})", not least)} "]"'
 
     def _members(self, schema: dict[str, Any]) -> str | None:
         listed, required = schema.get("properties", {}), schema.get("required", [])
@@ -171,11 +176,16 @@ class _Native:
             key = literal(name + ":") if re.fullmatch(_BARE_KEY, name) else self._quoted(name) + ' ":"'
             member = f"{key} {self._value(listed[name])}"
             first = [f"{member} {rest}", *([] if name in required else first)]
-            rest = self._rules.add(f'("," {member}){"?" * (name not in required)} {rest}')
-        return f'"{{" ({" | ".join(first)}){"?" * (not required)} "}}"' if first else '"{" "}"'
+            rest = self._rules.add(_optional(f'("," {member})', name not in required) + f" {rest}")
+        members = _optional(f"({' | '.join(first)})", not required) if first else ""
+        return f'"{{" {members} "}}"'
 
     def _as_json(self, schema: Any) -> str:
         return json_rule(standalone(self._tool.parameters, schema), strict=self._tool.strict)
+
+
+def _optional(rule: str, optional: bool) -> str:
+    return f"{rule}?" if optional else rule
 
 
 def _are_names(value: object) -> bool:
@@ -183,7 +193,7 @@ def _are_names(value: object) -> bool:
 
 
 def _for_type(schema: dict[str, Any], kind: str) -> dict[str, Any]:
-    foreign = {keyword for other, keywords in _NATIVE.items() if other != kind for keyword in keywords}
+    foreign = {keyword for other, keywords in _KEYWORDS_BY_TYPE.items() if other != kind for keyword in keywords}
     return {key: value for key, value in schema.items() if key not in foreign} | {"type": kind}
 
 

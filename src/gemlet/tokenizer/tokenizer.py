@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # GPT-2's alphabet: a printable byte stands for itself, and the others follow one another from U+0100.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|im_end|>", "<|eot_id|>", "[/INST]", "</s>")
 
 
 def load_tokenizer(checkpoint: Checkpoint, adapter: Adapter | None = None) -> Tokenizer | None:
@@ -53,13 +54,15 @@ class Tokenizer:
         self.add_bos = vocabulary.add_bos
         self.template = vocabulary.template
         self.stop_ids = frozenset(vocabulary.stop_ids(eos_ids))
+        self.turn_end_ids = frozenset(self.controls[name] for name in _TURN_ENDS if name in self.controls)
 
         # <unk> stands for characters that a vocabulary without byte tokens cannot spell.
         self._forbidden = frozenset(np.flatnonzero(vocabulary.kinds == CONTROL).tolist()) - {self.control_id("<unk>")}
-        self._space_prefix = b"".join(map(self.piece, self._encode("a"))) == b" a"
+        self.space_prefix = b"".join(map(self.piece, self._encode("a"))) == b" a"  # a space goes before every text
+        self._doubles_space = self.space_prefix and b"".join(map(self.piece, self._encode(" a"))) == b"  a"
         # U+2581 in the text itself would come back as a space, unless it is spelled in bytes.
         byte_ids = {self.piece(token)[0]: token for token in np.flatnonzero(vocabulary.kinds == BYTE).tolist()}
-        spellable = len(byte_ids) == 256 and not self._space_prefix
+        spellable = len(byte_ids) == 256 and not self.space_prefix
         self._low_block = [byte_ids[byte] for byte in SPACE.encode()] if spellable else None
 
     def __len__(self) -> int:
@@ -77,6 +80,10 @@ class Tokenizer:
                 ids += self._low_block + self._encode_plain(other)
         self.embedded(max(ids, default=0))
         return ids
+
+    def encode_between_controls(self, text: str) -> list[int]:
+        """Mistral's templates write out the space that sentencepiece puts before a text, so it is not added again."""
+        return self.encode(text.removeprefix(" ") if self._doubles_space else text)
 
     def embedded(self, token: int) -> int:
         """`token`, if the model has a row for it. Sound models list tokens that have none, so only a use is refused."""
@@ -114,7 +121,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The inverse of `encode`. Control ids are left out; bytes that form no character become U+FFFD."""
         text = b"".join(map(self.piece, ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self._space_prefix else text
+        return text.removeprefix(" ") if self.space_prefix else text
 
     def piece(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character."""

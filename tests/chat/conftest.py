@@ -1,0 +1,3 @@
+from tests.tokenizer.conftest import gemma3, gemma4, gemma4_json, reference4, smol
+
+__all__ = ["gemma3", "gemma4", "gemma4_json", "reference4", "smol"]
