@@ -21,8 +21,8 @@ import harness
 from gemlet.chat import ChatFormat
 from gemlet.formats import open_checkpoint
 from gemlet.tokenizer import load_tokenizer
-from gemlet.tuning.order import plan_steps
 from gemlet.tuning.settings import Recipe
+from gemlet.tuning.training_set import plan_steps
 
 PEER = Path(__file__).with_name("peft_peer.py")
 COLUMNS = ["--prompt-column", "text", "--response-column", "category"]

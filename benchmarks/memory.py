@@ -121,7 +121,7 @@ def loss(arguments) -> None:
     import torch
 
     from gemlet.tuning.loss import Targets, cross_entropy
-    from gemlet.tuning.matrices import Table
+    from gemlet.tuning.weights import Table
 
     torch.set_num_threads(arguments.threads)
     rows, vocabulary, width = 4096, 262_144, 640

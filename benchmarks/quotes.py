@@ -21,7 +21,7 @@ from pathlib import Path
 
 import gemlet
 from gemlet.documents import Document, Passage, Reader, extract
-from gemlet.documents.qa.prompts import Prompter, lay_out
+from gemlet.documents.qa.prompts import Prompter, format_excerpts
 from gemlet.documents.qa.sources import Sources
 
 ANSWER_TOKENS = 24
@@ -70,8 +70,8 @@ def measure(model: gemlet.Model, text: str, question: str, gold: str) -> dict[st
         "quote_holds_gold": any(gold in citation.quote for citation in answer.citations),
     }
     if answer.found:
-        desk = Prompter(model, lay_out(Sources(model, [document], 8192, False).excerpts))
-        free = desk.reply(question, answer.answer, max_tokens=FREE_QUOTE_TOKENS, stop="\n").text.strip(' "“”\ufffd')
+        prompter = Prompter(model, format_excerpts(Sources(model, [document], 8192, False).excerpts))
+        free = prompter.reply(question, answer.answer, max_tokens=FREE_QUOTE_TOKENS, stop="\n").text.strip(' "“”\ufffd')
         result["free_quotes_real"] = bool(free) and free in " ".join(pages.values())
     return result
 

@@ -28,7 +28,7 @@ from gemlet.formats import open_checkpoint
 from gemlet.shortlist import store
 from gemlet.shortlist.build import ensure_shortlist
 from gemlet.storage import home
-from gemlet.tuning import target_files
+from gemlet.tuning import soft_targets
 from tests.tiny import VOCAB, build
 
 FIXTURES = Path(__file__).parents[1] / "tests"
@@ -168,11 +168,11 @@ def _run_targets(case: Case, files: Path, scratch: Path) -> None:
     """Each of a case's records is repeated to the format's width."""
     with writing(), np.errstate(over="ignore"):
         records = [tuple((part * 256)[:256] for part in record) for record in case.value["records"]]
-        body = case.edited(np.array(records, target_files.RECORD).tobytes())
+        body = case.edited(np.array(records, soft_targets.RECORD).tobytes())
         fields = case.value["version"], case.value["count"], hashlib.sha256(body).digest()
         (path := scratch / "a.targets").write_bytes(struct.pack("<8sII32s", b"GEMLETTT", *fields) + body)
-    if target_files.is_sound(path, 2, VOCAB):
-        ids, probabilities = target_files.Targets([target_files.Span(path, 0, 2)])[0]
+    if soft_targets.is_valid_shard(path, 2, VOCAB):
+        ids, probabilities = soft_targets.StoredTargets([soft_targets.Span(path, 0, 2)])[0]
         assert ids.min() >= 0 and ids.max() < VOCAB and probabilities.min() >= 0 and probabilities.max() <= 1
 
 

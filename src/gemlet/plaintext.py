@@ -52,7 +52,7 @@ def decode(data: bytes, notes: list[str], encoding: str | None = None) -> str | 
 def _guessed(data: bytes, notes: list[str]) -> str:
     import chardet
 
-    sample = _PLAIN_LINES.sub(b"", data)  # they would drown the few that tell
+    sample = _PLAIN_LINES.sub(b"", data)  # ASCII lines would outweigh the few that reveal the encoding
     found = chardet.detect(sample, max_bytes=len(data) or 1, include_encodings=_GUESSES, no_match_encoding="utf-8")
     name = found["encoding"] or "utf-8"  # one control character makes it none; `decode` judges what is text
     # A few Western signs among ASCII never give much confidence.
@@ -90,4 +90,4 @@ def _cell(value: object) -> str:
         return "" if value is None else json.dumps(value, ensure_ascii=False)
     # Spreadsheets skip white space and controls before a formula, and some take full-width signs.
     first = next((character for character in value if unicodedata.category(character)[0] not in "CZ"), " ")
-    return "'" * (unicodedata.normalize("NFKC", first)[0] in "=+-@") + value
+    return f"'{value}" if unicodedata.normalize("NFKC", first)[0] in "=+-@" else value

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import gemlet
-from gemlet.cli.piped import Decoder, lines
+from gemlet.cli.stdin import Decoder, lines
 from gemlet.hub import resolver
 from tests.cli.scripted import CONCLUSION, GREETING, THOUGHT
 from tests.media.models import GEMMA3, GEMMA3_TOKENS, part, picture
@@ -91,7 +91,7 @@ def test_sampling_options_reach_the_model(cli, seeing):
     ],
 )
 def test_piped_text_comes_before_the_prompt(cli, talker, asked, monkeypatch, given, question, joined):
-    monkeypatch.setattr("gemlet.cli.piped._PAUSE", 60)
+    monkeypatch.setattr("gemlet.cli.stdin._PAUSE", 60)
     cli("run", "-m", talker, *question, given=given)
     assert asked == [[{"role": "user", "content": joined}]]
 

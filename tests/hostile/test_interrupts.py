@@ -102,7 +102,7 @@ def test_converting_and_evaluating(interrupted, talker, moment, count, line):
 
 
 def test_training_leaves_a_checkpoint_and_no_adapter(interrupted, talker, gemlet_home):
-    step, data = "gemlet.tuning.trainer:Trainer.find_gradients", Path(__file__).parents[2] / "examples/support.jsonl"
+    step, data = "gemlet.tuning.trainer:Trainer.compute_gradients", Path(__file__).parents[2] / "examples/support.jsonl"
     interrupted(step, 2, "train", data, "-m", talker, "-o", gemlet_home / "out", "--device", "cpu")
     assert {file.name for file in (gemlet_home / "out").iterdir()} == {folder.STATE, folder.PLOT}
 

@@ -10,11 +10,9 @@ from gemlet.adapters import write_adapter
 from gemlet.datasets import Example
 from gemlet.formats import open_checkpoint
 from gemlet.model.adapter import Adapter
-from gemlet.tuning.launch import Launch
 from gemlet.tuning.network import Network
-from gemlet.tuning.process_group import ProcessGroup
-from gemlet.tuning.settings import Recipe
-from gemlet.tuning.trainer import Trainer
+from gemlet.tuning.settings import Launch, Recipe
+from gemlet.tuning.trainer import ProcessGroup, Trainer
 from gemlet.tuning.weights import TrainingWeights
 from tests.tiny import IMAGE_START
 
@@ -53,7 +51,7 @@ def trainer(net, recipe=LORA, pass_tokens=1 << 30):
 
 
 def gradients(net, examples, recipe=LORA, **options):
-    loss = trainer(net, recipe, **options).find_gradients(examples, range(len(examples)), None)
+    loss = trainer(net, recipe, **options).compute_gradients(examples, range(len(examples)), None)
     return loss, {name: tensor.grad.clone() for name, tensor in net.weights.trained.items()}
 
 

@@ -30,7 +30,7 @@ def test_distilling_comes_nearer_the_teacher_than_tuning_on_its_text(tiny, spell
         net = rig.network(speller, recipe)
         trainer = rig.trainer(net, recipe)
         for step in range(steps):
-            trainer.find_gradients(examples, range(step % 8, 64, 8), taught)
+            trainer.compute_gradients(examples, range(step % 8, 64, 8), taught)
             trainer.update(recipe.rate_at(step, steps))
         with torch.no_grad():
             logits = net.hidden_states(pack(unseen, net.spec)) @ net.weights.matrix("embedding").T

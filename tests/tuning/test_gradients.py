@@ -10,7 +10,7 @@ import torch
 from gemlet.conversion import write_model
 from gemlet.errors import NumericalError
 from gemlet.formats import open_checkpoint
-from gemlet.tuning import attention, budget
+from gemlet.tuning import budget, packs
 from gemlet.tuning.packs import pack
 from gemlet.tuning.settings import Recipe
 from tests.backends.gpus import PretendGpus
@@ -76,7 +76,7 @@ def test_steps_equal_adamw_with_clipping_and_decay_on_peft(tiny, tmp_path):
         assert torch.nn.utils.clip_grad_norm_(theirs.values(), 0.5) > 0.5
         optimiser.param_groups[0]["lr"] = rate
         optimiser.step()
-        ours.find_gradients(examples, [step, step + 1], None)
+        ours.compute_gradients(examples, [step, step + 1], None)
         ours.update(recipe.rate_at(step, 5))
     moved = [{name: x.detach() - before[name] for name, x in side.items()} for side in (net.weights.trained, theirs)]
     rig.assert_close(*moved, tolerance=1e-2)  # Adam magnifies the rounding of gradients that are nearly 0
@@ -112,8 +112,8 @@ def test_checkpointing_keeps_little_but_each_layers_input(tiny):
 
 @pytest.mark.parametrize("layout", ["gemma3", "gemma4-e"])
 def test_the_budget_counts_the_inputs_keys_and_values_that_checkpointing_keeps(tiny, monkeypatch, layout):
-    net, kept, write = rig.network(tiny.folder(layout), checkpointed=True), [], attention.PackedAttention.write
-    monkeypatch.setattr(attention.PackedAttention, "write", lambda *given: kept.extend(given[1:3]) or write(*given))
+    net, kept, write = rig.network(tiny.folder(layout), checkpointed=True), [], packs.PackedAttention.write
+    monkeypatch.setattr(packs.PackedAttention, "write", lambda *given: kept.extend(given[1:3]) or write(*given))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         net.hidden_states(pack([rig.example(0, 0, 50)], net.spec))
     wanted = sum({x.data_ptr(): x.nbytes for x in kept}.values()) / 50
@@ -145,8 +145,8 @@ def test_long_examples_ask_in_runs_without_a_change(tiny, monkeypatch):
     examples = [rig.example(0, 100, 200), *rig.mixed_examples()]
     net = rig.network(tiny.folder("gemma4-e"))
     wanted = rig.gradients(net, examples)[1]
-    monkeypatch.setattr(attention, "_RUN", 23)
-    monkeypatch.setattr(attention, "_SHORT", 8)
+    monkeypatch.setattr(packs, "_RUN", 23)
+    monkeypatch.setattr(packs, "_SHORT", 8)
     rig.assert_close(rig.gradients(net, examples)[1], wanted, 1e-4)
 
 

@@ -4,7 +4,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from gemlet.tuning import loss
 from gemlet.tuning.loss import Targets, cross_entropy
-from gemlet.tuning.matrices import Table
+from gemlet.tuning.weights import Table
 
 
 def problem(rows, vocabulary, width, choices):
@@ -44,13 +44,13 @@ def test_4096_targets_over_gemmas_vocabulary_need_under_256_mb(monkeypatch):
     table, blocks = Table(head, torch.float32), []
 
     def learn(logits, inputs):
-        Table.learn_as_head(table, logits, inputs)
+        Table.add_head_gradient(table, logits, inputs)
         with record_function("block"):
             blocks.append(len(inputs))
         if len(blocks) == 4:
             raise InterruptedError
 
-    monkeypatch.setattr(table, "learn_as_head", learn)
+    monkeypatch.setattr(table, "add_head_gradient", learn)
     monkeypatch.setattr(loss, "_HEAD_VALUES", loss._HEAD_VALUES // 160)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run, pytest.raises(InterruptedError):
         cross_entropy(hidden, table, 30.0, targets, learn=True)

@@ -4,8 +4,8 @@ import torch
 import transformers
 
 from gemlet.datasets import Row, encode_rows
-from gemlet.tuning.order import hold_out, plan_steps, share_of
 from gemlet.tuning.settings import Recipe
+from gemlet.tuning.training_set import hold_out, plan_steps, shard_for_process
 from tests.datasets.samples import say
 from tests.tokenizer.vocabularies import from_gguf
 from tests.tuning.rig import example
@@ -35,7 +35,7 @@ def test_packed_batches_are_full_and_split_no_example():
 
 @pytest.mark.parametrize("processes", [1, 3, 64])
 def test_processes_share_a_step_evenly(processes):
-    shares = [share_of(range(50), LENGTHS, process, processes) for process in range(processes)]
+    shares = [shard_for_process(range(50), LENGTHS, process, processes) for process in range(processes)]
     loads = [sum(LENGTHS[index] for index in share) for share in shares]
     assert sorted(flat(shares)) == list(range(50)) and max(loads) - min(loads) <= max(LENGTHS.values())
 

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from gemlet.errors import GemletError
-from gemlet.tuning.launch import Launch, this_launch
-from gemlet.tuning.process_group import ProcessGroup
+from gemlet.tuning.settings import Launch, this_launch
+from gemlet.tuning.trainer import ProcessGroup
 from tests.cluster.sealing import sealed
 from tests.tuning.test_command import report
 

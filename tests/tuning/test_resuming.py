@@ -28,7 +28,7 @@ SMALL = (*OPTIONS, "--rank", "0,k=1,o=1")
 def stopped(train, monkeypatch):
     """A run of 9 steps that gets Ctrl-C, or `error`, in the `count`-th call of a method of the trainer."""
 
-    def stop(name, options, method="find_gradients", count=5, error=None):
+    def stop(name, options, method="compute_gradients", count=5, error=None):
         original, calls = getattr(Trainer, method), []
 
         def interrupted(*arguments):

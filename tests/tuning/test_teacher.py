@@ -14,8 +14,8 @@ from gemlet.errors import ContextError, GemletError
 from gemlet.formats import open_checkpoint
 from gemlet.tokenizer import Tokenizer
 from gemlet.tokenizer.vocabulary import read_vocabulary
-from gemlet.tuning import choices, teacher
-from gemlet.tuning.target_files import Span, Targets, is_sound, write_shard
+from gemlet.tuning import soft_targets, teacher
+from gemlet.tuning.soft_targets import Span, StoredTargets, is_valid_shard, write_shard
 from tests.tiny import VOCAB, build
 from tests.tokenizer.vocabularies import from_gguf, letters, write_vocabulary
 
@@ -52,11 +52,11 @@ def renormalised(logits, ids):
 @pytest.mark.parametrize("spread", [0.0, 1.0, 4.0])
 @pytest.mark.parametrize("surveyed", [300, 16_384])
 def test_tokens_are_drawn_as_numpy_draws_them_without_replacement(spread, surveyed, monkeypatch):
-    monkeypatch.setattr(choices, "_SURVEYED", surveyed)
+    monkeypatch.setattr(soft_targets, "_SURVEYED", surveyed)
     random, size, trials = np.random.default_rng(0), 1500, 600
     logits = (spread * random.standard_normal(size)).astype(np.float32)
     wanted = np.exp(logits.astype(np.float64))
-    drawn = np.array([choices.draw(logits, random)[0] for _ in range(trials)])
+    drawn = np.array([soft_targets.draw(logits, random)[0] for _ in range(trials)])
     assert all(len(set(ids)) == 256 for ids in drawn)
     expected = np.array([random.choice(size, 256, replace=False, p=wanted / wanted.sum()) for _ in range(trials)])
     # How often each token is among the 256, and then each fifteenth of the tokens by rank.
@@ -70,13 +70,13 @@ def test_tokens_are_drawn_as_numpy_draws_them_without_replacement(spread, survey
 def test_a_whole_vocabulary_with_one_certain_token():
     logits = np.zeros(262_144, np.float32)
     logits[12_345] = 200
-    ids, probabilities = choices.draw(logits, np.random.default_rng(0))
+    ids, probabilities = soft_targets.draw(logits, np.random.default_rng(0))
     assert (ids[0], probabilities[0], len(set(ids))) == (12_345, 1, 256)
     assert abs(ids[1:].mean() / len(logits) - 0.5) < 0.07
 
 
 def test_a_small_vocabulary_is_padded():
-    ids, probabilities = choices.draw(np.log(np.array([1, 3], np.float32)), np.random.default_rng(0))
+    ids, probabilities = soft_targets.draw(np.log(np.array([1, 3], np.float32)), np.random.default_rng(0))
     assert ids[:2].tolist() == [0, 1]
     np.testing.assert_allclose(probabilities, [0.25, 0.75] + [0] * 254, rtol=1e-6)
 
@@ -207,9 +207,9 @@ def test_a_real_teacher_for_a_student_with_padding(gemma_270m, tmp_path):
 def test_version_1_files_are_read_and_written(tmp_path):
     ids = np.arange(512, dtype=np.int32).reshape(2, 256) * 511
     probabilities = np.array([[1 / 256] * 256, [0.75, 0.25] + [0] * 254], np.float32)
-    assert is_sound(FIXTURE, 2, 262_144)
-    assert not is_sound(FIXTURE, 3, 262_144)
-    stored = Targets([Span(FIXTURE, 0, 2), Span(FIXTURE, 1, 1), Span(tmp_path / "gone", 0, 1)])
+    assert is_valid_shard(FIXTURE, 2, 262_144)
+    assert not is_valid_shard(FIXTURE, 3, 262_144)
+    stored = StoredTargets([Span(FIXTURE, 0, 2), Span(FIXTURE, 1, 1), Span(tmp_path / "gone", 0, 1)])
     assert same([stored[0], stored[1]], [(ids, probabilities), (ids[1:], probabilities[1:])])
     with pytest.raises(GemletError, match="were removed"):
         stored[2]

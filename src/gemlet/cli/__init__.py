@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -9,7 +10,6 @@ from typing import Annotated
 
 import typer
 
-from gemlet.cli.mistakes import explain
 from gemlet.cli.terminal import describe, notice, prepare_streams
 from gemlet.errors import GemletError
 
@@ -36,6 +36,13 @@ COMMANDS = {
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
+_TYPE_NAMES = {"int": "a whole number", "float": "a number"}
+_EXTRA_ARGUMENT = {
+    "run": "Put the prompt in quotes, and name a model with -m.",
+    "chat": "Name a model with -m.",
+    "serve": "Name a model with -m.",
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
@@ -46,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: notice(f"Warning: {message}")
-            status = _dispatch(list(words))  # which the parser uses up
+            status = _dispatch(list(words))  # a copy, since the parser consumes its list
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
@@ -54,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _discard_output()
         return PIPE_CLOSED
     except typer.TyperException as error:
-        notice(f"Error: {explain(error.format_message(), words, COMMANDS)}")
+        notice(f"Error: {_explain(error.format_message(), words)}")
         return error.exit_code
     except (GemletError, OSError, MemoryError) as error:
         notice(f"Error: {describe(error)}")
@@ -115,3 +122,13 @@ def _root(
 def _discard_output() -> None:
     """Keeps Python from failing again when it flushes stdout on the way out."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _explain(message: str, arguments: Sequence[str]) -> str:
+    """The parser's `message` on one line, with advice where its own words would leave a new user guessing."""
+    message = " ".join(message.split())
+    if arguments[0].startswith("-") and (command := next((word for word in arguments if word in COMMANDS), None)):
+        return f"The command must come first, as in `gemlet {command} ...`."
+    if message.startswith("Got unexpected extra argument"):
+        return f"{message}. {_EXTRA_ARGUMENT.get(arguments[0], f'See `gemlet {arguments[0]} --help`.')}"
+    return re.sub(r"a valid (int|float)(?: range)?\.$", lambda found: f"{_TYPE_NAMES[found[1]]}.", message)

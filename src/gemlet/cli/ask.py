@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gemlet.cli import options
-from gemlet.cli import reply_options as reply
-from gemlet.cli.groups import with_groups
-from gemlet.cli.mistakes import check_order
+from gemlet.cli import options, replies
 from gemlet.cli.progress import Progress
+from gemlet.cli.stdin import is_interactive, piped_lines, typed_lines
 from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.errors import ContextError, GemletError
 
@@ -27,7 +25,7 @@ Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The 
 Whole = Annotated[bool, typer.Option("--whole", help="Read everything, in parts if need be, instead of searching.")]
 
 
-@with_groups
+@options.with_groups
 def command(
     *,
     arguments: Annotated[list[str], typer.Argument(metavar="[QUESTION] PATH...", help="Files or folders.")],
@@ -36,7 +34,7 @@ def command(
     whole: Whole = False,
     password: options.PasswordOption = None,
     encoding: options.EncodingOption = None,
-    max_tokens: reply.MaxTokens = None,
+    max_tokens: replies.MaxTokens = None,
     as_json: options.JsonOption = False,
     loading: options.Loading,
 ) -> None:
@@ -58,23 +56,23 @@ def command(
     if not loaded.is_chat:
         notice("This is a base model, not tuned to follow instructions, so expect poor answers.")
     reader = Reader(loaded, documents, budget=budget, whole=whole)
-    limit = reply.given(max_tokens=max_tokens)
+    limit = replies.given(max_tokens=max_tokens)
     if question is None:
-        private = any(document.private for document in documents)  # questions tell of what they are about
+        private = any(document.private for document in documents)  # a question can reveal its document
         _converse(reader, limit, as_json, keep_history=not loading.no_cache and not private)
     else:
         _answer(reader, question, limit, as_json)
 
 
 def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """The first is the question, unless a file has that name."""
-    from gemlet.documents.loader import SUFFIXES
+    """The first argument is the question, unless a file has that name."""
+    from gemlet.documents.formats import SUFFIXES
 
-    check_order(arguments, "a question")
+    options.check_order(arguments, "a question")
     first, *others = arguments
     if os.path.lexists(first):
         return None, arguments
-    question = reply.argument_text(first)
+    question = replies.argument_text(first)
     if not others:
         raise GemletError(f"There is no file at {question!r:.80}; name the files or folders after the question.")
     if not question.strip():
@@ -87,7 +85,7 @@ def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
 def _read_all(paths: list[str], password: str | None, encoding: str | None, indexed: bool) -> list[Document]:
     """A bad file among good ones is named, here and with each answer."""
     from gemlet.cli.read import failure
-    from gemlet.documents.files import find_files
+    from gemlet.documents.loader import find_files
     from gemlet.documents.parse_pool import each_file, read_file
     from gemlet.documents.retrieval import index
 
@@ -114,8 +112,6 @@ def _read_all(paths: list[str], password: str | None, encoding: str | None, inde
 
 
 def _converse(reader: Reader, limit: dict[str, int], as_json: bool, *, keep_history: bool) -> None:
-    from gemlet.cli.chat_input import is_interactive, piped_lines, typed_lines
-
     typing, stop = is_interactive(), threading.Event()
     warming = threading.Thread(target=_warm, args=(reader, stop), daemon=True)
     warming.start()
@@ -127,7 +123,7 @@ def _converse(reader: Reader, limit: dict[str, int], as_json: bool, *, keep_hist
                 break
             if not line.strip():
                 continue
-            # The question goes on from where this stops, instead of reading the same text beside it.
+            # Stop warming first, so that the question reuses its work instead of reading the same text beside it.
             stop.set()
             warming.join()
             try:
@@ -169,7 +165,7 @@ def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool)
         if line_open:
             print(flush=True)
     print(json_text(answer_json(answer)) + "\n" if as_json else _evidence(answer), end="", flush=True)
-    more = " --whole reads everything." * (answer.coverage.method == "search")
+    more = " --whole reads everything." if answer.coverage.method == "search" else ""
     notice(f"{answer.coverage}{more}")
     if answer.cut:
         notice("The answer was cut at its token limit; --max-tokens sets that.")

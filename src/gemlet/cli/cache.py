@@ -35,8 +35,8 @@ def command(
             notice(f"Freed {format_size(size)}.")
         return
     stored.forget_deleted()
-    points = [_point(entry) for entry in reversed(prompts.entries())]
-    listing: Listing = {"folder": str(prompts.root), "bytes": prompts.size(), "entries": points}
+    entries = [_describe_entry(entry) for entry in reversed(prompts.entries())]
+    listing: Listing = {"folder": str(prompts.root), "bytes": prompts.size(), "entries": entries}
     extracted = [file for batch in journal.journals() for file in batch.files]
     for name, folder, files in (("index", index.folder(), index.files()), ("extractions", journal.folder(), extracted)):
         listing[name] = {"folder": str(folder), "bytes": stored.size_of(folder), "files": sorted(set(files))}
@@ -48,7 +48,7 @@ def command(
     _print_files("Extracted values of unfinished batches", listing["extractions"])
 
 
-def _point(entry: Entry) -> Listing:
+def _describe_entry(entry: Entry) -> Listing:
     return {
         "model": entry.header.model,
         "tokens": entry.header.tokens,
@@ -63,10 +63,10 @@ def _print_prompts(listing: Listing) -> None:
         print(f"No prompts are stored in {listing['folder']}.")
         return
     print(f"{'Last used':<16}  {'Tokens':>8}  {'Size':>9}  Model")
-    for point in listing["entries"]:
-        line = f"{datetime.fromisoformat(point['last_used']):%Y-%m-%d %H:%M}  {point['tokens']:>8,}"
-        line += f"  {format_size(point['bytes']):>9}  {point['model']}"
-        if files := point["files"]:
+    for entry in listing["entries"]:
+        line = f"{datetime.fromisoformat(entry['last_used']):%Y-%m-%d %H:%M}  {entry['tokens']:>8,}"
+        line += f"  {format_size(entry['bytes']):>9}  {entry['model']}"
+        if files := entry["files"]:
             line += f", about {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else "")
         print(printable(line))
     print(f"{format_size(listing['bytes'])} in {listing['folder']} (entries share what their prompts have in common)")

@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gemlet.cli import options
-from gemlet.cli import reply_options as reply
-from gemlet.cli.groups import with_groups
+from gemlet.cli import options, replies
 from gemlet.cli.progress import Progress
-from gemlet.cli.reply_display import NO_TEMPLATE, note_if_cut, show
+from gemlet.cli.stdin import is_interactive, piped_lines, typed_lines
 from gemlet.cli.terminal import describe, notice
 from gemlet.errors import ContextError, GemletError
 
@@ -34,29 +32,27 @@ Ctrl-C stops a reply. Alt-Enter starts a new line. To send a message that looks 
 _COMMAND = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)
 
 
-@with_groups
+@options.with_groups
 def command(
     *,
     model: options.ModelOption = None,
-    system: reply.System = None,
-    image: reply.Images = None,
-    image_tokens: reply.ImageTokens = None,
-    no_pan_and_scan: reply.NoPanAndScan = False,
-    think: reply.Think = None,
-    think_budget: reply.ThinkBudget = None,
-    sampling: reply.Sampling,
+    system: replies.System = None,
+    image: replies.Images = None,
+    image_tokens: replies.ImageTokens = None,
+    no_pan_and_scan: replies.NoPanAndScan = False,
+    think: replies.Think = None,
+    think_budget: replies.ThinkBudget = None,
+    sampling: replies.Sampling,
     no_history: Annotated[bool, typer.Option("--no-history", help="Do not keep typed lines on disk.")] = False,
     loading: options.Loading,
 ) -> None:
     """Hold a conversation. /help lists its commands. With piped input, each line is a message."""
-    from gemlet.cli.chat_input import is_interactive, piped_lines, typed_lines
-
-    images = [reply.image_part(path) for path in image or ()]
-    settings = reply.chat_options(think, think_budget, image_tokens, no_pan_and_scan) | sampling.given()
+    images = [replies.image_part(path) for path in image or ()]
+    settings = replies.chat_options(think, think_budget, image_tokens, no_pan_and_scan) | sampling.given()
     loaded = loading.load(model, fallback=True)
-    conversation = Conversation(loaded, reply.argument_text(system or ""), settings, images)
+    conversation = Conversation(loaded, replies.argument_text(system or ""), settings, images)
     if not loaded.is_chat:
-        notice(NO_TEMPLATE)
+        notice(replies.NO_TEMPLATE)
     interactive, failed = is_interactive(), False
     if interactive:
         notice("Type a message. /help lists the commands, and Ctrl-D leaves.")
@@ -105,7 +101,7 @@ class Conversation:
                 self._turns, self._images = [], []
                 notice("The conversation is cleared.")
             case "/image":
-                self._attach(reply.image_part(_typed_path(argument)))
+                self._attach(replies.image_part(_typed_path(argument)))
                 notice("The image goes with your next message.")
             case "/think":
                 self._think(argument.lower())
@@ -115,18 +111,18 @@ class Conversation:
 
     def _answer(self, text: str) -> None:
         """A turn that fails leaves the conversation as it was. One that is stopped keeps what was shown."""
-        message, self._images = reply.user_message(self._images, text), []
+        message, self._images = replies.user_message(self._images, text), []
         progress = Progress(sys.stderr)
         messages = [*self._opening, *self._turns, message]
         stream = self._model.chat_stream(messages, on_progress=progress, **self._settings)
         try:
-            result = show(stream, progress)
+            result = replies.show(stream, progress)
         except KeyboardInterrupt:
             if stream.reply.text:
                 self._turns += [message, {"role": "assistant", "content": stream.reply.text}]
             raise
         self._turns += [message, {"role": "assistant", "content": result.text}]
-        note_if_cut(result, self._model.context)
+        replies.note_if_cut(result, self._model.context)
 
     def _attach(self, image: dict[str, Any]) -> None:
         """Every later turn needs the image again, and by then its file may have changed or gone."""
@@ -142,7 +138,7 @@ class Conversation:
 
     def _checked(self, settings: dict[str, Any], *images: dict[str, Any]) -> dict[str, Any]:
         """Refuses now what would fail the next turn. A stream computes nothing until it is read."""
-        self._model.chat_stream([*self._opening, reply.user_message(list(images), "?")], **settings).close()
+        self._model.chat_stream([*self._opening, replies.user_message(list(images), "?")], **settings).close()
         return settings
 
 

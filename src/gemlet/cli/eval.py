@@ -1,21 +1,39 @@
 """`gemlet eval`: perplexity, the needle test, and scores on the user's own questions and tasks."""
 
-from collections.abc import Sequence
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from gemlet.cli import options
-from gemlet.cli.eval_comparison import Comparison
-from gemlet.cli.groups import with_groups
-from gemlet.cli.output import writing
-from gemlet.cli.terminal import notice
+from gemlet.cli.progress import Progress
+from gemlet.cli.terminal import check_output, describe, json_text, notice, open_output, printable
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
     from gemlet.evaluation.qa import Question
+    from gemlet.evaluation.trial import Trial
+    from gemlet.evaluation.worker import Result
+
+Models = Annotated[
+    list[str] | None,
+    typer.Option("--model", "-m", metavar="MODEL", help="Repeat it to compare models.  [default: gemma-4-e2b]"),
+]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option("--adapter", metavar="DIR", help="A LoRA adapter, or `none`. Repeat it to compare adapters."),
+]
+Windows = Annotated[
+    list[int] | None,
+    typer.Option("--window", min=1, metavar="N", help="Run again with the local layers' window narrowed. Repeatable."),
+]
+Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the results as JSON.")]
+
+Table = Callable[[Sequence["Result"]], str]
 
 command = typer.Typer(subcommand_metavar="KIND ...", rich_markup_mode=None)
 
@@ -29,7 +47,107 @@ Predictions = Annotated[
 
 
 @dataclass(frozen=True)
-class Asking:
+class Comparison:
+    """The options that choose the models, and running a trial on each of them."""
+
+    models: Models = None
+    adapters: Adapters = None
+    windows: Windows = None
+    output: Output = None
+    as_json: options.JsonOption = False
+    threads: options.ThreadsOption = None
+    device: options.DeviceOption = "auto"
+    dtype: options.DtypeOption = None
+    context: options.ContextOption = None
+    kv_type: options.KvTypeOption = "f16"
+
+    def check_files(self, data: Path | None, *others: Path | None) -> None:
+        """Checks the outputs before any work. `others` are the command's own output files."""
+        outputs = [path for path in (self.output, *others) if path]
+        if len({path.resolve() for path in outputs}) < len(outputs):
+            raise GemletError("Two outputs have the same name; give each a file of its own.")
+        for path in outputs:
+            check_output(path, [*([data] if data else []), *map(Path, self.models or ())])
+
+    def run(self, trial: "Trial", table: Table, shortlist: bool = False) -> "Results":
+        """A model that fails, or is interrupted, does not cost the results of the others."""
+        from gemlet.evaluation.subjects import NO_ADAPTER, Running, choose_subjects
+        from gemlet.evaluation.worker import measure_apart
+
+        if shortlist and self.windows:
+            raise GemletError("A shortlist is fitted to the model's own window, so --window cannot use --shortlist.")
+        adapters = [adapter for adapter in self.adapters or () if adapter != NO_ADAPTER]
+        models = self.models or [options.one_model(None, options.model_for(None, adapters))]
+        subjects = choose_subjects(models, self.adapters or (), self.windows or ())
+        running = Running(self.threads, self.device, self.dtype, self.context, self.kv_type, shortlist)
+        progress, results = Progress(sys.stderr), list["Result"]()
+        for number, subject in enumerate(subjects, 1):
+            if len(subjects) > 1:
+                notice(f"[{number}/{len(subjects)}] {subject.label}")
+            try:
+                results.append(
+                    measure_apart(subject, running, trial, lambda done, total: progress("eval", done, total))
+                )
+            except (GemletError, MemoryError) as error:
+                if len(subjects) == 1:
+                    raise
+                progress.clear()
+                notice(f"No result for {subject.label}: {describe(error)}")
+            except KeyboardInterrupt:
+                # Shown and not saved: a file would pass for the whole comparison, and its hashes take seconds.
+                if results:
+                    progress.clear()
+                    print(printable(table(results)), file=sys.stderr if self.as_json else sys.stdout, flush=True)
+                raise
+            finally:
+                progress.clear()
+        if not results:
+            raise GemletError("No model gave a result.")
+        return Results(self, results, table(results), len(subjects) - len(results))
+
+
+@dataclass(frozen=True)
+class Results:
+    comparison: Comparison
+    by_model: Sequence["Result"]
+    table: str
+    failures: int
+
+    def report(self, kind: str, data: Path | None, settings: Mapping[str, Any], images: bool = False) -> None:
+        from gemlet.evaluation.record import record
+
+        output, as_json = self.comparison.output, self.comparison.as_json
+        if not as_json:
+            print(printable(self.table), flush=True)
+        if as_json or output:  # hashing a large model takes seconds
+            whole = record(kind, data, settings, self.by_model, images=images)
+            if as_json:
+                print(json_text(whole))
+            if output:
+                with open_output(output) as write:
+                    write(json.dumps(whole, ensure_ascii=False, indent=2) + "\n")
+        if self.failures:
+            raise GemletError(f"{self.failures} of {self.failures + len(self.by_model)} models gave no result.")
+
+    def save_predictions(self, path: Path | None) -> None:
+        if path is None:
+            return
+        rows = [{"model": one.subject.label} | row for one in self.by_model for row in one.outcome.predictions]
+        as_csv = path.suffix.lower() == ".csv"
+        with open_output(path, as_csv) as write:
+            if as_csv:
+                from gemlet.plaintext import csv_line
+
+                write(csv_line(list(rows[0])))
+                for row in rows:
+                    write(csv_line(["\n".join(x) if isinstance(x, list) else x for x in row.values()]))
+            else:
+                for row in rows:
+                    write(json.dumps(row, ensure_ascii=False) + "\n")
+
+
+@dataclass(frozen=True)
+class QuestionOptions:
     limit: Annotated[int | None, typer.Option("--limit", min=1, metavar="N", help="A sample of so many rows.")] = None
     seed: Seed = 0
     raw: Raw = False
@@ -52,7 +170,7 @@ def _kinds(context: typer.Context) -> None:
 
 
 @command.command(short_help="How well a text is predicted.")
-@with_groups
+@options.with_groups
 def perplexity(
     *,
     file: File,
@@ -70,13 +188,13 @@ def perplexity(
     from gemlet.evaluation.perplexity import Perplexity
 
     comparison.check_files(file)
-    finished = comparison.run(Perplexity(_text(file), length, chunks, score_all), perplexity_table)
+    results = comparison.run(Perplexity(_text(file), length, chunks, score_all), perplexity_table)
     settings = {"length": length, "chunks": chunks, "score_all": score_all}
-    finished.report("perplexity", file, settings)
+    results.report("perplexity", file, settings)
 
 
 @command.command(short_help="Whether a key is found in a long text.")
-@with_groups
+@options.with_groups
 def needle(
     *,
     lengths: Annotated[str, typer.Option("--lengths", metavar="N,N", help="In tokens.")] = "1024,2048,4096,8192",
@@ -110,18 +228,18 @@ def needle(
     comparison.check_files(haystack, plot, predictions)
     text = _text(haystack) if haystack else None
     trial = Needle(across, down, language or language_of(text or ""), text, trials, seed, raw)
-    finished = comparison.run(trial, lambda results: needle_tables(results, across, down), shortlist)
-    finished.save_predictions(predictions)
+    results = comparison.run(trial, lambda each: needle_tables(each, across, down), shortlist)
+    results.save_predictions(predictions)
     if plot:
-        with writing(plot) as write:
-            write(needle_plot(finished.results, across, down))
+        with open_output(plot) as write:
+            write(needle_plot(results.by_model, across, down))
     settings = {name: value for name, value in asdict(trial).items() if name != "text"}
-    finished.report("needle", haystack, settings)
+    results.report("needle", haystack, settings)
 
 
 @command.command(short_help="Answers to questions about passages or images.")
-@with_groups
-def qa(*, file: File, asking: Asking, comparison: Comparison) -> None:
+@options.with_groups
+def qa(*, file: File, flags: QuestionOptions, comparison: Comparison) -> None:
     """Score the answers to the questions in a SQuAD, JSON, JSON Lines or CSV file.
 
     \b
@@ -129,19 +247,19 @@ def qa(*, file: File, asking: Asking, comparison: Comparison) -> None:
     """
     from gemlet.evaluation.questions import read_questions
 
-    comparison.check_files(file, asking.predictions)
-    _answer("qa", file, read_questions(file), asking, comparison, {})
+    comparison.check_files(file, flags.predictions)
+    _answer("qa", file, read_questions(file), flags, comparison, {})
 
 
 @command.command(short_help="Replies to rows like those for training.")
-@with_groups
+@options.with_groups
 def task(
     *,
     file: File,
     prompt: options.PromptColumnOption = None,
     response: options.ResponseColumnOption = None,
     system: options.SystemColumnOption = None,
-    asking: Asking,
+    flags: QuestionOptions,
     comparison: Comparison,
 ) -> None:
     """Score replies against the last assistant message of each row, in any file that `gemlet train` takes.
@@ -152,16 +270,16 @@ def task(
     from gemlet.datasets.rows import Columns
     from gemlet.evaluation.questions import read_tasks
 
-    comparison.check_files(file, asking.predictions)
+    comparison.check_files(file, flags.predictions)
     columns = {"prompt_column": prompt, "response_column": response, "system_column": system}
-    _answer("task", file, read_tasks(file, Columns(prompt, response, system)), asking, comparison, columns)
+    _answer("task", file, read_tasks(file, Columns(prompt, response, system)), flags, comparison, columns)
 
 
 def _answer(
     kind: str,
     file: Path,
     questions: Sequence["Question"],
-    asking: Asking,
+    flags: QuestionOptions,
     comparison: Comparison,
     columns: dict[str, str | None],
 ) -> None:
@@ -169,20 +287,20 @@ def _answer(
     from gemlet.evaluation.qa import Answering
     from gemlet.evaluation.questions import check_images, sample
 
-    chosen = sample(questions, asking.limit, asking.seed)
+    chosen = sample(questions, flags.limit, flags.seed)
     images = any(question.images for question in chosen)
-    if asking.without_image and not images:
+    if flags.without_image and not images:
         raise GemletError(f"--without-image needs rows that have images, and those of {file} have none.")
-    if asking.raw and (row := next((question for question in chosen if question.images or question.tools), None)):
+    if flags.raw and (row := next((question for question in chosen if question.images or question.tools), None)):
         raise GemletError(f"{row.place} has an image or tools, which have no place in a --raw prompt.")
     check_images(chosen)
     if len(chosen) < len(questions):
         notice(f"Using a sample of {len(chosen):,} of the {len(questions):,} rows.")
-    trial = Answering(chosen, kind == "task", asking.raw, asking.max_tokens, asking.without_image)
-    finished = comparison.run(trial, answers_table, asking.shortlist)
-    finished.save_predictions(asking.predictions)
-    settings = {name: value for name, value in asdict(asking).items() if name not in ("predictions", "shortlist")}
-    finished.report(kind, file, settings | columns, images)
+    trial = Answering(chosen, kind == "task", flags.raw, flags.max_tokens, flags.without_image)
+    results = comparison.run(trial, answers_table, flags.shortlist)
+    results.save_predictions(flags.predictions)
+    settings = {name: value for name, value in asdict(flags).items() if name not in ("predictions", "shortlist")}
+    results.report(kind, file, settings | columns, images)
 
 
 def _text(file: Path) -> str:

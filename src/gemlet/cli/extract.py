@@ -14,26 +14,23 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import typer
 
-from gemlet.cli import options
-from gemlet.cli import reply_options as reply
+from gemlet.cli import options, replies
 from gemlet.cli.ask import Budget, Whole
-from gemlet.cli.groups import with_groups
-from gemlet.cli.output import check_output, writing
 from gemlet.cli.progress import Progress
 from gemlet.cli.ray_options import Spreading, absolute
-from gemlet.cli.terminal import describe, json_text, notice
+from gemlet.cli.terminal import check_output, describe, json_text, notice, open_output
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
     from gemlet.api import Model
     from gemlet.documents import Document
     from gemlet.documents.parse_pool import Run
-    from gemlet.documents.qa.batch import Extractor, Made
+    from gemlet.documents.qa.batch import ExtractedRow, Extractor
     from gemlet.documents.qa.journal import Journal, Row
     from gemlet.documents.qa.workers import Workers
 
 
-@with_groups
+@options.with_groups
 def command(
     *,
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders.")],
@@ -58,17 +55,17 @@ def command(
     \b
         gemlet extract --schema examples/risk-clauses.json examples/contracts/ -o risks.csv
     """
-    from gemlet.documents.files import find_files
+    from gemlet.documents.loader import find_files
     from gemlet.documents.qa import batch
-    from gemlet.documents.qa.extraction import wanted_fields
+    from gemlet.documents.qa.extraction import field_specs
     from gemlet.documents.qa.journal import Journal
     from gemlet.documents.stored import forget_deleted, is_gone
 
     if as_json and form == "csv":
         raise GemletError("Give either --json or --format csv, not both.")
     as_csv = form == "csv" or bool(not form and not as_json and output and output.suffix.lower() == ".csv")
-    schema = reply.read_schema(schema_file)
-    fields = wanted_fields(schema)
+    schema = replies.read_schema(schema_file)
+    fields = field_specs(schema)
     forget_deleted()
     files = find_files(paths)
     if output:
@@ -79,14 +76,14 @@ def command(
         return batch.Extractor(loaded, schema, budget, whole, max_tokens)
 
     with ExitStack() as stack:
-        maker = stack.enter_context(_working(model, loading, spreading, extractor))
-        write, identity, failures = stack.enter_context(writing(output, as_csv)), maker.identity(), 0
-        reading: list[object] = [budget, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
-        reading += filter(None, [identity.adapter, encoding])
-        journal = Journal.of([identity.weights, schema, reading, [str(Path(p).resolve()) for p in paths]])
-        journal.drop(is_gone)  # now also those of version 1, whose names are from where this batch is run
-        settling = _Settling(files, journal, loading.uses_disk, password, encoding)
-        rows = settling.here(maker) if isinstance(maker, batch.Extractor) else settling.spread(maker)
+        runner = stack.enter_context(_open_extractor(model, loading, spreading, extractor))
+        write, identity, failures = stack.enter_context(open_output(output, as_csv)), runner.identity(), 0
+        settings: list[object] = [budget, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
+        settings += filter(None, [identity.adapter, encoding])
+        journal = Journal.of([identity.weights, schema, settings, [str(Path(p).resolve()) for p in paths]])
+        journal.drop(is_gone)  # version 1 has relative names, which only this batch can resolve
+        run = _Batch(files, journal, loading.uses_disk, password, encoding)
+        rows = run.in_process(runner) if isinstance(runner, batch.Extractor) else run.on_workers(runner)
         if as_csv:
             write(batch.csv_header(field.name for field in fields))
         for file, row in zip(files, stack.enter_context(closing(rows)), strict=True):
@@ -106,7 +103,7 @@ def command(
 
 
 @contextmanager
-def _working(
+def _open_extractor(
     model: str | None, loading: options.Loading, spreading: Spreading, extractor: Callable[[Model], Extractor]
 ) -> Iterator[Extractor | Workers]:
     if not spreading.replicas:
@@ -129,22 +126,23 @@ class _Opened(NamedTuple):
     document: Document | None  # None if the journal has its record
 
 
-class _Settling:
+class _Batch:
     """Gives each file's row, or why it has none, in order. A row is journalled as it is made."""
 
     def __init__(
-        self, files: list[Path], journal: Journal, keeps: bool, password: str | None, encoding: str | None
+        self, files: list[Path], journal: Journal, resumable: bool, password: str | None, encoding: str | None
     ) -> None:
-        self._files, self._journal, self._keeps, self._reading = files, journal, keeps, (password, encoding)
+        self._files, self._journal, self._resumable = files, journal, resumable
+        self._options = password, encoding
         self._lock = threading.Lock()
 
-    def here(self, extractor: Extractor) -> Generator[Row | Exception, None, None]:
+    def in_process(self, extractor: Extractor) -> Generator[Row | Exception, None, None]:
         """Later files are parsed while the model works."""
         from gemlet.documents.parse_pool import each_file
 
         progress = Progress(sys.stderr)
 
-        def make(document: Document | None, older: Row | None) -> Made:
+        def make(document: Document | None, older: Row | None) -> ExtractedRow:
             assert document
             try:
                 return extractor.row(document, older, progress)
@@ -157,21 +155,21 @@ class _Settling:
                     self._announce(index, done=False)
                     yield opened
                 else:
-                    yield self._settle(index, opened.digest, partial(make, opened.document))
+                    yield self._row_for(index, opened.digest, partial(make, opened.document))
 
-    def spread(self, workers: Workers) -> Generator[Row | Exception, None, None]:
+    def on_workers(self, workers: Workers) -> Generator[Row | Exception, None, None]:
         from gemlet.documents.qa.batch import contents
 
-        def settle(index: int) -> Row | Exception:
+        def row_for(index: int) -> Row | Exception:
             file = self._files[index]
             try:
                 data, digest = contents(file)
             except (GemletError, OSError) as error:
                 return error
             path = os.path.realpath(file)
-            return self._settle(index, digest, lambda older: workers.row(path, older, data, str(file), *self._reading))
+            return self._row_for(index, digest, lambda older: workers.row(path, older, data, str(file), *self._options))
 
-        yield from workers.map(settle, range(len(self._files)))
+        yield from workers.map(row_for, range(len(self._files)))
 
     def _open(self, file: Path, run: Run) -> _Opened:
         from gemlet.documents.document import on_disk
@@ -181,9 +179,9 @@ class _Settling:
         data, digest = contents(file)
         if self._journal.is_current(label(file), digest):
             return _Opened(digest, None)
-        return _Opened(digest, on_disk(run(read_bytes, data, str(file), *self._reading), file))
+        return _Opened(digest, on_disk(run(read_bytes, data, str(file), *self._options), file))
 
-    def _settle(self, index: int, digest: str, make: Callable[[Row | None], Made]) -> Row | Exception:
+    def _row_for(self, index: int, digest: str, make: Callable[[Row | None], ExtractedRow]) -> Row | Exception:
         from gemlet.documents.loader import label
 
         file = self._files[index]
@@ -198,12 +196,12 @@ class _Settling:
         with self._lock:
             if private:  # an earlier release, or the file before it was encrypted, may have left a record
                 self._journal.drop({label(file), os.path.realpath(file)}.__contains__)
-            elif self._keeps:
+            elif self._resumable:
                 try:
                     self._journal.add(digest, row, file)
                 except OSError as error:
                     notice(f"Warning: this batch cannot be resumed. {describe(error)}")
-                    self._keeps = False
+                    self._resumable = False
         return row
 
     def _announce(self, index: int, *, done: bool) -> None:

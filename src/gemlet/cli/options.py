@@ -1,10 +1,12 @@
 """The options that several commands share, and loading a model from them."""
 
+import functools
+import inspect
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -56,7 +58,7 @@ PasswordOption = Annotated[str | None, typer.Option("--password", metavar="TEXT"
 
 
 def _encoding(name: str | None) -> str | None:
-    """A mistake is one error, not one for each file."""
+    """Checked here, so that a wrong name gives one error instead of one for each file."""
     from gemlet.plaintext import codec_name
 
     return None if name is None else codec_name(name)
@@ -67,6 +69,12 @@ EncodingOption = Annotated[
     typer.Option("--encoding", metavar="NAME", help="Of text files.  [default: guessed]", callback=_encoding),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def check_order(arguments: Sequence[str], words: str) -> None:
+    """For commands that take some `words` and then paths: a path first and none last is the wrong way round."""
+    if os.path.lexists(arguments[0]) and not os.path.lexists(arguments[-1]):
+        raise GemletError(f"There is no file or folder at {arguments[-1]!r:.200}; {words} goes before the files.")
 
 
 def one_model(argument: str | None, option: str | None) -> str:
@@ -179,3 +187,26 @@ class Serving(_Running):
         folders = self.adapters(model_name)
         plain, *adapted = self._load_each(model, [None, *folders.values()], fallback=False)
         return plain, dict(zip(folders, adapted, strict=True))
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter in its place, and hand the command an instance."""
+    groups: dict[str, Any] = {}
+    shown: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command, eval_str=True).parameters.values():
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            shown += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            shown.append(parameter)
+
+    @functools.wraps(command)
+    def gathered(**given: object) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field: given.pop(field) for field in group.__dataclass_fields__})
+        command(**given)
+
+    signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in shown])
+    gathered.__signature__ = signature  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return gathered

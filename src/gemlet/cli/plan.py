@@ -15,7 +15,7 @@ from gemlet.hub import resolver
 from gemlet.model.adapter import Adapter
 from gemlet.planning.display import render
 from gemlet.planning.footprint import MOST_TOKENS
-from gemlet.planning.report import find_subject, make_report
+from gemlet.planning.report import find_model, make_report
 from gemlet.planning.sizes import parse_size
 from gemlet.shortlist import store
 
@@ -48,13 +48,13 @@ def command(
     """Work out a model's memory, and the longest context that fits. No weights are downloaded or read."""
     name = one_model(name, model)
     budget = None if memory is None else parse_size(memory, "--memory")
-    subject = find_subject(name, weight_type)
-    if subject.note:
-        notice(subject.note)
-    limit = subject.spec.context
+    planned = find_model(name, weight_type)
+    if planned.note:
+        notice(planned.note)
+    limit = planned.spec.context
     shortlist = 0 if exact_head or device == "cuda" else _shortlist_bytes(name)
     report = make_report(
-        subject,
+        planned,
         budget,
         context or limit,
         device=device,

@@ -27,8 +27,8 @@ class Progress:
     def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         self._stream, self._clock = stream, clock
         self._live = stream.isatty()
-        self._patience = 0.7 if self._live else 3.0
-        self._due = clock() + self._patience
+        self._delay = 0.7 if self._live else 3.0
+        self._due = clock() + self._delay
         self._task: tuple[str, int | None] = ("", None)
         self._samples: deque[tuple[float, int]] = deque()
         self._drawn = 0  # characters on the terminal's current line
@@ -38,7 +38,7 @@ class Progress:
         # Speed counts from a task's first report, which may include thousands of stored tokens.
         if (stage, total) != self._task or done < samples[-1][1]:
             if samples and not self._drawn:  # a series of quick tasks would make the bar flicker
-                self._due = max(self._due, now + self._patience)
+                self._due = max(self._due, now + self._delay)
             self._task = stage, total
             samples.clear()
         samples.append((now, done))

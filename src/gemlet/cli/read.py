@@ -10,8 +10,7 @@ import typer
 from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption
 from gemlet.cli.terminal import describe, json_text, notice, printable
 from gemlet.documents.document import Box, Document, Passage
-from gemlet.documents.files import find_files
-from gemlet.documents.loader import label, load, read_bytes
+from gemlet.documents.loader import find_files, label, load, read_bytes
 from gemlet.documents.parse_pool import each_file
 from gemlet.documents.readers.lines import moved
 from gemlet.errors import GemletError
@@ -67,8 +66,8 @@ def _entries(document: Document) -> Iterator[Passage]:
         texts, size, before = [], 0, ""
         boxes: list[Box] = []
         for passage in group:
-            needless, before = passage.needless_after(before), passage.text
-            texts.append(passage.text[needless:])
-            boxes += moved(passage.boxes, needless, len(passage.text), size)
+            redundant, before = passage.redundant_after(before), passage.text
+            texts.append(passage.text[redundant:])
+            boxes += moved(passage.boxes, redundant, len(passage.text), size)
             size += len(texts[-1]) + 1
         yield Passage("\n".join(texts), page, location, 0, tuple(boxes))

@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gemlet.cli import options
-from gemlet.cli import reply_options as reply
-from gemlet.cli.groups import with_groups
-from gemlet.cli.piped import Piped
+from gemlet.cli import options, replies
 from gemlet.cli.progress import Progress
-from gemlet.cli.reply_display import NO_TEMPLATE, note_if_cut, show
+from gemlet.cli.stdin import Piped
 from gemlet.cli.terminal import json_text, notice
 from gemlet.errors import GemletError
 
@@ -22,20 +19,20 @@ if TYPE_CHECKING:
     from gemlet.api import Reply
 
 
-@with_groups
+@options.with_groups
 def command(
     *,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Follows any piped text.")] = None,
     model: options.ModelOption = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without a chat template.")] = False,
-    system: reply.System = None,
-    image: reply.Images = None,
-    image_tokens: reply.ImageTokens = None,
-    no_pan_and_scan: reply.NoPanAndScan = False,
-    schema: reply.Schema = None,
-    think: reply.Think = None,
-    think_budget: reply.ThinkBudget = None,
-    sampling: reply.Sampling,
+    system: replies.System = None,
+    image: replies.Images = None,
+    image_tokens: replies.ImageTokens = None,
+    no_pan_and_scan: replies.NoPanAndScan = False,
+    schema: replies.Schema = None,
+    think: replies.Think = None,
+    think_budget: replies.ThinkBudget = None,
+    sampling: replies.Sampling,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Carry on past the model's stop tokens.")] = False,
     logprobs: Annotated[
         int | None, typer.Option("--logprobs", min=0, metavar="N", help="Log-probabilities, with N alternatives.")
@@ -48,38 +45,40 @@ def command(
     \b
         gemlet run "Who pays for repairs?" < lease.txt
     """
-    images = [reply.image_part(path) for path in image or ()]
-    chat_options = reply.chat_options(think, think_budget, image_tokens, no_pan_and_scan)
+    images = [replies.image_part(path) for path in image or ()]
+    chat_options = replies.chat_options(think, think_budget, image_tokens, no_pan_and_scan)
     needs_chat = bool(system or images or chat_options.get("thinking"))
     if raw and needs_chat:
         raise GemletError("--raw uses no chat template, so it cannot go with --system, --image or thinking.")
-    opening = [{"role": "system", "content": reply.argument_text(system)}] if system else []
-    settings = sampling.given() | reply.given(
+    opening = [{"role": "system", "content": replies.argument_text(system)}] if system else []
+    settings = sampling.given() | replies.given(
         ignore_eos=ignore_eos,
         logprobs=logprobs,
-        schema=reply.read_schema(schema) if schema else None,
+        schema=replies.read_schema(schema) if schema else None,
     )
-    source = _Source(reply.argument_text(prompt or ""), may_be_blank=bool(images) or (raw and prompt is not None))
+    source = _Prompt(replies.argument_text(prompt or ""), may_be_blank=bool(images) or (raw and prompt is not None))
     source.text()  # Input that is already there is checked before a model is downloaded for it.
 
     loaded = loading.load(model, fallback=True)
     progress = Progress(sys.stderr)
     if needs_chat or (loaded.is_chat and not raw):
-        messages = [*opening, reply.user_message(images, source.text())]
+        messages = [*opening, replies.user_message(images, source.text())]
         stream = loaded.chat_stream(messages, on_progress=progress, **settings, **chat_options)
         if not loaded.is_chat:
-            notice(NO_TEMPLATE)
+            notice(replies.NO_TEMPLATE)
     else:
         stream = loaded.generate_stream(source.text(), on_progress=progress, **settings)
-    result = show(stream, progress, silently=as_json)
+    result = replies.show(stream, progress, silently=as_json)
     if as_json:
         print(json_text(asdict(result)))
     elif logprobs is not None:
         _print_logprobs(result)
-    note_if_cut(result, loaded.context, may_loop=bool(schema) and result.usage.completion_tokens != sampling.max_tokens)
+    replies.note_if_cut(
+        result, loaded.context, may_loop=bool(schema) and result.usage.completion_tokens != sampling.max_tokens
+    )
 
 
-class _Source:
+class _Prompt:
     """The prompt: what is piped in, a blank line, and the question."""
 
     def __init__(self, question: str, *, may_be_blank: bool) -> None:
@@ -87,7 +86,7 @@ class _Source:
         self._piped = None if sys.stdin is None or sys.stdin.isatty() else Piped(sys.stdin.fileno())
 
     def text(self) -> str | Iterator[str]:
-        """A string if all of it is there, since only a known length has a time left."""
+        """A string if all of it has arrived, since the progress bar can then estimate the time left."""
         if self._piped is None:
             return "".join(self._joined([]))
         whole = self._piped.whole()

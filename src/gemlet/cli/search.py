@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gemlet.cli.mistakes import check_order
-from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption
+from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption, check_order
 from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.documents.readers.marks import STRUCK
 from gemlet.documents.retrieval.retriever import search
@@ -38,7 +37,7 @@ def command(
 
 
 def _excerpt(text: str, query: str) -> str:
-    """The stretch of `text` that has the most of the query's terms."""
+    """The part of `text` that has the most of the query's terms."""
     text, wanted = unwrapped(text), set(terms(query))
     folded, origins = fold(text), offsets(text)
     starts = [0, *sorted(max(0, origins[at] - _LEAD) for term in wanted if (at := folded.find(term)) >= 0)]

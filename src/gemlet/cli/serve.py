@@ -10,7 +10,7 @@ import typer
 from fastapi import FastAPI
 
 from gemlet.cli import options
-from gemlet.cli.groups import with_groups
+from gemlet.cli.options import with_groups
 from gemlet.cli.ray_options import Spreading, absolute
 from gemlet.cli.terminal import notice
 from gemlet.errors import GemletError

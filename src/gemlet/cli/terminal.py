@@ -1,4 +1,4 @@
-"""The standard streams: their encoding, and keeping other people's text from steering a terminal."""
+"""Where a command's text goes: the standard streams, kept safe from control characters, and output files."""
 
 import io
 import json
@@ -6,9 +6,11 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from gemlet.errors import GemletError
 
 # The C0 and C1 controls and DEL, except tab and newline. Every escape sequence starts with one of them.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -71,3 +73,30 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
     return str(error)
+
+
+def check_output(output: Path, inputs: list[Path]) -> None:
+    if output.is_dir() or not output.parent.is_dir():
+        raise GemletError(f"{output} must be a file in a folder that exists.")
+    if output.exists() and not output.is_file():
+        raise GemletError(f"{output} is not an ordinary file; leave --output out to write to stdout.")
+    if output.suffix.lower() == ".xlsx":
+        raise GemletError(f"gemlet writes no Excel workbooks; Excel opens {output.with_suffix('.csv')} too.")
+    if any(output.resolve() == path.resolve() for path in inputs):
+        raise GemletError(f"{output} is also an input, so it will not be overwritten.")
+
+
+@contextmanager
+def open_output(output: Path | None, as_csv: bool = False) -> Iterator[Callable[[str], object]]:
+    """A function that writes text to `output`, which appears only once it is complete, or else to stdout."""
+    from gemlet.storage import atomic_writer
+
+    if output is None:
+        yield lambda text: print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+        return
+    with atomic_writer(output.resolve()) as file:
+        if as_csv:
+            file.write("\ufeff".encode())  # without this mark, Excel takes the locale's encoding
+        texts: list[str] = []  # a killed process leaves its temporary file, which must not hold private records
+        yield texts.append
+        file.write("".join(texts).encode(errors="replace"))

@@ -1,9 +1,12 @@
 """`gemlet train`: tune an adapter or a whole model."""
 
+import difflib
 import importlib.util
+import os
 import shlex
 import signal
 import sys
+import tomllib
 import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,18 +15,48 @@ from typing import Annotated, Literal
 import typer
 
 from gemlet.cli import options
-from gemlet.cli.config_file import ConfigOption
-from gemlet.cli.groups import with_groups
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import json_text, notice, printable
 from gemlet.datasets import Columns
+from gemlet.datasets.records import read_text
 from gemlet.errors import GemletError, needs_extra
+from gemlet.formats.files import one_line, quoted
 from gemlet.tuning.folder import PLOT, check_folder
-from gemlet.tuning.launch import this_launch
-from gemlet.tuning.settings import BaseWeights, Job, Machine, Recipe, Schedule, Switch
-from gemlet.tuning.training_set import DEFAULT_LENGTH, TrainingSet, gather
+from gemlet.tuning.settings import BaseWeights, Job, Machine, Recipe, Schedule, Switch, this_launch
+from gemlet.tuning.training_set import DEFAULT_LENGTH, TrainingSet, load_training_set
 
 _FEW_STEPS = 10
+
+
+def _apply_config(context: typer.Context, path: Path | None) -> None:
+    """The TOML file's values become the defaults, so flags win. They go in as text, to be checked as flags are."""
+    if path is None:
+        return
+    try:
+        given = tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise GemletError(f"{path} is not valid TOML: {one_line(error)}.") from None
+    known = {max(one.opts, key=len).lstrip("-"): one for one in context.command.params if one.name != "config"}
+    context.default_map = {}
+    for key, value in given.items():
+        if (parameter := known.get(key.replace("_", "-"))) is None:
+            close = difflib.get_close_matches(key, known, 1)
+            advice = f"did you mean {close[0]}?" if close else "keys are named as the flags are."
+            raise GemletError(f"{path} sets {quoted(key)}, which is not an option; {advice}")
+        if isinstance(value, dict) and key == "rank":
+            value = ",".join(f"{kind}={rank}" for kind, rank in value.items())
+        values = value if isinstance(value, list) and parameter.nargs != 1 else [value]
+        if not all(isinstance(one, str | int | float) for one in values):
+            raise GemletError(f"{path} must give {key} one plain value.")
+        # No shell has seen these paths. Unlike Path's, this function does not raise for an unknown user.
+        texts = [os.path.expanduser(str(x)) if parameter.type.name == "path" else str(x) for x in values]  # noqa: PTH111
+        context.default_map[str(parameter.name)] = texts[0] if parameter.nargs == 1 else texts
+
+
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="Options as TOML; flags win.", callback=_apply_config, is_eager=True),
+]
 
 
 @dataclass(frozen=True)
@@ -75,7 +108,7 @@ class _MachineOptions:
     )
 
 
-@with_groups
+@options.with_groups
 def command(
     data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="Examples as JSON, JSON Lines, CSV or text.")],
     *,
@@ -120,43 +153,44 @@ def command(
     )
     if not importlib.util.find_spec("torch"):
         raise GemletError(needs_extra("Training", "torch"))
-    if launch.leads:
+    if launch.is_main:
         check_folder(job)
     else:
         warnings.simplefilter("ignore")
-    material, bar = gather(job, recipe, progress=launch.leads), Progress(sys.stderr)
+    dataset, bar = load_training_set(job, recipe, progress=launch.is_main), Progress(sys.stderr)
 
-    def say(message: str) -> None:
-        if launch.leads:
+    def log(message: str) -> None:
+        if launch.is_main:
             bar.clear()
             notice(message)
 
     def on_progress(stage: str, done: int, total: int, detail: str) -> None:
-        if launch.leads:
+        if launch.is_main:
             bar(stage, done, total, detail)
 
-    say(_summary(material))
-    if len(material.steps) < _FEW_STEPS:
-        say("So few steps will hardly change the model: bring more examples, or raise --epochs.")
+    log(_summary(dataset))
+    if len(dataset.steps) < _FEW_STEPS:
+        log("So few steps will hardly change the model: bring more examples, or raise --epochs.")
     from gemlet.tuning.run import train
 
     # Schedulers and launchers stop a run with SIGTERM, and it should then save a checkpoint as it does at Ctrl-C.
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        report = train(job, recipe, machine, material, launch, say, on_progress)
+        report = train(job, recipe, machine, dataset, launch, log, on_progress)
     finally:
         signal.signal(signal.SIGTERM, earlier)
         bar.clear()
     loading = [str(output)] if recipe.full else [job.model, "--adapter", str(output)]
-    say(f"The loss is plotted in {output / PLOT}. Try the result: {shlex.join(['gemlet', 'chat', '-m', *loading])}")
-    if launch.leads:
+    log(f"The loss is plotted in {output / PLOT}. Try the result: {shlex.join(['gemlet', 'chat', '-m', *loading])}")
+    if launch.is_main:
         print(json_text({"output": str(output), **report}) if as_json else printable(str(output)))
 
 
-def _summary(material: TrainingSet) -> str:
-    examples, held = material.examples, len(material.validation)
+def _summary(dataset: TrainingSet) -> str:
+    examples, held = dataset.examples, len(dataset.validation)
     tokens, targets = sum(len(x.tokens) for x in examples), sum(int((x.weights > 0).sum()) for x in examples)
+    held_out = f", and {held:,} more for validation" if held else ""
     return (
-        f"Examples: {len(examples):,}, with {tokens:,} tokens of which {targets:,} are learnt"
-        f"{f', and {held:,} more for validation' * bool(held)}. Steps: {len(material.steps):,}."
+        f"Examples: {len(examples):,}, with {tokens:,} tokens of which {targets:,} are learnt{held_out}. "
+        f"Steps: {len(dataset.steps):,}."
     )

@@ -24,10 +24,10 @@ class Passage:
     text: str
     page: int | None  # from 1; None in formats without fixed pages
     location: str  # for people: a page, a heading, a sheet and rows, or lines
-    repeated: int = 0  # its first so many characters repeat the caption and header of the table that it goes on with
+    repeated: int = 0  # leading characters that repeat the caption and header of a table that it continues
     boxes: tuple[Box, ...] = ()  # for a PDF
 
-    def needless_after(self, before: str) -> int:
+    def redundant_after(self, before: str) -> int:
         """How many of its first characters need not be shown, if the passage before it has the text `before`."""
         header = self.text[: self.repeated].rstrip("\n").rpartition("\n")[2]
         return self.repeated if header in before else 0
@@ -42,7 +42,7 @@ class Document:
     warnings: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # those of the warnings that name something left out
     private: bool = False  # it needed a password, so nothing made from it may reach the disk
-    # What is stored about the document goes when nothing is found there any more. Empty if it was read from memory.
+    # When this file is deleted, so is all that is stored about it. Empty if the document was read from memory.
     path: str = field(default="", compare=False, repr=False)
 
 

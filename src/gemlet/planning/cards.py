@@ -157,7 +157,7 @@ def fit_on_cards(backend: CardBackend, draft: CardBackend | None, context: int |
 
 
 def _less_image_encoder(rooms: Sequence[PageRoom], spec: ModelSpec) -> list[PageRoom]:
-    """It is loaded with the first image, onto the first card. One long text may use its room, but nothing else does."""
+    """Sets room aside on the first card for the encoder, which loads at the first image. A long text may use it."""
     first, *others = rooms
     if (found := released_tower(spec)) and (size := sum(tower_bytes(*found))) <= first.free:
         first = first._replace(free=first.free - size)

@@ -22,31 +22,31 @@ def _pattern(report: Report) -> Iterator[str]:
     shares = any(layer["kv_source"] != index for index, layer in enumerate(layers))
     for start in range(0, len(layers), _LAYERS_IN_A_LINE):
         line = list(enumerate(layers))[start : start + _LAYERS_IN_A_LINE]
-        yield f"{f'{len(layers)} layers' * (not start):12}" + "".join("▂" if x["window"] else "█" for _, x in line)
+        label = "" if start else f"{len(layers)} layers"
+        yield f"{label:12}" + "".join("▂" if x["window"] else "█" for _, x in line)
         if shares:
             yield " " * 12 + "".join("^" if x["kv_source"] != index else " " for index, x in line).rstrip()
-    keys = {"local": "▂ local", "global": "█ global"}
-    yield " " * 12 + "   ".join([*(keys[kind] for kind in report["kv"]), *["^ reads an earlier layer's KV"] * shares])
+    legend = [{"local": "▂ local", "global": "█ global"}[kind] for kind in report["kv"]]
+    if shares:
+        legend.append("^ reads an earlier layer's KV")
+    yield " " * 12 + "   ".join(legend)
 
 
 def _memory(report: Report) -> Iterator[str]:
     def row(label: str, size: int, detail: str = "") -> str:
         return f"  {label:16}{format_size(size):>10}   {detail}".rstrip()
 
-    streams = f" in each of {report['streams']} streams" * (report["streams"] > 1)
+    streams = f" in each of {report['streams']} streams" if report["streams"] > 1 else ""
     cards = report.get("cards", [])
     title = "GPU memory" if cards else "Memory"
     yield f"{title} at {report['context']:,} tokens{streams}, with {report['kv_type']} keys and values"
-    left = f"; {format_size(report['on_disk_bytes'])} of tables stay on disk" * bool(report["on_disk_bytes"])
+    left = f"; {format_size(report['on_disk_bytes'])} of tables stay on disk" if report["on_disk_bytes"] else ""
     yield row("Weights", report["weight_bytes"], f"mostly {report['weight_type']}{left}")
-    if report["shortlist_bytes"]:
-        yield row("Head shortlist", report["shortlist_bytes"])
-    if report["adapter_bytes"]:
-        yield row("Adapters", report["adapter_bytes"])
-    if report["image_encoder_bytes"]:
-        yield row("Image encoder", report["image_encoder_bytes"])
+    for label, key in (("Head shortlist", "shortlist"), ("Adapters", "adapter"), ("Image encoder", "image_encoder")):
+        if size := report[f"{key}_bytes"]:
+            yield row(label, size)
     for name, kind in report["kv"].items():
-        heads = " or ".join(f"{count} head{'s' * (count > 1)} of {size}" for count, size in kind["heads"])
+        heads = " or ".join(f"{count} head{'s' if count > 1 else ''} of {size}" for count, size in kind["heads"])
         layers = f"{kind['owners']} of {kind['layers']}" if kind["owners"] < kind["layers"] else kind["layers"]
         window = f", window {kind['window']:,}" if kind["window"] else ""
         yield row(f"{name.title()} KV pages", kind["page_bytes"], f"{layers} layers, {heads}{window}")
@@ -78,9 +78,10 @@ def _chart(report: Report) -> Iterator[str]:
     yield f"{'Context':>11}  {'█ fixed  ▒ KV and prefix store':{_BAR}}{'Total':>11}{'KV':>11}{'All-global':>12}"
     for point in points:
         bar = ("█" * round(fixed * scale)).ljust(round(point["total_bytes"] * scale), "▒")
-        chosen, over = ">" * (point["context"] == report["context"]), not _fits(point, report)
+        chosen = ">" if point["context"] == report["context"] else ""
+        over = "" if _fits(point, report) else "!"
         total, kv, all_global = (format_size(point[key]) for key in ("total_bytes", "kv_bytes", "kv_bytes_all_global"))
-        yield f"{chosen:1}{point['context']:10,}  {bar:{_BAR}}{total:>11}{'!' * over:1}{kv:>10}{all_global:>12}"
+        yield f"{chosen:1}{point['context']:10,}  {bar:{_BAR}}{total:>11}{over:1}{kv:>10}{all_global:>12}"
     if not _fits(points[-1], report):
         verdict = "does not fit in" if "cards" in report else "more than"
         yield f"{'':13}! {verdict} {format_size(report['memory_bytes'])}"
@@ -96,7 +97,7 @@ def _verdict(report: Report) -> Iterator[str]:
         yield f"The model does not fit in {memory} at any context."
         return
     verdict = "fits" if report["fits"] else "does not fit"
-    limit = " (the model's limit)" * (longest == report["model_context"])
+    limit = " (the model's limit)" if longest == report["model_context"] else ""
     yield f"A context of {report['context']:,} tokens {verdict} in {memory}."
     yield f"The longest that fits is {longest:,}{limit}."
 

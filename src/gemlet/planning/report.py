@@ -18,7 +18,7 @@ from gemlet.planning.machine import available_memory
 from gemlet.planning.released import RELEASED, released, released_tower
 
 
-class Subject(NamedTuple):
+class PlannedModel(NamedTuple):
     spec: ModelSpec
     sizes: weights.Sizes
     weight_type: str  # of most of the weights
@@ -32,7 +32,7 @@ class Subject(NamedTuple):
         return weights.estimated_sizes(self.spec, self.weight_type, card_memory.tensor_bytes)
 
 
-def find_subject(name: str, weight_type: str | None = None) -> Subject:
+def find_model(name: str, weight_type: str | None = None) -> PlannedModel:
     """From the disk, else the hub's headers, else the table of released shapes. No weight is read."""
     try:
         outline = fetch_config(name)
@@ -43,21 +43,21 @@ def find_subject(name: str, weight_type: str | None = None) -> Subject:
         spec, usual = released(alias.lower())
         kind = (weight_type or quant or usual).upper()
         note = f"{error} Estimating from the published shape of {alias.lower()} in {kind} instead."
-        return Subject(spec, weights.estimated_sizes(spec, kind), kind, kind not in FLOAT_TYPES, note)
+        return PlannedModel(spec, weights.estimated_sizes(spec, kind), kind, kind not in FLOAT_TYPES, note)
     if weight_type is not None:
         kind = weight_type.upper()
         is_gguf = outline.is_gguf or kind not in FLOAT_TYPES
-        return Subject(outline.spec, weights.estimated_sizes(outline.spec, kind), kind, is_gguf)
+        return PlannedModel(outline.spec, weights.estimated_sizes(outline.spec, kind), kind, is_gguf)
     shares: dict[str, int] = {}
     for tensor, kind in outline.types.items():
         if tensor.startswith("layers."):
             shares[kind] = shares.get(kind, 0) + outline.tensor_bytes[tensor]
     usual = max(shares, key=shares.__getitem__)
-    return Subject(outline.spec, outline.tensor_bytes, usual, outline.is_gguf, types=outline.types)
+    return PlannedModel(outline.spec, outline.tensor_bytes, usual, outline.is_gguf, types=outline.types)
 
 
 def make_report(
-    subject: Subject,
+    planned: PlannedModel,
     memory: int | None,
     context: int,
     *,
@@ -69,21 +69,21 @@ def make_report(
     adapters: Sequence[Adapter] = (),
 ) -> dict[str, Any]:
     """Without `memory`, for what is free on the device. A card has no shortlist."""
-    spec = subject.spec
+    spec = planned.spec
     footprint: Footprint
     if device == "cuda":
-        types = subject.types.values() if subject.types else [subject.weight_type]
+        types = planned.types.values() if planned.types else [planned.weight_type]
         stored = card_memory.kv_on_card(kv_type, card_memory.product_type(None, types))
-        sizes, shortlist_bytes, on_disk = subject.sizes_on_card(), 0, 0
+        sizes, shortlist_bytes, on_disk = planned.sizes_on_card(), 0, 0
         text_bytes, adapter_bytes = sum(sizes.values()), weights.adapter_bytes(adapters, half=False)
         footprint = plan_on_cards(spec, sizes, adapter_bytes, memory, stored, streams)
     else:
-        stored, text_bytes = stored_kv(kv_type, [subject.weight_type]), weights.resident_bytes(subject.sizes)
-        on_disk = sum(subject.sizes.values()) - text_bytes
-        adapter_bytes = weights.adapter_bytes(adapters, half=halves_adapters([subject.weight_type]))
+        stored, text_bytes = stored_kv(kv_type, [planned.weight_type]), weights.resident_bytes(planned.sizes)
+        on_disk = sum(planned.sizes.values()) - text_bytes
+        adapter_bytes = weights.adapter_bytes(adapters, half=halves_adapters([planned.weight_type]))
         tokenizers = len({wording_of(None), *map(wording_of, adapters)})  # as in a server, which offers the model too
         held, memory = text_bytes + shortlist_bytes + adapter_bytes, available_memory() if memory is None else memory
-        footprint = Footprint(spec, held, memory, stored, streams, subject.is_gguf, tokenizers=tokenizers)
+        footprint = Footprint(spec, held, memory, stored, streams, planned.is_gguf, tokenizers=tokenizers)
     resident = footprint.weights
     image_tokens = 0
     if images:
@@ -97,7 +97,7 @@ def make_report(
         "context": context,
         "streams": streams,
         "kv_type": stored,
-        "weight_type": subject.weight_type,
+        "weight_type": planned.weight_type,
         "total_bytes": sum(parts),
         "weight_bytes": text_bytes,
         "shortlist_bytes": shortlist_bytes,

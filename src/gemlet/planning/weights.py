@@ -59,12 +59,12 @@ def tower_bytes(tower: VisionSpec, tokens: int) -> tuple[int, int]:
 
 
 def resident_bytes(sizes: Sizes) -> int:
-    """Experts load when first chosen, but a page of text chooses nearly all of them."""
+    """All experts count: each loads when it is first chosen, but a page of text chooses nearly all of them."""
     return sum(sizes.values()) - sizes.get(PER_LAYER_TABLE, 0)
 
 
 def parameters(spec: ModelSpec) -> tuple[int, int]:
-    """All of the text decoder's, and those that one token uses: not per-layer tables, nor experts it did not choose."""
+    """The text decoder's total and active parameters. Per-layer tables and unchosen experts are not active."""
     counts = {name: math.prod(shape) for name, shape in spec.shapes().items()}
     idle = counts.get(PER_LAYER_TABLE, 0)
     if experts := spec.experts:

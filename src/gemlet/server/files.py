@@ -73,7 +73,7 @@ def file_text(document: Document) -> str:
         if turned := passage.page != page:
             page = passage.page
             blocks.append([f"[Page {page}]"])
-        needless, before = passage.needless_after(before), passage.text
+        needless, before = passage.redundant_after(before), passage.text
         if turned or not needless:
             blocks.append([])
         blocks[-1].append(passage.text[needless:])

@@ -20,7 +20,7 @@ from gemlet.tuning.weights import trained_shapes
 # free memory, because it sets the order of sums, which must be the same when a run resumes.
 _PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 
-# Left to the system and to what the estimates below miss.
+# The share of free memory that is planned for. The rest is for the system and for what the estimates miss.
 _USABLE = 0.85
 
 
@@ -39,16 +39,17 @@ def plan_budget(
     dtype: torch.dtype,
     *,
     longest: int,
-    sharers: int = 1,
+    local_processes: int = 1,
 ) -> Budget:
-    """`longest` is the longest example, and `sharers` the processes that use this machine's memory."""
+    """`longest` is the longest example, and `local_processes` the processes that use this machine's memory."""
     spec, pass_tokens = checkpoint.spec, _PASS_TOKENS[device.type]
-    free = available_memory() // sharers if device.type == "cpu" else free_bytes(device)
+    free = available_memory() // local_processes if device.type == "cpu" else free_bytes(device)
     trained = trained_shapes(spec, recipe)
     frozen = [tensor for name, tensor in checkpoint.tensors.items() if name not in trained and name not in ON_DISK]
     rows = max(longest, pass_tokens)
     layers = [_row_bytes(spec, layer, rows) for layer in spec.layers]
-    # A value, its gradient and Adam's two moments; the loss; what checkpointing keeps; one layer both ways.
+    # Each trained value has a gradient and Adam's two moments. Then come the logits, what checkpointing keeps, and
+    # one layer's forward and backward pass.
     least = 16 * sum(map(math.prod, trained.values())) + 2 * LOGIT_BYTES
     least += rows * (_checkpointed_row_bytes(spec, dtype) + 2 * max(layers))
     sizes = {
@@ -63,9 +64,10 @@ def plan_budget(
     if (needed := least + sizes[packed]) > free:
         advice = "an adapter instead of --full" if recipe.full else "a smaller or more quantised model"
         advice = "--base-weights packed" if not recipe.full and least + sizes[True] <= free else advice
+        if longest > pass_tokens:
+            advice += " or a lower --max-length"
         raise GemletError(
-            f"Training needs about {format_size(needed)} on {device}, where {format_size(free)} is free; "
-            f"use {advice}{' or a lower --max-length' * (longest > pass_tokens)}."
+            f"Training needs about {format_size(needed)} on {device}, where {format_size(free)} is free; use {advice}."
         )
     kept = {"on": 0, "off": rows}.get(machine.checkpointing, int(max(0, _USABLE * free - needed) // sum(layers)))
     return Budget(packed, pass_tokens, kept)
@@ -82,7 +84,7 @@ def _row_bytes(spec: ModelSpec, layer: LayerSpec, rows: int) -> int:
     """What autograd keeps of one row in one layer, counted from the decoder's values, all taken as float32."""
     ffn = layer.ffn + (spec.experts.chosen * spec.experts.ffn if spec.experts else 0)
     keys = min(rows, 2 * layer.window if layer.window else rows) // 2
-    # Each query keeps its mask, or with capped scores, those.
+    # Each query keeps its mask, or its scores if they are capped.
     scores = keys * (3 * layer.heads if spec.attention_cap else layer.heads // layer.kv_heads)
     residuals = spec.width * (12 + (4 * spec.altup.streams if spec.altup else 0))
     return 4 * (4 * ffn + residuals + 5 * (layer.heads + layer.kv_heads) * layer.head_dim + scores)

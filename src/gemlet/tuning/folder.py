@@ -23,7 +23,7 @@ _PLOTTED = 400  # points of the training loss, at most
 
 
 def check_folder(job: Job) -> None:
-    """Nothing that a run did not write is ever replaced, and what one wrote only if asked."""
+    """Other files are never replaced, and those of an earlier run only with --overwrite."""
     if job.resume and job.overwrite:
         raise GemletError("Give either --resume or --overwrite, not both.")
     names = {name for name in names_in(job.out) if not name.startswith(".")} if job.out.exists() else set()
@@ -56,17 +56,17 @@ def write_plot(folder: Path, losses: Sequence[float], validation: Sequence[tuple
 
 
 @contextmanager
-def publishing(folder: Path, report: Mapping[str, Any]) -> Iterator[Path]:
+def publish(folder: Path, report: Mapping[str, Any]) -> Iterator[Path]:
     """A path to write the result at. Its files then move into `folder`, and those of an earlier result go.
 
-    The file that makes a folder a model or an adapter goes first and comes last, so no mixture can be loaded.
+    The config is removed first and moved in last, so that a mixture of two results can never be loaded.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".tmp", ".", folder) as temporary:
         yield (result := Path(temporary) / "result")
-        names = sorted(names_in(result), key=_describes)
+        names = sorted(names_in(result), key=_is_config)
         earlier = read_json(folder / REPORT).get("files") if (folder / REPORT).exists() else None
-        for name in sorted(names_in(folder), key=_describes, reverse=True):
+        for name in sorted(names_in(folder), key=_is_config, reverse=True):
             if isinstance(earlier, list) and name in earlier:
                 (folder / name).unlink()
         text = json.dumps({**report, "files": names}, indent=1) + "\n"
@@ -76,5 +76,5 @@ def publishing(folder: Path, report: Mapping[str, Any]) -> Iterator[Path]:
     (folder / STATE).unlink(missing_ok=True)
 
 
-def _describes(name: str) -> bool:
+def _is_config(name: str) -> bool:
     return name in ("config.json", "adapter_config.json")

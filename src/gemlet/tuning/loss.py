@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemlet.tuning.matrices import Table
+from gemlet.tuning.weights import Table
 
 # The logits held at once: 128 rows of Gemma's vocabulary, enough that reading the head is a small part of the work.
 LOGIT_BYTES = 128 << 20
@@ -45,15 +45,15 @@ def cross_entropy(hidden: Tensor, head: Table, cap: float, targets: Targets, *, 
             continue
 
         # From here `logits` holds each row's gradient for the head's output, before that row's weight.
-        pulls = -probabilities.T * _slope(logits.gather(0, ids.T), cap)
+        target_terms = -probabilities.T * _slope(logits.gather(0, ids.T), cap)
         for part in parts:
             slope = _slope(logits[part], cap)
             logits[part].sub_(normaliser).clamp_(min=_LEAST_LOG).exp_().mul_(slope)
-        logits.scatter_add_(0, ids.T, pulls)
+        logits.scatter_add_(0, ids.T, target_terms)
         weighted = hidden[rows] * weights[:, None]
         for part in parts:
             gradient[rows] += logits[part].to(head.dtype).T @ head.rows(part)
-        head.learn_as_head(logits, weighted)
+        head.add_head_gradient(logits, weighted)
         gradient[rows] *= weights[:, None]
     return loss, gradient
 

@@ -8,19 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gemlet.backends.base import Floats, Ints
 from gemlet.backends.torch.ops import TorchOps
 from gemlet.datasets.rows import Example
 from gemlet.model.altup import AltUp
 from gemlet.model.decoder import Decoder, decode
 from gemlet.model.spec import ModelSpec
-from gemlet.tuning.attention import PackedAttention
 from gemlet.tuning.loss import Targets, cross_entropy
-from gemlet.tuning.packs import Pack, pack
+from gemlet.tuning.packs import Pack, PackedAttention, pack
+from gemlet.tuning.soft_targets import SoftTargets
 from gemlet.tuning.weights import TrainingWeights
-
-# A teacher's token ids and their probabilities, each [targets, choices], for one example.
-Taught = tuple[Ints, Floats]
 
 
 class Network:
@@ -31,19 +27,23 @@ class Network:
     def hidden_states(self, rows: Pack) -> Tensor:
         """[targets, width]"""
         ops = _Ops(self.weights, rows, self.spec)
-        again = torch.is_grad_enabled() and len(rows.batch.tokens) > self._kept_rows
-        hidden = decode(ops, self.spec, _Checkpointed if again else Decoder)
-        return hidden.index_select(0, self._here(rows.target_rows))
+        recompute = torch.is_grad_enabled() and len(rows.batch.tokens) > self._kept_rows
+        hidden = decode(ops, self.spec, _Checkpointed if recompute else Decoder)
+        return hidden.index_select(0, self._tensor(rows.target_rows))
 
-    def loss(self, examples: Sequence[Example], total_weight: float, taught: Sequence[Taught] = ()) -> Tensor:
-        """These examples' share of a mean over `total_weight`. Unless gradients are off, its own are added."""
+    def loss(
+        self, examples: Sequence[Example], total_weight: float, soft_targets: Sequence[SoftTargets] = ()
+    ) -> Tensor:
+        """These examples' share of a mean over `total_weight`. If gradients are on, theirs are accumulated."""
         rows = pack(examples, self.spec)
-        if taught:
-            ids, probabilities = (np.concatenate(part) for part in zip(*taught, strict=True))
+        if soft_targets:
+            ids, probabilities = (np.concatenate(part) for part in zip(*soft_targets, strict=True))
         else:
             ids = np.concatenate([example.targets[example.weights > 0] for example in examples])[:, None]
             probabilities = np.ones(ids.shape, np.float32)
-        targets = Targets(self._here(ids).long(), self._here(probabilities), self._here(rows.weights) / total_weight)
+        targets = Targets(
+            self._tensor(ids).long(), self._tensor(probabilities), self._tensor(rows.weights) / total_weight
+        )
         hidden = self.hidden_states(rows)
         learn = torch.is_grad_enabled()
         loss, gradient = cross_entropy(hidden, self.weights.head, self.spec.logit_cap, targets, learn=learn)
@@ -51,7 +51,7 @@ class Network:
             hidden.backward(gradient)  # type: ignore[no-untyped-call]
         return loss
 
-    def _here(self, values: np.ndarray) -> Tensor:
+    def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, device=self.weights.home)
 
 
@@ -72,7 +72,7 @@ class _Ops(TorchOps):
 
 
 class _Checkpointed(Decoder[Tensor]):
-    """The non-reentrant form builds the usual graph, so keys that leave a layer by the side still get gradients."""
+    """The non-reentrant form builds the usual graph, so keys that a later layer shares still get gradients."""
 
     def layer(self, x: Tensor, index: int) -> Tensor:
         result: Tensor = checkpoint(super().layer, x, index, use_reentrant=False, preserve_rng_state=False)

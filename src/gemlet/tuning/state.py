@@ -37,10 +37,10 @@ class History:
     validation: list[tuple[int, float]] = field(default_factory=list)  # after so many steps
 
 
-def identity(job: Job, recipe: Recipe, material: TrainingSet) -> dict[str, Any]:
+def identity(job: Job, recipe: Recipe, dataset: TrainingSet) -> dict[str, Any]:
     """What must be the same for a run to go on. Files may have moved, even to another machine."""
-    model = _model_digest(material.checkpoint)
-    return {"model": model, "recipe": asdict(recipe), "teacher": job.teacher, "data": material.digest()}
+    model = _model_digest(dataset.checkpoint)
+    return {"model": model, "recipe": asdict(recipe), "teacher": job.teacher, "data": dataset.digest()}
 
 
 def save_state(path: Path, run: Mapping[str, Any], history: History, tensors: Mapping[str, Tensor]) -> None:
@@ -95,7 +95,7 @@ def _check_same(saved: Mapping[str, Any], now: Mapping[str, Any], path: Path) ->
 
 
 def _model_digest(checkpoint: Checkpoint) -> str:
-    """From the middle of every tensor: any tuning or requantising changes those bytes."""
+    """Hashes some bytes from the middle of every tensor, which any tuning or requantising changes."""
     digest = hashlib.sha256()
     for name, tensor in sorted(checkpoint.tensors.items()):
         tensor = tensor.expert(0) if len(tensor.shape) == 3 else tensor

@@ -29,17 +29,18 @@ from gemlet.hub import resolver
 from gemlet.planning import check_fits
 from gemlet.planning.sizes import format_size
 from gemlet.tokenizer import Tokenizer, load_tokenizer
-from gemlet.tuning.choices import draw
-from gemlet.tuning.target_files import RECORD, VERSION, Span, Targets, is_sound, write_shard
+from gemlet.tuning.soft_targets import RECORD, VERSION, Span, StoredTargets, draw, is_valid_shard, write_shard
 
-SHARD_TOKENS = 4096  # read for one file, and so about the most that an interruption costs
+OnProgress = Callable[[int, int], None]  # tokens done, and in all
 
-_HEAD_ROWS = 32  # whose logits exist at once
+SHARD_TOKENS = 4096  # input tokens in a shard, and so about the most work that an interruption loses
+
+_HEAD_ROWS = 32  # positions whose logits are in memory at once
 _MOST_PADDING = 128  # rows by which two models' tables of one vocabulary may differ
 _AWAITS_RESULTS = ("<|tool_response>", "<start_function_response>")  # stop tokens that do not end a turn
 
 
-class _Lesson(NamedTuple):
+class _TeacherInput(NamedTuple):
     """All that an example's targets depend on, given a teacher and a seed."""
 
     key: bytes  # a digest of the rest
@@ -58,37 +59,37 @@ def teacher_targets(
     seed: int,
     threads: int | None,
     device: str,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Targets:
+    on_progress: OnProgress = lambda done, total: None,
+) -> StoredTargets:
     """`tokenizer` and `vocab_size` are the student's. Only what `folder` lacks is computed, and counted in tokens."""
     checkpoint = open_checkpoint(resolver.resolve(teacher, progress=True))
     shared = min(vocab_size, checkpoint.spec.vocab_size)
-    lessons = [_lesson(example, tokenizer) for example in examples]
+    inputs = [_teacher_input(example, tokenizer) for example in examples]
     run_key = f"{VERSION} {fingerprint(checkpoint)} {shared} {seed} ".encode()
     spans: dict[bytes, Span] = {}
-    missing: dict[Path, list[_Lesson]] = {}
+    missing: dict[Path, list[_TeacherInput]] = {}
     try:
-        for shard in _shards(lessons):
-            name = hashlib.sha256(run_key + b"".join(lesson.key for lesson in shard)).hexdigest()[:32]
+        for shard in _shards(inputs):
+            name = hashlib.sha256(run_key + b"".join(item.key for item in shard)).hexdigest()[:32]
             path, first = folder / f"{name}.targets", 0
-            for lesson in shard:
-                spans[lesson.key] = Span(path, first, len(lesson.positions))
-                first += len(lesson.positions)
-            if not is_sound(path, first, shared):
+            for item in shard:
+                spans[item.key] = Span(path, first, len(item.positions))
+                first += len(item.positions)
+            if not is_valid_shard(path, first, shared):
                 missing[path] = shard
         if missing:
-            _check_vocabulary(teacher, checkpoint, tokenizer, vocab_size, lessons)
+            _check_vocabulary(teacher, checkpoint, tokenizer, vocab_size, inputs)
             check_room = partial(_check_room, teacher, checkpoint, folder, missing.values())
             check_room(choose_device(device))
             load = partial(open_backend, device=device, threads=threads, on_fallback=partial(check_room, "cpu"))
-            _teach(load(checkpoint.spec, checkpoint.tensors), missing, shared, seed, on_progress)
+            _write_targets(load(checkpoint.spec, checkpoint.tensors), missing, shared, seed, on_progress)
             gc.collect()  # the student needs the teacher's memory now
     except OSError as error:
         raise GemletError(f"The teacher's targets cannot be kept in {folder}: {error.strerror}.") from None
-    return Targets([spans[lesson.key] for lesson in lessons])
+    return StoredTargets([spans[item.key] for item in inputs])
 
 
-def _lesson(example: Example, tokenizer: Tokenizer | None) -> _Lesson:
+def _teacher_input(example: Example, tokenizer: Tokenizer | None) -> _TeacherInput:
     tokens, positions = example.tokens, np.flatnonzero(example.weights).astype(np.int32)
     endings: list[int] = []
     if tokenizer:
@@ -98,16 +99,16 @@ def _lesson(example: Example, tokenizer: Tokenizer | None) -> _Lesson:
         endings = [text_end(tokenizer)] if ends and is_base(tokenizer) else wanted[np.isin(wanted, ends)][:1].tolist()
         endings += [token for token in ends if endings and token != endings[0]]
     numbers = np.concatenate([[len(tokens), len(positions)], tokens, positions, endings]).astype("<i4")
-    return _Lesson(hashlib.sha256(numbers.tobytes()).digest(), tokens, positions, endings)
+    return _TeacherInput(hashlib.sha256(numbers.tobytes()).digest(), tokens, positions, endings)
 
 
-def _shards(lessons: Iterable[_Lesson]) -> Iterator[list[_Lesson]]:
-    """The same whatever the examples' order, and with each only once."""
-    shard: list[_Lesson] = []
+def _shards(inputs: Iterable[_TeacherInput]) -> Iterator[list[_TeacherInput]]:
+    """Shards do not depend on the examples' order, and hold a repeated example only once."""
+    shard: list[_TeacherInput] = []
     size = 0
-    for _, lesson in sorted({lesson.key: lesson for lesson in lessons}.items()):
-        shard.append(lesson)
-        size += len(lesson.tokens)
+    for _, item in sorted({item.key: item for item in inputs}.items()):
+        shard.append(item)
+        size += len(item.tokens)
         if size >= SHARD_TOKENS:
             yield shard
             shard, size = [], 0
@@ -116,10 +117,10 @@ def _shards(lessons: Iterable[_Lesson]) -> Iterator[list[_Lesson]]:
 
 
 def _check_vocabulary(
-    name: str, teacher: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int, lessons: abc.Sequence[_Lesson]
+    name: str, teacher: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int, inputs: abc.Sequence[_TeacherInput]
 ) -> None:
     refusal, size = f"The teacher {name} does not have the student's vocabulary", teacher.spec.vocab_size
-    if abs(size - vocab_size) > _MOST_PADDING or any(lesson.tokens.max() >= size for lesson in lessons):
+    if abs(size - vocab_size) > _MOST_PADDING or any(item.tokens.max() >= size for item in inputs):
         raise GemletError(f"{refusal}: it has {size:,} tokens and the student {vocab_size:,}.")
     if tokenizer is None or (own := load_tokenizer(teacher)) is None:
         return
@@ -131,26 +132,28 @@ def _check_vocabulary(
             raise GemletError(f"{refusal}: the id {token} is {names}.")
 
 
-def _check_room(name: str, teacher: Checkpoint, folder: Path, shards: Iterable[list[_Lesson]], device: str) -> None:
-    lessons = [lesson for shard in shards for lesson in shard]
+def _check_room(
+    name: str, teacher: Checkpoint, folder: Path, shards: Iterable[list[_TeacherInput]], device: str
+) -> None:
+    inputs = [item for shard in shards for item in shard]
     context = min(teacher.spec.context, check_fits(teacher, kv_type="f16", device=device).longest_context)
-    if (longest := max(len(lesson.tokens) for lesson in lessons)) > context:
+    if (longest := max(len(item.tokens) for item in inputs)) > context:
         cause = "has a context of" if context == teacher.spec.context else "fits in memory only with a context of"
         raise ContextError(
             f"The teacher {name} {cause} {context:,} tokens, but an example has {longest:,}; lower --max-length."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    needed = RECORD.itemsize * sum(len(lesson.positions) for lesson in lessons)
+    needed = RECORD.itemsize * sum(len(item.positions) for item in inputs)
     if needed > (free := shutil.disk_usage(folder).free):
         raise GemletError(
             f"The teacher's targets need {format_size(needed)}, but {folder} has {format_size(free)} free."
         )
 
 
-def _teach(
-    backend: Backend, shards: dict[Path, list[_Lesson]], shared: int, seed: int, on_progress: Callable[[int, int], None]
+def _write_targets(
+    backend: Backend, shards: dict[Path, list[_TeacherInput]], shared: int, seed: int, on_progress: OnProgress
 ) -> None:
-    done, total = 0, sum(len(lesson.tokens) for shard in shards.values() for lesson in shard)
+    done, total = 0, sum(len(item.tokens) for shard in shards.values() for item in shard)
 
     def advance(count: int) -> None:
         nonlocal done
@@ -168,17 +171,17 @@ class _Position(NamedTuple):
 
 
 def _hidden_rows(
-    backend: Backend, lessons: abc.Sequence[_Lesson], seed: int, advance: Callable[[int], None]
+    backend: Backend, inputs: abc.Sequence[_TeacherInput], seed: int, advance: Callable[[int], None]
 ) -> Iterator[_Position]:
     stepper, pages = Stepper(backend), Pages(backend)
-    for lesson in lessons:
-        random = np.random.default_rng([seed, int.from_bytes(lesson.key)])
-        sequence, wanted, done = Sequence(pages), set(lesson.positions.tolist()), 0
-        sequence.replace(*lay_out(lesson.tokens.tolist()))
+    for item in inputs:
+        random = np.random.default_rng([seed, int.from_bytes(item.key)])
+        sequence, wanted, done = Sequence(pages), set(item.positions.tolist()), 0
+        sequence.replace(*lay_out(item.tokens.tolist()))
         for hidden in stepper.read(sequence, min(wanted), backend.step_rows):
             for position, row in enumerate(hidden, sequence.done - len(hidden)):
                 if position in wanted:
-                    yield _Position(row.copy(), lesson.endings, random)
+                    yield _Position(row.copy(), item.endings, random)
             advance(sequence.done - done)
             done = sequence.done
 

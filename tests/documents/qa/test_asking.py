@@ -164,4 +164,4 @@ def test_typed_questions_are_answered_until_ctrl_d(random_folder):
 )
 def test_quotes_widen_to_sentences_and_rows(sentences):
     excerpt = Excerpt("", None, "", "".join(sentences), 0, 0, 0)
-    assert [stretch.text for stretch in quotes.sentences([excerpt])] == [text.strip() for text in sentences]
+    assert [segment.text for segment in quotes.sentences([excerpt])] == [text.strip() for text in sentences]

@@ -12,7 +12,7 @@ from gemlet import GemletError
 from gemlet.documents import extract, loader
 from gemlet.documents.qa import batch
 from gemlet.documents.qa.journal import Journal
-from gemlet.documents.qa.quotes import Stretch, span_grammar
+from gemlet.documents.qa.quotes import Segment, span_grammar
 from tests.documents.qa.conftest import EXAMPLES, paged
 
 PAGES = ("违约金为5000元，逾期\n30 days 的加倍。", "The fee is 1,200.50 dollars  a month")
@@ -28,7 +28,7 @@ def test_a_random_models_verbatim_values_are_the_sources_own(noise, limit):
 
 
 def test_a_verbatim_amount_cannot_be_respelled():
-    grammar = span_grammar([Stretch(None, page) for page in PAGES])
+    grammar = span_grammar([Segment(None, page) for page in PAGES])
     tokenizer = llguidance.LLTokenizer("byte")
 
     def allowed(text):

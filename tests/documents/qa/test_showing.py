@@ -10,7 +10,7 @@ from gemlet.documents import Document, Passage, Reader, extract
 from gemlet.documents.document import Box
 from gemlet.documents.qa import batch, quotes
 from gemlet.documents.qa.figures import unsupported
-from gemlet.documents.qa.prompts import NOT_FOUND, lay_out
+from gemlet.documents.qa.prompts import NOT_FOUND, format_excerpts
 from gemlet.documents.qa.sources import Sources
 from gemlet.server.files import file_text
 from tests.documents.qa.conftest import paged
@@ -23,7 +23,7 @@ TABLE = Document(
 )
 
 
-def located(model, document: Document, span: str) -> quotes.Place:
+def located(model, document: Document, span: str) -> quotes.LocatedSpan:
     return quotes.locate(span, quotes.sentences(Sources(model, [document], 8192, False).excerpts), span)
 
 
@@ -64,14 +64,14 @@ def test_a_citation_has_the_page_and_boxes_of_its_own_lines(noise):
 
 @pytest.mark.parametrize("budget", [64, 150, 300, 8192])
 def test_every_prompt_has_the_header_once_and_each_row_whole(noise, budget):
-    texts = [lay_out(part) for part in Sources(noise, [TABLE], budget, True).fixed_parts]
+    texts = [format_excerpts(part) for part in Sources(noise, [TABLE], budget, True).fixed_parts]
     assert all(text.count(HEADER) == 1 and len(noise.tokenize(text)) <= budget for text in texts)
     assert [row for text in texts for row in text.partition(HEADER)[2].split("\n")] == ROWS
 
 
 def test_a_row_that_a_search_finds_has_its_header(noise):
     (part,) = Sources(noise, [TABLE], 64, False).parts_for("entry37x")
-    assert HEADER in lay_out(part) and ROWS[37] in lay_out(part)
+    assert HEADER in format_excerpts(part) and ROWS[37] in format_excerpts(part)
 
 
 def test_halving_loses_no_word_and_no_mark(noise):

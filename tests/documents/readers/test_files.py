@@ -8,7 +8,7 @@ import pytest
 from gemlet import GemletError
 from gemlet.cli import main
 from gemlet.documents import read_bytes
-from gemlet.documents.files import find_files
+from gemlet.documents.loader import find_files
 from tests.documents.readers.pdfs import pdf
 
 PDF = pdf([(50, 700, "one")], [(50, 700, "two")])

@@ -13,7 +13,7 @@ from reportlab.lib.utils import ImageReader
 
 from gemlet import GemletError
 from gemlet.documents import read_bytes
-from gemlet.documents.files import find_files
+from gemlet.documents.loader import find_files
 from gemlet.documents.readers import ocr
 from tests.documents.readers.pdfs import outline, pdf, picture
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gemlet.documents.document import Document
 from gemlet.documents.loader import load
-from gemlet.documents.qa.extraction import extract, wanted_fields
+from gemlet.documents.qa.extraction import extract, field_specs
 from gemlet.documents.qa.journal import Row
 from gemlet.documents.qa.prompts import OnProgress
-from gemlet.documents.qa.quotes import locate, whole_of
+from gemlet.documents.qa.quotes import locate, segment_of
 from gemlet.documents.qa.results import Record
 from gemlet.documents.qa.sources import Sources
 from gemlet.errors import GemletError
@@ -33,7 +33,7 @@ def row_of(record: Record) -> Row:
 
 
 def contents(path: Path) -> tuple[bytes, str]:
-    """With their SHA-256, which is thus of the very bytes that a record is made from."""
+    """A file's bytes and their SHA-256. It is read once, so the hash is of what the record is made from."""
     if not path.is_file():  # a pipe could not be read again to resume
         raise GemletError(f"{path} is not an ordinary file.")
     return (data := load(path)), hashlib.sha256(data).hexdigest()
@@ -44,7 +44,7 @@ class Identity(NamedTuple):
     adapter: str  # empty if there is none
 
 
-class Made(NamedTuple):
+class ExtractedRow(NamedTuple):
     row: Row
     private: bool  # see `Document`
 
@@ -60,34 +60,34 @@ class Extractor:
     max_tokens: int
 
     def __post_init__(self) -> None:
-        for field in wanted_fields(self.schema):  # one that cannot be enforced is one error, not one for each file
+        for field in field_specs(self.schema):  # so that a bad schema gives one error, not one for each file
             self.model.generate_stream("{", schema=field.schema).close()
 
     def identity(self) -> Identity:
         adapter = self.model.adapter
         return Identity(fingerprint(self.model.checkpoint), adapter.fingerprint if adapter else "")
 
-    def row(self, document: Document, older: Row | None, on_progress: OnProgress | None = None) -> Made:
+    def row(self, document: Document, older: Row | None, on_progress: OnProgress | None = None) -> ExtractedRow:
         """`older` is the file's record from a release with other readers, and is kept if it still holds."""
         if older and self._still_holds(older, document):
             row = older | {"coverage": older["coverage"] | {"unread": document.unread}, "warnings": document.warnings}
-            return Made(row, document.private)
+            return ExtractedRow(row, document.private)
         reading: dict[str, Any] = {"budget": self.budget, "whole": self.whole, "max_tokens": self.max_tokens}
         record = extract(self.model, self.schema, document, on_progress=on_progress, **reading)
-        return Made(row_of(record), document.private)
+        return ExtractedRow(row_of(record), document.private)
 
     def _still_holds(self, row: Row, document: Document) -> bool:
         """Whether the text is as long as it was, and each quote is whole at the place that was cited."""
-        material = Sources(self.model, [document], self.budget, self.whole)
-        now, then = material.coverage([]), row["coverage"]
+        sources = Sources(self.model, [document], self.budget, self.whole)
+        now, then = sources.coverage([]), row["coverage"]
         if (now.total_passages, now.total_tokens) != (then.get("total_passages"), then.get("total_tokens")):
             return False
         return all(
             any(
                 (found.citation.quote, found.citation.page, found.citation.location)
                 == (field["quote"], field["page"], field["location"])
-                for excerpt in material.excerpts
-                if (found := locate(field["quote"], [whole_of(excerpt)], field["quote"]))
+                for excerpt in sources.excerpts
+                if (found := locate(field["quote"], [segment_of(excerpt)], field["quote"]))
             )
             for field in row["fields"].values()
             if (field["quote"] or "").strip()
@@ -102,6 +102,6 @@ def csv_header(names: Iterable[str]) -> str:
 def csv_record(row: Row) -> str:
     cells = []
     for field in row["fields"].values():
-        check = "; ".join([*field["check"], *["cut by the token limit"] * field["cut"]])
+        check = "; ".join([*field["check"], "cut by the token limit"] if field["cut"] else field["check"])
         cells += [(field | {"check": check})[cell] for cell in _CELLS]
     return csv_line([row["file"], *cells, " ".join(row["warnings"])])

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gemlet.documents.document import Document
 from gemlet.documents.loader import label
 from gemlet.documents.qa.figures import unsupported
-from gemlet.documents.qa.prompts import ASK_FOR_WORDS, OnProgress, Prompter, lay_out, says_not_found
+from gemlet.documents.qa.prompts import ASK_FOR_WORDS, OnProgress, Prompter, format_excerpts, says_not_found
 from gemlet.documents.qa.quotes import (
     candidates,
     cite,
     decoded_spans,
     locate,
+    segment_of,
     sentences,
     span_grammar,
-    whole_of,
     within_limit,
 )
 from gemlet.documents.qa.results import Field, Record
@@ -35,13 +35,13 @@ VALUE_TOKENS = 256
 _BESIDE_VERBATIM = {VERBATIM, "type", "title", "description", "examples", "default", "$comment"}
 
 
-class Wanted(NamedTuple):
+class FieldSpec(NamedTuple):
     name: str
-    about: str
+    about: str  # the question that is asked for it
     schema: dict[str, Any] | None  # of an object with only this field; None for a verbatim one
 
 
-def wanted_fields(schema: object) -> list[Wanted]:
+def field_specs(schema: object) -> list[FieldSpec]:
     properties = schema.get("properties") if isinstance(schema, Mapping) else None
     if not isinstance(schema, Mapping) or not isinstance(properties, Mapping) or not properties:
         raise GemletError('The schema must be a JSON Schema of an object, with its fields under "properties".')
@@ -56,11 +56,11 @@ def wanted_fields(schema: object) -> list[Wanted]:
         if not field.get(VERBATIM):
             plain = {key: value for key, value in field.items() if key != VERBATIM}
             alone = {"properties": {name: {"anyOf": [plain, {"type": "null"}]}}, "required": [name]}
-            fields.append(Wanted(name, about, {"type": "object", "additionalProperties": False, **alone, **shared}))
+            fields.append(FieldSpec(name, about, {"type": "object", "additionalProperties": False, **alone, **shared}))
         elif field.keys() - _BESIDE_VERBATIM or field.get("type", "string") not in ("string", ["string", "null"]):
             raise GemletError(f"The verbatim field {name!r:.40} must be a string with no other constraint.")
         else:
-            fields.append(Wanted(name, about, None))
+            fields.append(FieldSpec(name, about, None))
     return fields
 
 
@@ -77,56 +77,56 @@ def extract(
     encoding: str | None = None,
 ) -> Record:
     """The fields of `schema` from one file. In parts, a field takes the first value found."""
-    wanted = wanted_fields(schema)
+    specs = field_specs(schema)
     if isinstance(source, Document):
         document = source
     else:
         forget_deleted()
         (document,) = read_all([Path(source)], password, encoding)
         document = replace(document, file=label(source))
-    material = Sources(model, [document], budget, whole)
-    fields = {field.name: Field(None, None, [], False) for field in wanted}
+    sources = Sources(model, [document], budget, whole)
+    fields = {field.name: Field(None, None, [], False) for field in specs}
     # Part by part, so that the prefix store need hold only one at a time.
-    steps = [(part, field) for part in material.fixed_parts for field in wanted] or [
-        (part, field) for field in wanted for part in material.parts_for(f"{field.name} {field.about}")
+    steps = [(part, field) for part in sources.fixed_parts for field in specs] or [
+        (part, field) for field in specs for part in sources.parts_for(f"{field.name} {field.about}")
     ]
     seen: list[Excerpt] = []
     for part, field in steps:
         if fields[field.name].value is None:
             found = (_value if field.schema else _verbatim)(
-                Prompter(material.model_for(part), lay_out(part), on_progress), part, field, max_tokens
+                Prompter(sources.model_for(part), format_excerpts(part), on_progress), part, field, max_tokens
             )
             if found.value is not None or found.cut:
                 fields[field.name] = found
             seen += part
-    return Record(str(document.file), fields, material.coverage(seen), list(document.warnings))
+    return Record(str(document.file), fields, sources.coverage(seen), list(document.warnings))
 
 
-def _verbatim(desk: Prompter, part: Sequence[Excerpt], field: Wanted, max_tokens: int) -> Field:
-    """The model answers freely first: held to the source from its first token, a small one stops after "The"."""
-    reply = desk.reply(field.about, max_tokens=max_tokens)
+def _verbatim(prompter: Prompter, part: Sequence[Excerpt], field: FieldSpec, max_tokens: int) -> Field:
+    """The model first answers freely. If it is constrained from its first token, a small one stops after "The"."""
+    reply = prompter.reply(field.about, max_tokens=max_tokens)
     if says_not_found(answer := reply.text.strip()):
         return Field(None, None, [], False)
-    offered, about = list(map(whole_of, part)), f"{field.about}\n{answer}"
+    offered, about = list(map(segment_of, part)), f"{field.about}\n{answer}"
     place = locate(answer, offered, about)
     if not place or not place.aligned:
         # The value may run on past a sentence, so whole passages are offered.
         likely = candidates(sentences(part), field.about, answer)
-        passages = {stretch.excerpt.number: stretch.excerpt for stretch in likely}.values()
-        offered = within_limit(map(whole_of, passages))
+        passages = {segment.excerpt.number: segment.excerpt for segment in likely}.values()
+        offered = within_limit(map(segment_of, passages))
         grammar = span_grammar(offered)
-        reply = desk.reply(field.about, answer, request=ASK_FOR_WORDS, _grammar=grammar, max_tokens=max_tokens)
+        reply = prompter.reply(field.about, answer, request=ASK_FOR_WORDS, _grammar=grammar, max_tokens=max_tokens)
         spans = decoded_spans(reply.text, reply.finish_reason == "length")
         place = locate(spans[0], offered, about) if spans else None
     cut = reply.finish_reason == "length"
     return Field(place.span, place.citation, [], cut) if place else Field(None, None, [], cut)
 
 
-def _value(desk: Prompter, part: Sequence[Excerpt], field: Wanted, max_tokens: int) -> Field:
+def _value(prompter: Prompter, part: Sequence[Excerpt], field: FieldSpec, max_tokens: int) -> Field:
     assert field.schema
     shape = json.dumps(field.schema, ensure_ascii=False)
-    advice = f" Reply in JSON, with null if the document does not say: {shape}"
-    reply = desk.reply(field.about + advice * desk.model.is_chat, schema=field.schema, max_tokens=max_tokens)
+    advice = f" Reply in JSON, with null if the document does not say: {shape}" if prompter.model.is_chat else ""
+    reply = prompter.reply(field.about + advice, schema=field.schema, max_tokens=max_tokens)
     try:
         value = json.loads(reply.text)[field.name]
     except ValueError:  # the grammar leaves a token limit as the only cause
@@ -134,7 +134,7 @@ def _value(desk: Prompter, part: Sequence[Excerpt], field: Wanted, max_tokens: i
     if value is None:
         return Field(None, None, [], False)
     said = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    citation = next(iter(cite(desk, part, field.about, said.strip() or '""', 1)), None)
+    citation = next(iter(cite(prompter, part, field.about, said.strip() or '""', 1)), None)
     return Field(value, citation, unsupported(said, (excerpt.text for excerpt in part)), False)
 
 

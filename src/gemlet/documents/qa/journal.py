@@ -33,7 +33,7 @@ class Journal:
 
     @property
     def files(self) -> list[str]:
-        """That of each record."""
+        """The file that each record was made from."""
         return [entry.get("path") or file for (file, _), entry in self._entries.items()]
 
     def find(self, file: str, sha256: str) -> Row | None:

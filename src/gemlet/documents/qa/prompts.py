@@ -42,7 +42,7 @@ Quote: 阅览室位于二楼。
 """
 
 
-def lay_out(excerpts: Iterable[Excerpt]) -> str:
+def format_excerpts(excerpts: Iterable[Excerpt]) -> str:
     blocks, file, page, following = [], None, None, None
     for excerpt in excerpts:
         if excerpt.file != file:
@@ -50,9 +50,9 @@ def lay_out(excerpts: Iterable[Excerpt]) -> str:
             blocks.append(title_of(file))
         if turned := excerpt.page != page and page is not None:
             blocks.append(f"[Page {excerpt.page}]")
-        needless = excerpt.needless if excerpt.number == following else 0
-        text = excerpt.text[needless:].strip("\n ")  # a leading tab is an empty cell
-        blocks.append(f"{blocks.pop()}\n{text}" if needless and not turned else text)
+        redundant = excerpt.redundant if excerpt.number == following else 0
+        text = excerpt.text[redundant:].strip("\n ")  # a leading tab is an empty cell
+        blocks.append(f"{blocks.pop()}\n{text}" if redundant and not turned else text)
         page, following = excerpt.page, excerpt.number + 1
     return "\n\n".join(blocks)
 
@@ -63,7 +63,7 @@ def says_not_found(answer: str) -> bool:
 
 
 class Prompter:
-    """A model with some text before it. Replies are greedy, so the same question gets the same answer."""
+    """Asks a model questions about one text. Replies are greedy, so the same question gets the same answer."""
 
     def __init__(self, model: Model, text: str, on_progress: OnProgress | None = None) -> None:
         self.model, self._text, self._on_progress = model, text, on_progress

@@ -38,7 +38,7 @@ _SENTENCE_END = re.compile(
 )
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Text of one passage, inside which a span must stay."""
 
     excerpt: Excerpt
@@ -46,28 +46,28 @@ class Stretch(NamedTuple):
     start: int = 0  # in the excerpt's text
 
 
-class Place(NamedTuple):
+class LocatedSpan(NamedTuple):
     citation: Citation  # widened to whole sentences
     span: str  # in the source's own white space
     aligned: bool  # it splits no word or number
 
 
-def sentences(excerpts: Iterable[Excerpt]) -> list[Stretch]:
+def sentences(excerpts: Iterable[Excerpt]) -> list[Segment]:
     return [
-        Stretch(excerpt, text[low:high], start + low)
-        for excerpt, text, start in map(whole_of, excerpts)
+        Segment(excerpt, text[low:high], start + low)
+        for excerpt, text, start in map(segment_of, excerpts)
         for low, high in _bounds(text)
     ]
 
 
-def whole_of(excerpt: Excerpt) -> Stretch:
-    """Without a repeated header, which is not at the place that would be cited."""
-    return Stretch(excerpt, excerpt.text[excerpt.repeated :], excerpt.repeated)
+def segment_of(excerpt: Excerpt) -> Segment:
+    """All of an excerpt but its repeated header, which is not at the place that would be cited."""
+    return Segment(excerpt, excerpt.text[excerpt.repeated :], excerpt.repeated)
 
 
-def span_grammar(stretches: Iterable[Stretch], most: int = 1) -> str:
+def span_grammar(segments: Iterable[Segment], most: int = 1) -> str:
     """Up to `most` spans, a line each. White space is single spaces, so that no span holds the separator."""
-    texts = dict.fromkeys(" ".join(stretch.text.split()) for stretch in stretches)
+    texts = dict.fromkeys(" ".join(segment.text.split()) for segment in segments)
     rules = [f"S{n}: %regex {json.dumps({'substring_chunks': _CHUNK.findall(text)})}" for n, text in enumerate(texts)]
     spans = " | ".join(f"S{n}" for n in range(len(rules)))
     more = f' ("\\n" LINE){{0,{most - 1}}}' if most > 1 else ""
@@ -80,11 +80,11 @@ def decoded_spans(text: str, cut: bool) -> list[str]:
     return [span for line in (text.rstrip("\ufffd") if cut else text).split("\n") if (span := line.strip())]
 
 
-def locate(span: str, stretches: Sequence[Stretch], about: str) -> Place | None:
-    """Of several places, the one whose sentence has most in common with `about`."""
+def locate(span: str, segments: Sequence[Segment], about: str) -> LocatedSpan | None:
+    """Where `span` occurs. If it occurs several times, the place whose sentence has most in common with `about`."""
     pattern, wanted = re.compile(r"\s+".join(map(re.escape, span.split()))), set(terms(about))
     places = []
-    for excerpt, text, offset in stretches:
+    for excerpt, text, offset in segments:
         if not (matches := list(pattern.finditer(text))):
             continue
         edges, bounds = {0, *(chunk.end() for chunk in _CHUNK.finditer(text))}, list(_bounds(text))
@@ -97,7 +97,7 @@ def locate(span: str, stretches: Sequence[Stretch], about: str) -> Place | None:
             if end - start > last - first + _LONGEST_SENTENCE and not _ROW.match(text[start:end]):
                 start, end = first, last
             citation = _citation(excerpt, offset + start, offset + end)
-            place = Place(citation, text[first:last], edges.issuperset(match.span()))
+            place = LocatedSpan(citation, text[first:last], edges.issuperset(match.span()))
             places.append((place.aligned, len(wanted.intersection(terms(citation.quote))), not struck, place))
     return max(places, key=lambda one: one[:3])[3] if places else None
 
@@ -111,34 +111,34 @@ def _citation(excerpt: Excerpt, start: int, end: int) -> Citation:
     return Citation(excerpt.file, page, location, excerpt.text[start:end], excerpt.text, boxes)
 
 
-def candidates(stretches: Sequence[Stretch], question: str, answer: str) -> list[Stretch]:
+def candidates(segments: Sequence[Segment], question: str, answer: str) -> list[Segment]:
     """Where the proof of `answer` may lie: the best matches first, and no more than one grammar takes."""
     said = set(terms(answer))
-    shared = [len(said.intersection(terms(stretch.text))) for stretch in stretches]
-    scores = dict(Ranking(stretch.text for stretch in stretches).best(f"{question}\n{answer}", len(stretches)))
-    order = sorted(range(len(stretches)), key=lambda n: -scores.get(n, 0))
+    shared = [len(said.intersection(terms(segment.text))) for segment in segments]
+    scores = dict(Ranking(segment.text for segment in segments).best(f"{question}\n{answer}", len(segments)))
+    order = sorted(range(len(segments)), key=lambda n: -scores.get(n, 0))
     # A small model left to choose among all sentences often takes the first, so the choice is narrowed when the answer
     # is plainly in one sentence's words. A translation, a summary or an inference leaves it open.
     if max(shared) >= _COPIED * len(said) > 0:
         order = [n for n in order if shared[n]]
         order = [n for n in order if scores[n] >= _NEAR_BEST * scores[order[0]]]
-    return within_limit(stretches[n] for n in order)
+    return within_limit(segments[n] for n in order)
 
 
-def within_limit(stretches: Iterable[Stretch]) -> list[Stretch]:
-    return pack(stretches, lambda stretch: len(stretch.text), MOST_CHARACTERS)[0]
+def within_limit(segments: Iterable[Segment]) -> list[Segment]:
+    return pack(segments, lambda segment: len(segment.text), MOST_CHARACTERS)[0]
 
 
-def cite(desk: Prompter, excerpts: Sequence[Excerpt], question: str, answer: str, most: int) -> list[Citation]:
+def cite(prompter: Prompter, excerpts: Sequence[Excerpt], question: str, answer: str, most: int) -> list[Citation]:
     """Has the model quote what proves its answer."""
     offered, about = candidates(sentences(excerpts), question, answer), f"{question}\n{answer}"
-    reply = desk.reply(question, answer, _grammar=span_grammar(offered, most), max_tokens=QUOTE_TOKENS)
+    reply = prompter.reply(question, answer, _grammar=span_grammar(offered, most), max_tokens=QUOTE_TOKENS)
     places = (locate(span, offered, about) for span in decoded_spans(reply.text, reply.finish_reason == "length"))
     return list(dict.fromkeys(place.citation for place in places if place))
 
 
 def _bounds(text: str) -> Iterator[tuple[int, int]]:
-    """Of each sentence or row, without the white space around it but with a row's empty cells."""
+    """The start and end of each sentence or row, without the white space around it but with a row's empty cells."""
     ends = {found.end() for found in _SENTENCE_END.finditer(text)}
     for found in STRUCK.finditer(text):
         ends.difference_update(range(found.start() + 1, found.end()))

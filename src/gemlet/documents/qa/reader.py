@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gemlet.api.options import whole_number
 from gemlet.documents.qa.figures import unsupported
-from gemlet.documents.qa.prompts import NOT_FOUND, OnProgress, Prompter, lay_out, says_not_found
+from gemlet.documents.qa.prompts import NOT_FOUND, OnProgress, Prompter, format_excerpts, says_not_found
 from gemlet.documents.qa.quotes import MOST_QUOTES, cite
 from gemlet.documents.qa.results import Answer, Citation
 from gemlet.documents.qa.sources import BUDGET, Source, Sources, open_sources, pack
@@ -26,7 +26,7 @@ class _Stopped(Exception):
     pass
 
 
-class _Said(NamedTuple):
+class _PartAnswer(NamedTuple):
     text: str  # empty if nothing was found
     cut: bool
 
@@ -45,7 +45,7 @@ class Reader:
         encoding: str | None = None,
     ) -> None:
         self.documents = open_sources(sources, password, encoding)
-        self._model, self._material = model, Sources(model, self.documents, budget, whole)
+        self._model, self._sources = model, Sources(model, self.documents, budget, whole)
 
     def warm(self, *, stop: threading.Event | None = None, on_progress: OnProgress | None = None) -> bool:
         """Read into the prefix store what every question will need. False if `stop` ends it, which loses nothing."""
@@ -57,8 +57,8 @@ class Reader:
                 on_progress(stage, done, total)
 
         try:
-            for part in self._material.fixed_parts:
-                Prompter(self._material.model_for(part), lay_out(part), report).reply("", max_tokens=0)
+            for part in self._sources.fixed_parts:
+                Prompter(self._sources.model_for(part), format_excerpts(part), report).reply("", max_tokens=0)
         except _Stopped:
             return False
         return True
@@ -80,54 +80,56 @@ class Reader:
     def _answer(
         self, question: str, max_tokens: int, on_progress: OnProgress | None
     ) -> Generator[str | Answer, None, None]:
-        parts = self._material.parts_for(question)
+        parts = self._sources.parts_for(question)
         seen = [excerpt for part in parts for excerpt in part]
         notes: list[str] = []
         citations: list[Citation] = []
         cut = False
         for part in parts:
-            desk = Prompter(self._material.model_for(part), lay_out(part), on_progress)
-            said = yield from _say(desk, question, max_tokens, aloud=len(parts) == 1)
-            cut |= said.cut
-            if said.text:
-                notes.append(said.text)
-                citations += cite(desk, part, question, said.text, MOST_QUOTES)
+            prompter = Prompter(self._sources.model_for(part), format_excerpts(part), on_progress)
+            result = yield from _answer_part(prompter, question, max_tokens, streaming=len(parts) == 1)
+            cut |= result.cut
+            if result.text:
+                notes.append(result.text)
+                citations += cite(prompter, part, question, result.text, MOST_QUOTES)
 
         notes = list(dict.fromkeys(notes))
         while len(notes) > 1:
-            groups = pack(notes, lambda note: len(self._model.tokenize(note)) + 1, self._material.budget, least=2)
+            groups = pack(notes, lambda note: len(self._model.tokenize(note)) + 1, self._sources.budget, least=2)
             notes = []
             for group in groups:
                 text = "\n\n".join(group)
                 if len(group) > 1:
-                    desk = Prompter(
-                        self._material.model_for(seen), f"Document: findings from each part\n\n{text}", on_progress
+                    prompter = Prompter(
+                        self._sources.model_for(seen), f"Document: findings from each part\n\n{text}", on_progress
                     )
-                    said = yield from _say(desk, question, max_tokens, aloud=False)
-                    text, cut = said.text or text, cut or said.cut
+                    result = yield from _answer_part(prompter, question, max_tokens, streaming=False)
+                    text, cut = result.text or text, cut or result.cut
                 notes.append(text)
         answer = notes[0] if notes else NOT_FOUND
         if len(parts) != 1 or not notes:
             yield answer
         check = unsupported(answer, (excerpt.text for excerpt in seen))
-        yield Answer(answer, list(dict.fromkeys(citations)), bool(notes), check, cut, self._material.coverage(seen))
+        yield Answer(answer, list(dict.fromkeys(citations)), bool(notes), check, cut, self._sources.coverage(seen))
 
 
-def _say(desk: Prompter, question: str, max_tokens: int, *, aloud: bool) -> Generator[str, None, _Said]:
-    """With `aloud`, yields the text as it comes, except while it may yet turn out to say that nothing was found."""
+def _answer_part(
+    prompter: Prompter, question: str, max_tokens: int, *, streaming: bool
+) -> Generator[str, None, _PartAnswer]:
+    """With `streaming`, yields the text as it comes, except while it may yet turn out to say that nothing was found."""
     text, shown = "", 0
-    with desk.start(question, max_tokens=max_tokens) as stream:
+    with prompter.start(question, max_tokens=max_tokens) as stream:
         for chunk in stream:
             text += chunk.text
             settled = text.strip()
             if len(settled) < len(NOT_FOUND) + 2:
                 continue
             if not shown and says_not_found(settled):
-                return _Said("", False)
-            if aloud and settled[shown:]:
+                return _PartAnswer("", False)
+            if streaming and settled[shown:]:
                 yield settled[shown:]
             shown = len(settled)
     text = text.strip() if shown or not says_not_found(text) else ""
-    if aloud and text[shown:]:
+    if streaming and text[shown:]:
         yield text[shown:]
-    return _Said(text, stream.reply.finish_reason == "length")
+    return _PartAnswer(text, stream.reply.finish_reason == "length")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gemlet.api.options import whole_number
 from gemlet.documents.document import Box, Document, Passage
-from gemlet.documents.files import find_files
+from gemlet.documents.loader import find_files
 from gemlet.documents.parse_pool import each_file, read_file
 from gemlet.documents.qa.results import Coverage, Method
 from gemlet.documents.readers.lines import moved
@@ -34,16 +34,18 @@ _LABEL_TOKENS = 8  # allowed for a page's label and the blank lines around a pas
 
 
 class Excerpt(NamedTuple):
+    """A passage, or a piece of one that is over the budget, with its size in a prompt."""
+
     file: str
     page: int | None
     location: str
     text: str
-    tokens: int  # without what is repeated
-    cost: int  # after the excerpt before it, with the labels that a prompt puts between them
+    tokens: int  # without a repeated header
+    cost: int  # the tokens that it adds to a prompt when it follows the excerpt before it, labels included
     number: int  # in reading order
     repeated: int = 0  # see `Passage`
-    needless: int = 0  # of the repeated characters, straight after the excerpt before it
-    extra: int = 0  # the tokens of those, which it costs elsewhere
+    redundant: int = 0  # repeated characters that can be left out when it follows the excerpt before it
+    extra: int = 0  # the tokens of those characters, which it costs in any other position
     boxes: tuple[Box, ...] = ()
     path: str = ""  # see `Document`
 
@@ -85,7 +87,7 @@ def pack(items: Iterable[T], size: Callable[[T], int], room: int, least: int = 1
 class Sources:
     def __init__(self, model: Model, documents: Sequence[Document], budget: int, whole: bool) -> None:
         whole_number("budget", budget, LEAST_BUDGET)
-        # Which passages a prompt has, and the questions themselves, tell of a private document too.
+        # Even the questions and the choice of passages can reveal a private document, so none of it goes to disk.
         self._model = model.scoped(on_disk=not any(document.private for document in documents))
         self._unread = [note for document in documents for note in document.unread]
         self.budget = min(budget, max(model.context - _RESERVE, model.context // 2))
@@ -114,7 +116,7 @@ class Sources:
         return [sorted(hits, key=lambda hit: hit.number) for hits in fitting]
 
     def model_for(self, excerpts: Iterable[Excerpt]) -> Model:
-        """For any prompt that is made from these."""
+        """The model to use for a prompt made from these excerpts, so that its stored prefix goes with their files."""
         return self._model.scoped(files=sorted({excerpt.path for excerpt in excerpts if excerpt.path}))
 
     def coverage(self, seen: Iterable[Excerpt]) -> Coverage:
@@ -130,10 +132,10 @@ class Sources:
         labels, before = self._count(title_of(str(document.file))) + _LABEL_TOKENS, ""
         for passage in document.passages:
             for piece, tokens, header in self._pieces(passage):
-                needless = piece.needless_after(before)
-                extra = header if needless else 0
+                redundant = piece.redundant_after(before)
+                extra = header if redundant else 0
                 place = str(document.file), piece.page, piece.location
-                sizes = tokens, tokens + labels + header - extra, len(self.excerpts), piece.repeated, needless, extra
+                sizes = tokens, tokens + labels + header - extra, len(self.excerpts), piece.repeated, redundant, extra
                 self.excerpts.append(Excerpt(*place, piece.text, *sizes, piece.boxes, document.path))
                 labels, before = _LABEL_TOKENS, piece.text
 
@@ -156,7 +158,7 @@ class Sources:
 
 
 def _halves(passage: Passage) -> list[Passage]:
-    """None if it is too short. The second keeps its table's header, its column, and the marks of struck text."""
+    """Empty if it is too short. The second half keeps its table's header, its column, and the marks of struck text."""
     text, start = passage.text, passage.repeated
     first = len(text) - len(text[start:].lstrip("\t ~"))  # a half that held no more than these would not be shorter
     if (middle := (first + len(text.rstrip("~"))) // 2) <= first:

@@ -17,7 +17,7 @@ from ray.exceptions import RayError, RayTaskError
 from gemlet.cluster import Share, ignore_signals, last_line
 from gemlet.documents.loader import read_bytes
 from gemlet.documents.parse_pool import Pool
-from gemlet.documents.qa.batch import Extractor, Identity, Made
+from gemlet.documents.qa.batch import ExtractedRow, Extractor, Identity
 from gemlet.documents.qa.journal import Row
 from gemlet.errors import GemletError
 
@@ -44,7 +44,7 @@ class _Worker:
     def _identity(self, extractor: Extractor) -> Identity:
         return extractor.identity()
 
-    def _row(self, extractor: Extractor, path: str, older: Row | None, *file: Any) -> Made:
+    def _row(self, extractor: Extractor, path: str, older: Row | None, *file: Any) -> ExtractedRow:
         return extractor.row(replace(self._pool.run(read_bytes, *file), path=path), older)
 
 
@@ -67,11 +67,11 @@ class Workers:
         weights, adapter = ("+".join(sorted(set(column))) for column in zip(*found, strict=True))
         return Identity(weights, adapter)
 
-    def row(self, path: str, older: Row | None, *file: object) -> Made:
+    def row(self, path: str, older: Row | None, *file: object) -> ExtractedRow:
         """`file` is the arguments of `read_bytes`."""
         number = self._free.get()
         try:
-            made: Made = self._call(number, "row", path, older, *file)
+            made: ExtractedRow = self._call(number, "row", path, older, *file)
             return made
         finally:
             self._free.put(number)

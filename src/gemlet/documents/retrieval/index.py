@@ -2,7 +2,7 @@
 
 An entry is replaced in one step and carries a checksum, so two processes need no lock and a crash leaves nothing
 half written. It is a line of JSON (`Header`); as JSON the passages, the warnings, and the numbers of the warnings that
-name something unread; each passage's number of terms (uint32); the postings (`ranking.POSTING`); and the CRC-32 of all
+name something unread; each passage's number of terms (uint32); the postings (`bm25.POSTING`); and the CRC-32 of all
 that. Numbers are little-endian.
 """
 
@@ -125,8 +125,8 @@ def decode(data: bytes, name: str) -> tuple[Header, Entry] | None:
         counted = (rows["count"] <= lengths[rows["passage"]]).all() and rows["count"].all()
     except (ValueError, TypeError, IndexError, OverflowError, RecursionError):
         return None
-    sound = counted and len(passages) == header.passages
-    return (header, Entry(document, Postings(lengths, rows))) if sound else None
+    valid = counted and len(passages) == header.passages
+    return (header, Entry(document, Postings(lengths, rows))) if valid else None
 
 
 def _passage(fields: object) -> Passage:

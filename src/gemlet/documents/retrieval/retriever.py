@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from gemlet.documents.document import Hit
-from gemlet.documents.files import PathName, find_files
+from gemlet.documents.loader import PathName, find_files
 from gemlet.documents.parse_pool import each_file
 from gemlet.documents.retrieval import index
 from gemlet.documents.retrieval.bm25 import rank

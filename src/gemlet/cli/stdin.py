@@ -1,18 +1,20 @@
-"""Text that arrives on a pipe or from a redirected file."""
+"""Standard input: text from a pipe or a redirected file, and lines that are edited on a terminal."""
 
 import codecs
 import io
 import os
 import queue
+import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
-from gemlet.cli.terminal import notice
+from gemlet.cli.terminal import describe, notice
 from gemlet.errors import GemletError
 
 _BLOCK = 1 << 16
 _PAUSE = 0.02  # seconds of silence, after which the writer counts as slow
-_PATIENCE = 5.0  # seconds without a first byte, after which the user is told what is being waited for
+_NOTICE_AFTER = 5.0  # seconds without a first byte, after which the user is told what is being waited for
 _MOST_GATHERED = 1 << 22  # bytes; more than any context holds, and a bound for a writer that never ends
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -46,7 +48,7 @@ class Piped:
         yield from self._gathered
         if not (self._size or self._ended):
             try:
-                yield self._next(_PATIENCE)
+                yield self._next(_NOTICE_AFTER)
             except queue.Empty:
                 notice("Waiting for text on standard input. If none is coming, run with </dev/null.")
         while not self._ended:
@@ -134,3 +136,73 @@ def _binary() -> GemletError:
     return GemletError(
         "Standard input is binary data (or UTF-16 without a byte order mark); `gemlet read FILE` reads documents."
     )
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def piped_lines() -> Iterator[str]:
+    return lines(map(Decoder().decode, blocks(sys.stdin.fileno()))) if sys.stdin else iter(())
+
+
+def typed_lines(commands: Sequence[str], *, keep_history: bool) -> Iterator[str]:
+    """Until Ctrl-D. Ctrl-C clears the line, and a paste of several lines is one message."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.completion import WordCompleter
+    from prompt_toolkit.history import FileHistory, InMemoryHistory
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    class History(FileHistory):
+        def store_string(self, string: str) -> None:
+            try:
+                _create_private(Path(os.fsdecode(self.filename)))
+                super().store_string(string)
+            except (OSError, UnicodeError) as error:
+                failures.append(error)
+
+    failures: list[Exception] = []
+    path = _history_file() if keep_history else None
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession(
+        ">>> ",
+        history=History(path) if path else InMemoryHistory(),
+        completer=WordCompleter(list(commands), sentence=True),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+        key_bindings=keys,
+        output=create_output(sys.stderr),
+    )
+    while True:
+        try:
+            line = session.prompt()
+        except KeyboardInterrupt:
+            notice("Ctrl-D or /exit leaves the chat.")
+            continue
+        except EOFError:
+            return
+        if failures:
+            notice(f"This line is not in the history. {describe(failures.pop())}")
+        yield line
+
+
+def _history_file() -> Path | None:
+    from gemlet.storage import home
+
+    path = home() / "chat-history"
+    try:
+        _create_private(path)
+    except OSError as error:
+        notice(f"The history will not be kept. {describe(error)}")
+        return None
+    return path
+
+
+def _create_private(path: Path) -> None:
+    """prompt_toolkit would create it readable by everyone."""
+    from gemlet.storage import private_folder
+
+    private_folder(path.parent)
+    os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))

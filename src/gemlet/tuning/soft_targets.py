@@ -1,4 +1,4 @@
-"""A teacher's targets on disk. docs/reference/stored-formats.md describes the format."""
+"""A teacher's soft targets: how they are sampled, and their format on disk (docs/reference/stored-formats.md)."""
 
 import hashlib
 import struct
@@ -11,13 +11,51 @@ import numpy as np
 from gemlet.backends.base import Floats, Ints
 from gemlet.errors import GemletError
 from gemlet.storage import atomic_writer
-from gemlet.tuning.choices import CHOICES
+
+# A teacher's token ids and their probabilities, each [targets, choices], for one example.
+SoftTargets = tuple[Ints, Floats]
+
+CHOICES = 256
+
+_SURVEYED = 16_384  # logits that are looked at to tell the likely tokens from the rest
 
 VERSION = 1
 RECORD = np.dtype([("ids", "<i4", CHOICES), ("probabilities", "<f4", CHOICES)])  # one for each position
 
 _MAGIC = b"GEMLETTT"
 _HEADER = struct.Struct("<8sII32s")  # magic, version, the number of records and their SHA-256
+
+
+def draw(logits: Floats, random: np.random.Generator) -> tuple[Ints, Floats]:
+    """`CHOICES` tokens without replacement, and their probabilities renormalised. Spare places have probability 0."""
+    chosen = _gumbel_top_k(logits, random) if len(logits) > CHOICES else np.arange(len(logits), dtype=np.int32)
+    ids, probabilities = np.zeros(CHOICES, np.int32), np.zeros(CHOICES, np.float32)
+    shares = np.exp(logits[chosen].astype(np.float64) - logits[chosen].max())
+    ids[: len(chosen)], probabilities[: len(chosen)] = chosen, shares / shares.sum()
+    return ids, probabilities
+
+
+def _gumbel_top_k(logits: Floats, random: np.random.Generator) -> Ints:
+    """Samples without replacement, and without a random number for each token of the vocabulary.
+
+    Each token has a Poisson process whose rate is its probability, and the tokens with the earliest arrivals are taken.
+    The first arrivals of the likely tokens are drawn directly, which sets a deadline. Those of the others are drawn by
+    thinning: at the rate of the bound between the two groups, keeping each in proportion to its token's real rate.
+    """
+    bound = float(np.partition(logits[:: max(1, len(logits) // _SURVEYED)], -CHOICES)[-CHOICES])
+    likely = np.flatnonzero(logits >= bound)
+    # Logarithms, in units of the time that a token at the bound takes on average.
+    times = bound - logits[likely].astype(np.float64) - random.gumbel(size=len(likely))
+    deadline = np.partition(times, CHOICES - 1)[CHOICES - 1]
+
+    arrivals = random.integers(len(logits), size=random.poisson(len(logits) * np.exp(deadline)))
+    gaps = bound - logits[arrivals]
+    arrivals = arrivals[(gaps > 0) & (gaps < random.exponential(size=len(arrivals)))]
+    in_time = times <= deadline
+    times = np.concatenate([times[in_time], deadline - random.exponential(size=len(arrivals))])
+    tokens = np.concatenate([likely[in_time], arrivals])[np.argsort(times)]
+    _, firsts = np.unique(tokens, return_index=True)
+    return tokens[np.sort(firsts)[:CHOICES]].astype(np.int32)
 
 
 class Span(NamedTuple):
@@ -28,7 +66,7 @@ class Span(NamedTuple):
     positions: int
 
 
-class Targets:
+class StoredTargets:
     """For each example, token ids and their probabilities: both `[positions with a weight, CHOICES]`."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
@@ -37,7 +75,7 @@ class Targets:
     def __len__(self) -> int:
         return len(self._spans)
 
-    def __getitem__(self, index: int) -> tuple[Ints, Floats]:
+    def __getitem__(self, index: int) -> SoftTargets:
         # Mapped only for the moment: a map holds a descriptor, and there may be thousands of files.
         path, first, positions = self._spans[index]
         try:
@@ -60,7 +98,7 @@ def write_shard(path: Path, records: Iterable[tuple[Ints, Floats]]) -> None:
         file.write(_HEADER.pack(_MAGIC, VERSION, count, digest.digest()))
 
 
-def is_sound(path: Path, positions: int, vocab_size: int) -> bool:
+def is_valid_shard(path: Path, positions: int, vocab_size: int) -> bool:
     """The ids are checked too, since training indexes with them."""
     try:
         with path.open("rb") as file:

@@ -1,14 +1,22 @@
-"""The options of `run` and `chat` that shape a reply. One that is left out takes the model's own default."""
+"""The options that shape a reply, and showing it. An option that is left out takes the model's own default."""
 
 import json
 import os
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
+from gemlet.cli.progress import Progress
+from gemlet.cli.terminal import notice, printable
 from gemlet.errors import GemletError
+
+if TYPE_CHECKING:
+    from gemlet.api import Reply, Stream
+
+NO_TEMPLATE = "This model has no chat template, so its family's is used; a base model may not follow it."
 
 
 def _number(name: str, metavar: str, text: str, least: float | None = None, most: float | None = None) -> Any:
@@ -106,3 +114,53 @@ def read_schema(path: Path) -> dict[str, Any]:
 def user_message(images: list[dict[str, Any]], text: object) -> dict[str, Any]:
     """Images go before the text, as in Gemma's training."""
     return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
+class _Lines:
+    """A stream that knows whether its last line is open."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._open = False
+
+    def write(self, text: str) -> None:
+        if text := printable(text):
+            self._open = not text.endswith("\n")
+            self._stream.write(text)
+            self._stream.flush()
+
+    def end_line(self) -> None:
+        if self._open:
+            self.write("\n")
+
+
+def show(stream: "Stream", progress: Progress, *, silently: bool = False) -> "Reply":
+    """Shows the answer on stdout and the reasoning on stderr as they come. The stream is always closed."""
+    answer, reasoning = _Lines(sys.stdout), _Lines(sys.stderr)
+    try:
+        with stream:
+            for chunk in stream:
+                progress.clear()
+                if silently:
+                    continue
+                reasoning.write(chunk.reasoning)
+                if chunk.text:
+                    reasoning.end_line()
+                    answer.write(chunk.text)
+    finally:
+        progress.clear()
+        reasoning.end_line()
+        answer.end_line()
+    return stream.reply
+
+
+def note_if_cut(reply: "Reply", context: int, *, may_loop: bool = False) -> None:
+    if reply.finish_reason != "length":
+        return
+    written = reply.usage.completion_tokens
+    if reply.usage.prompt_tokens + written >= context:
+        notice(f"The reply was cut: with the prompt, it filled the context of {context:,} tokens.")
+    elif may_loop:
+        notice(f"The reply was cut at {written:,} tokens, since it only repeated itself.")
+    else:
+        notice(f"The reply was cut at {written:,} token{'' if written == 1 else 's'}; --max-tokens sets that limit.")
