@@ -21,6 +21,7 @@ from transformers.tokenization_utils_base import generate_merges
 from gemlet.chat import ChatFormat, image_parts
 from gemlet.chat.tools import find_markers, read_tools
 from gemlet.formats.gguf.container import read_gguf
+from gemlet.model.family import FAMILIES
 from gemlet.tokenizer import Tokenizer
 from gemlet.tokenizer.vocabulary import gguf_vocabulary
 
@@ -142,7 +143,7 @@ def main() -> int:
             if ("<|turn>" in template) != (family == "gemma4"):
                 continue
             tokenizer = Tokenizer(replace(vocabulary, template=template))
-            chat = ChatFormat(tokenizer, family)
+            chat = ChatFormat(tokenizer, FAMILIES[family])
             verdicts = {
                 (name, thinking): compare(chat, tokenizer, reference, name, thinking)
                 for name in CONVERSATIONS | (WITH_TOOLS if find_markers(tokenizer) else {})

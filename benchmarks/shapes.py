@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.formats import Checkpoint
-from gemlet.formats.gguf.container_writer import write_gguf
-from gemlet.formats.gguf.metadata_writer import general_keys, model_keys
+from gemlet.formats.gguf.container import write_gguf
+from gemlet.formats.gguf.metadata import general_keys, model_keys
 from gemlet.formats.tensors import BLOCKS, NARROW_TYPES, StoredTensor, held
-from gemlet.formats.weights_writer import Placed, arrange
+from gemlet.formats.weights import PlannedTensor, plan_tensors
+from gemlet.model.family import GEMMA4
 from gemlet.model.spec import ModelSpec
 from gemlet.planning.released import RELEASED, released
 
@@ -59,24 +59,23 @@ def write_shape(name: str, path: Path, kind: str = "Q4_0", layers: int | None = 
         raise ValueError("A model needs at least one layer.")
     spec = released(name)[0]
     # `released` gives only sizes, and Gemma 4's cap on the logits is work that a timing should include.
-    cap = 30.0 if spec.family == "gemma4" else spec.logit_cap
+    cap = 30.0 if spec.family == GEMMA4 else spec.logit_cap
     spec = replace(spec, vocab_size=VOCABULARY, layers=spec.layers[:layers], logit_cap=cap)
-    # Arranging looks at the tensors' types, but never reads them.
+    # Planning looks at the tensors' types, but never reads them.
     empty = {weight: StoredTensor(held(b""), 0, kind, shape) for weight, shape in spec.shapes().items()}
-    outline = Checkpoint(path, spec, empty, raw_tensors={}, metadata={}, is_gguf=True, sampling={}, eos_ids=())
 
     weights, entries = _Weights(spec), []
-    for tensor in arrange(outline, gguf=True):
+    for tensor in plan_tensors(spec, empty, (), gguf=True):
         stored = _type_of(tensor, kind)
         entries.append((tensor.name, stored, tensor.shape, partial(weights.chunks, tensor, stored)))
     keys, divisors = model_keys(spec)
     if divisors is not None:
         entries.append(("rope_freqs.weight", "F32", divisors.shape, lambda: [divisors.tobytes()]))
-    write_gguf(path, entries, general_keys(outline, f"{name} shape, random weights", None) | keys)
+    write_gguf(path, entries, general_keys(spec, f"{name} shape, random weights", None, {}, {}) | keys)
     return path
 
 
-def _type_of(tensor: Placed, kind: str) -> str:
+def _type_of(tensor: PlannedTensor, kind: str) -> str:
     if len(tensor.shape) == 1 or tensor.role in _FLOAT32_ROLES:
         return "F32"
     if tensor.role in _BFLOAT16_ROLES:
@@ -92,7 +91,7 @@ class _Weights:
         self._spec, self._random = spec, np.random.default_rng(0)
         self._pools: dict[tuple[str, int], NDArray[np.uint8]] = {}
 
-    def chunks(self, tensor: Placed, kind: str) -> Iterator[bytes | memoryview]:
+    def chunks(self, tensor: PlannedTensor, kind: str) -> Iterator[bytes | memoryview]:
         if len(tensor.shape) == 1:
             yield np.full(tensor.shape, self._gain(tensor), "<f4").tobytes()
             return
@@ -109,7 +108,7 @@ class _Weights:
                 first = self._random.integers(len(pool) - count)
                 yield pool[first : first + count].data
 
-    def _gain(self, tensor: Placed) -> float:
+    def _gain(self, tensor: PlannedTensor) -> float:
         """Attention scores get a deviation of 1, also in the families that do not scale them."""
         if tensor.role != "q_norm":
             return 1.0

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from gemlet.adapters import adapter_fingerprint, read_adapter, reader, write_adapter
 from gemlet.errors import CheckpointError, GemletError, NumericalError
-from gemlet.formats.hf.safetensors_writer import write_safetensors
+from gemlet.formats.hf.safetensors import write_safetensors
 from gemlet.model.adapter import Adapter, LowRank
 from gemlet.storage import atomic_folder
 from tests.formats.helpers import assert_one_sentence, refused

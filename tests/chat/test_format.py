@@ -7,6 +7,7 @@ import pytest
 from gemlet.chat import ChatFormat, image_parts
 from gemlet.chat.template import Template
 from gemlet.errors import CheckpointError, GemletError
+from gemlet.model.family import FAMILIES
 from tests.tokenizer.vocabularies import from_gguf, letters, show, write_vocabulary
 
 # Like Gemma 2's: strings only, no system role, and roles must alternate from the user's.
@@ -51,7 +52,7 @@ def any_chat(request, tmp_path):
     """A tokenizer and its chat format."""
     if request.param == "own 2":
         tokenizer = from_gguf(write_vocabulary(tmp_path / "v.gguf", **letters("<start_of_turn>", "<end_of_turn>")))
-        return tokenizer, ChatFormat(tokenizer, "gemma2")
+        return tokenizer, ChatFormat(tokenizer, FAMILIES["gemma2"])
     source, family, template = {
         "own 3": ("gemma3", "gemma3", None),
         "own 4": ("gemma4", "gemma4", None),
@@ -64,7 +65,7 @@ def any_chat(request, tmp_path):
     }[request.param]
     tokenizer = request.getfixturevalue(source)
     tokenizer = tokenizer if template is ... else with_template(tokenizer, template)
-    return tokenizer, ChatFormat(tokenizer, family)
+    return tokenizer, ChatFormat(tokenizer, FAMILIES[family])
 
 
 ORDINARY = [
@@ -78,7 +79,7 @@ ORDINARY = [
 @pytest.mark.parametrize("thinking", [False, True])
 @pytest.mark.parametrize("source", ["gemma4", "gemma4_json"])
 def test_gemma_4_equals_transformers(source, reference4, thinking, request):
-    chat = ChatFormat(request.getfixturevalue(source), "gemma4")
+    chat = ChatFormat(request.getfixturevalue(source), FAMILIES["gemma4"])
     for messages in [*ORDINARY, [say("user", ["One ", {"type": "image"}, " two"])]]:
         options = {"add_generation_prompt": True, "enable_thinking": thinking, "return_dict": False}
         images = [[258880]] * len(image_parts(messages))
@@ -92,12 +93,12 @@ def test_smollm_equals_transformers(smol, smollm):
     reference = AutoTokenizer.from_pretrained(smollm)
     for messages in ORDINARY:
         expected = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        assert ChatFormat(smol, "llama").render(messages) == expected
+        assert ChatFormat(smol, FAMILIES["llama"]).render(messages) == expected
 
 
 @pytest.mark.parametrize("template", [None, STRICT, PARTS])
 def test_roles_out_of_order_before_gemma_4(gemma3, template):
-    chat = ChatFormat(with_template(gemma3, template), "gemma3")
+    chat = ChatFormat(with_template(gemma3, template), FAMILIES["gemma3"])
     messages = [say("developer", "S"), say("user", "A"), say("user", ["B"]), say("assistant", "C"), say("system", "L")]
     assert show(gemma3, chat.render(messages)) == (
         "⟦<bos>⟧⟦<start_of_turn>⟧user\nS\n\nA\n\nB⟦<end_of_turn>⟧\n⟦<start_of_turn>⟧model\nC⟦<end_of_turn>⟧\n"
@@ -107,14 +108,14 @@ def test_roles_out_of_order_before_gemma_4(gemma3, template):
 
 def test_gemma_4_hears_a_late_system_message_from_the_user(gemma4):
     messages = [say("system", "S"), say("user", "A"), say("user", "B"), say("assistant", "C"), say("system", "L")]
-    assert show(gemma4, ChatFormat(gemma4, "gemma4").render(messages)) == (
+    assert show(gemma4, ChatFormat(gemma4, FAMILIES["gemma4"]).render(messages)) == (
         "⟦<bos>⟧⟦<|turn>⟧system\nS⟦<turn|>⟧\n⟦<|turn>⟧user\nA\n\nB⟦<turn|>⟧\n⟦<|turn>⟧model\nC⟦<turn|>⟧\n"
         "⟦<|turn>⟧user\nL⟦<turn|>⟧\n⟦<|turn>⟧model\n⟦<|channel>⟧thought\n⟦<channel|>⟧"
     )
 
 
 def test_function_gemma_keeps_its_developer_turn(gemma3):
-    chat = ChatFormat(with_template(gemma3, DEVELOPER), "gemma3")
+    chat = ChatFormat(with_template(gemma3, DEVELOPER), FAMILIES["gemma3"])
     for role in ("system", "developer"):
         assert show(gemma3, chat.render([say(role, "S"), say("user", "<escape>A")])) == (
             "⟦<bos>⟧⟦<start_of_turn>⟧developer\nS⟦<end_of_turn>⟧\n"
@@ -125,7 +126,7 @@ def test_function_gemma_keeps_its_developer_turn(gemma3):
 def test_own_gemma_4_template_equals_the_real_one(gemma4):
     # This file has the first release's template; later ones end the line after <|think|>.
     revised = gemma4.template.replace("'<|think|>'", "'<|think|>\\n'")
-    own, real = (ChatFormat(with_template(gemma4, template), "gemma4") for template in (None, revised))
+    own, real = (ChatFormat(with_template(gemma4, template), FAMILIES["gemma4"]) for template in (None, revised))
     for messages in ORDINARY:
         assert own.render(messages, thinking=True) == real.render(messages, thinking=True)
         # The real template is a large model's, which ends with an empty thought.
@@ -164,13 +165,13 @@ def test_user_text_never_becomes_control_tokens(any_chat):
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<bos>{{ bos_token }}"])
 def test_exactly_one_bos(gemma3, start):
-    chat = ChatFormat(with_template(gemma3, start + "{{ messages[0].content }}"), "gemma3")
+    chat = ChatFormat(with_template(gemma3, start + "{{ messages[0].content }}"), FAMILIES["gemma3"])
     assert chat.render([say("user", "<bos>Hi")]) == [2, *gemma3.encode("<bos>Hi")]
 
 
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_prompt_extends_the_last_up_to_the_previous_reply(gemma4, thinking):
-    chat, messages = ChatFormat(gemma4, "gemma4"), [say("user", "One?")]
+    chat, messages = ChatFormat(gemma4, FAMILIES["gemma4"]), [say("user", "One?")]
     for reply in ("Two.", "Three."):
         before = chat.render(messages, thinking=thinking)
         messages += [say("assistant", reply, reasoning_content="Hmm."), say("user", "Next?")]
@@ -181,19 +182,19 @@ def test_a_prompt_extends_the_last_up_to_the_previous_reply(gemma4, thinking):
 
 
 def test_reasoning_reaches_a_template_that_wants_it(gemma4):
-    chat = ChatFormat(with_template(gemma4, "{{ messages[1].reasoning_content }}"), "gemma4")
+    chat = ChatFormat(with_template(gemma4, "{{ messages[1].reasoning_content }}"), FAMILIES["gemma4"])
     ids = chat.render([say("user", "a"), say("assistant", None, reasoning="<turn|>")])
     assert ids == [2, *gemma4.encode("<turn|>")]
 
 
 def test_thinking_needs_a_model_that_thinks(gemma3):
     with pytest.raises(GemletError, match="no thinking mode"):
-        ChatFormat(gemma3, "gemma3").render([say("user", "Hi")], thinking=True)
+        ChatFormat(gemma3, FAMILIES["gemma3"]).render([say("user", "Hi")], thinking=True)
 
 
 @pytest.mark.parametrize("template", [None, STRICT, PARTS])
 def test_an_images_text_joins_its_neighbours(gemma3, template):
-    chat = ChatFormat(with_template(gemma3, template), "gemma3")
+    chat = ChatFormat(with_template(gemma3, template), FAMILIES["gemma3"])
     images = [["\n\n", 255999, placeholder, placeholder, 256000, "\n\n"] for placeholder in (-1, -2)]
     ids = chat.render([say("user", [IMAGE, {"type": "image"}, "Same?"])], images=images)
     user, model, question = (gemma3.encode(text) for text in ("user", "model", "Same?"))
@@ -213,7 +214,7 @@ def test_images_keep_their_order(any_chat):
 
 def test_two_thousand_turns(gemma4):
     messages = [say(("user", "assistant")[index % 2], f"Turn {index}") for index in range(2001)]
-    assert ChatFormat(gemma4, "gemma4").render(messages).count(106) == 2001
+    assert ChatFormat(gemma4, FAMILIES["gemma4"]).render(messages).count(106) == 2001
 
 
 def test_a_finished_scan_reads_no_further():
@@ -253,7 +254,7 @@ def test_the_helpers_that_templates_expect():
 )
 def test_bad_messages(gemma3, messages, reason):
     with pytest.raises(GemletError, match=reason):
-        ChatFormat(gemma3, "gemma3").render(messages)
+        ChatFormat(gemma3, FAMILIES["gemma3"]).render(messages)
 
 
 @pytest.mark.parametrize(
@@ -269,10 +270,10 @@ def test_bad_messages(gemma3, messages, reason):
 )
 def test_broken_templates(gemma3, template, reason):
     with pytest.raises(CheckpointError, match=reason):
-        ChatFormat(with_template(gemma3, template), "gemma3").render([say("user", [IMAGE])], images=[[-1]])
+        ChatFormat(with_template(gemma3, template), FAMILIES["gemma3"]).render([say("user", [IMAGE])], images=[[-1]])
 
 
 def test_a_llama_without_a_template_or_turn_markers(tmp_path):
     tokenizer = from_gguf(write_vocabulary(tmp_path / "v.gguf", **letters()), gemma=False)
     with pytest.raises(GemletError, match="no chat template"):
-        ChatFormat(tokenizer, "llama").render([say("user", "Hi")])
+        ChatFormat(tokenizer, FAMILIES["llama"]).render([say("user", "Hi")])

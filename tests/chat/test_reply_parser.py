@@ -5,6 +5,7 @@ import random
 import pytest
 
 from gemlet.chat import ChatFormat, Delta, ReplyParser, in_thought, thought_markers
+from gemlet.model.family import FAMILIES
 
 OPEN, CLOSE, TURN, END = 100, 101, 105, 106
 FIRST_BYTE = 238  # the id of <0x00>
@@ -88,7 +89,9 @@ def test_closed_thoughts_in_the_prompt(gemma4):
     for prompt in ([], [OPEN, "thought\n", CLOSE], [OPEN, "cut", END, TURN, "model\n"]):
         assert not in_thought(gemma4, ids_of(gemma4, *prompt))
         assert parse(gemma4, "42", prompt=prompt) == ("", "42", False)
-    assert not in_thought(gemma4, ChatFormat(gemma4, "gemma4").render([{"role": "user", "content": "<|channel>"}]))
+    assert not in_thought(
+        gemma4, ChatFormat(gemma4, FAMILIES["gemma4"]).render([{"role": "user", "content": "<|channel>"}])
+    )
 
 
 def test_a_thought_cut_by_a_budget_or_a_limit(gemma4):

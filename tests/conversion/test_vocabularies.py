@@ -10,8 +10,7 @@ import transformers
 
 from gemlet.errors import CheckpointError
 from gemlet.formats import open_checkpoint
-from gemlet.formats.gguf.container import StringArray, read_gguf
-from gemlet.formats.gguf.container_writer import write_gguf
+from gemlet.formats.gguf.container import StringArray, read_gguf, write_gguf
 from gemlet.tokenizer import Tokenizer
 from gemlet.tokenizer.gguf_writer import tokenizer_keys
 from gemlet.tokenizer.hf_writer import tokenizer_files

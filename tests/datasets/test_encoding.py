@@ -11,6 +11,7 @@ from gemlet.chat.tools import find_markers, read_tools
 from gemlet.datasets import Row, encode_rows, tuning_template
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats import open_checkpoint
+from gemlet.model.family import FAMILIES
 from gemlet.tokenizer import Tokenizer
 from gemlet.tokenizer.vocabulary import read_vocabulary
 from tests.chat.test_format import PARTS, STRICT, with_template
@@ -63,7 +64,7 @@ def model(request):
 
 
 def encode(tokenizer, family, messages, tools=(), **options):
-    return encode_rows([Row("here", messages, tools)], tokenizer, family, **{"max_length": 4096} | options)
+    return encode_rows([Row("here", messages, tools)], tokenizer, FAMILIES[family], **{"max_length": 4096} | options)
 
 
 def exchanges(examples):
@@ -105,7 +106,7 @@ def test_loss_covers_replies_calls_and_their_ends(model):
 )
 def test_each_reply_follows_the_prompt_of_inference(model, messages):
     tokenizer, family, _ = model
-    tools, chat = [WEATHER] * (messages is TOOL_TALK), ChatFormat(tokenizer, family)
+    tools, chat = [WEATHER] * (messages is TOOL_TALK), ChatFormat(tokenizer, FAMILIES[family])
     starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     expected = [chat.render(messages[:start], tools=read_tools(tools)) for start in starts]
     assert [prompt for prompt, _ in exchanges(encode(tokenizer, family, messages, tools))] == expected
@@ -140,9 +141,9 @@ def test_a_base_model_reads_the_end_of_turn_but_writes_eos(gemma3):
 
 
 def test_a_tuned_base_model_is_tuned_again_in_the_same_way(gemma3):
-    tuned = with_template(gemma3, tuning_template(gemma3, "gemma3"))
+    tuned = with_template(gemma3, tuning_template(gemma3, FAMILIES["gemma3"]))
     tuned.eos_id = tuned.control_id("<end_of_turn>")
-    assert tuning_template(tuned, "gemma3") == tuned.template
+    assert tuning_template(tuned, FAMILIES["gemma3"]) == tuned.template
     assert exchanges(encode(tuned, "gemma3", TOOL_TALK)) == exchanges(encode(gemma3, "gemma3", TOOL_TALK))
 
 
@@ -157,7 +158,7 @@ def test_thoughts_are_learnt_in_their_turn_and_leave_the_history(gemma4, base):
     examples, end = encode(tokenizer, "gemma4", messages), "⟦<eos>⟧" if base else "⟦<turn|>⟧"
     thought = "⟦<|channel>⟧thought\n{}\n⟦<channel|>⟧".format
     assert learnt(tokenizer, examples) == [f"{thought('Ponder.')}B{end}", f"D{end}", f"{thought('Muse.')}F{end}"]
-    chat = ChatFormat(tokenizer, "gemma4")
+    chat = ChatFormat(tokenizer, FAMILIES["gemma4"])
     expected = [chat.render(messages[:start], thinking=start != 3) for start in (1, 3, 5)]
     assert [prompt for prompt, _ in exchanges(examples)] == expected
     assert "Ponder" not in show(tokenizer, examples[-1].tokens)
@@ -210,7 +211,7 @@ def test_exactly_one_bos(name, request):
     tokenizer = request.getfixturevalue(source)
     tokenizer = tokenizer if template is ... else with_template(tokenizer, template)
     rows = [Row("a", [say("user", "<bos>Hi"), say("assistant", "Hi")]), Row("b", text="Hi"), Row("c", text="<bos>Hi")]
-    examples = encode_rows(rows, tokenizer, family, max_length=64)
+    examples = encode_rows(rows, tokenizer, FAMILIES[family], max_length=64)
     assert [np.flatnonzero(example.tokens == 2).tolist() for example in examples] == [[0]] * 3
 
 
@@ -218,7 +219,7 @@ def test_exactly_one_bos(name, request):
 @pytest.mark.parametrize(("source", "family", "end"), [("gemma3", "gemma3", 1), ("smol", "llama", 0)])
 def test_long_text_is_split_without_loss(source, family, end, max_length, request):
     tokenizer, text = request.getfixturevalue(source), "The 12 barges left at dawn, and 北京 heard of it only in May."
-    examples = encode_rows([Row("here", text=text)], tokenizer, family, max_length=max_length)
+    examples = encode_rows([Row("here", text=text)], tokenizer, FAMILIES[family], max_length=max_length)
     ids = [*tokenizer.encode_prompt(text), end]
     assert np.concatenate([x.tokens[x.weights > 0] for x in examples]).tolist() == ids[:-1]
     assert np.concatenate([x.targets[x.weights > 0] for x in examples]).tolist() == ids[1:]
@@ -234,11 +235,13 @@ def test_long_rows_are_an_error_or_else_reported(gemma3):
     rows = [row("short", "A", "B"), row("reply", "A", "1" * 40), row("prompt", "1" * 50, "B")]
     rows.append(row("later", "A", "B", "1" * 30, "C"))
     with pytest.raises(GemletError, match=r"^reply: The row has 50 tokens and the limit is 14 \(3 rows .* 60\); raise"):
-        encode_rows(rows, gemma3, "gemma3", max_length=14)
+        encode_rows(rows, gemma3, FAMILIES["gemma3"], max_length=14)
     with pytest.warns(UserWarning, match="skipped for having more than 14 tokens: 3 of 4, the first being reply"):
-        assert learnt(gemma3, encode_rows(rows, gemma3, "gemma3", max_length=14, long_rows="skip")) == ["B⟦<eos>⟧"]
+        assert learnt(gemma3, encode_rows(rows, gemma3, FAMILIES["gemma3"], max_length=14, long_rows="skip")) == [
+            "B⟦<eos>⟧"
+        ]
     with pytest.warns(UserWarning, match="14 tokens") as caught:
-        cut = encode_rows(rows, gemma3, "gemma3", max_length=14, long_rows="cut")
+        cut = encode_rows(rows, gemma3, FAMILIES["gemma3"], max_length=14, long_rows="cut")
     assert learnt(gemma3, cut) == ["B⟦<eos>⟧", "11111", "B⟦<eos>⟧"]  # a reply that is cut does not learn to end there
     assert [str(warning.message) for warning in caught] == [
         "Rows that were cut to 14 tokens: 2 of 4, the first being reply.",
@@ -246,8 +249,8 @@ def test_long_rows_are_an_error_or_else_reported(gemma3):
         "the first being prompt.",
     ]
     with pytest.raises(GemletError, match=r"^prompt: .* raise --max-length\.$"):
-        encode_rows(rows[2:3], gemma3, "gemma3", max_length=14, long_rows="cut")
-    assert len(encode_rows(rows, gemma3, "gemma3", max_length=60)) == 4
+        encode_rows(rows[2:3], gemma3, FAMILIES["gemma3"], max_length=14, long_rows="cut")
+    assert len(encode_rows(rows, gemma3, FAMILIES["gemma3"], max_length=60)) == 4
 
 
 @pytest.mark.parametrize(
@@ -265,7 +268,7 @@ def test_what_is_not_learnt_is_reported(gemma3, messages, note):
 
 def test_text_that_was_formatted_by_hand_is_reported(gemma3):
     with pytest.warns(UserWarning, match="spell <start_of_turn>"):
-        encode_rows([Row("here", text="<start_of_turn>user\nHi")], gemma3, "gemma3", max_length=64)
+        encode_rows([Row("here", text="<start_of_turn>user\nHi")], gemma3, FAMILIES["gemma3"], max_length=64)
 
 
 @pytest.mark.parametrize(

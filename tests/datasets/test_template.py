@@ -5,6 +5,7 @@ import pytest
 from gemlet.chat import ChatFormat
 from gemlet.chat.tools import read_tools
 from gemlet.datasets import tuning_template
+from gemlet.model.family import FAMILIES
 from tests.chat.test_format import ORDINARY, with_template
 from tests.datasets.samples import TOOL_TALK, WEATHER, say
 from tests.tokenizer.vocabularies import from_gguf, letters, write_vocabulary
@@ -29,8 +30,8 @@ def test_gemlet_and_transformers_give_the_prompts_of_the_bare_model(source, fami
     from transformers.utils.chat_template_utils import render_jinja_template
 
     bare = with_template(request.getfixturevalue(source), None)
-    template = tuning_template(bare, family)
-    chats = ChatFormat(bare, family), ChatFormat(with_template(bare, template), family)
+    template = tuning_template(bare, FAMILIES[family])
+    chats = ChatFormat(bare, FAMILIES[family]), ChatFormat(with_template(bare, template), FAMILIES[family])
     reference = request.getfixturevalue("reference4") if family == "gemma4" else None
     for messages, tools in CONVERSATIONS:
         without, stored = (chat.render(messages, tools=read_tools(tools), thinking=thinking) for chat in chats)
@@ -43,17 +44,20 @@ def test_gemlet_and_transformers_give_the_prompts_of_the_bare_model(source, fami
 
 
 def test_a_finished_conversation_opens_no_turn(reference4, gemma4):
-    template = tuning_template(with_template(gemma4, None), "gemma4")
+    template = tuning_template(with_template(gemma4, None), FAMILIES["gemma4"])
     text = reference4.apply_chat_template(TOOL_TALK[1:3], chat_template=template, tokenize=False)
     assert text == "<bos><|turn>user\nHello<turn|>\n<|turn>model\nGood day.<turn|>\n"
 
 
 def test_no_template_for_a_model_that_has_one_or_can_have_none(gemma4, smol, tmp_path):
-    assert tuning_template(gemma4, "gemma4") is None
-    assert tuning_template(smol, "llama") is None
-    assert tuning_template(from_gguf(write_vocabulary(tmp_path / "v.gguf", **letters()), gemma=False), "llama") is None
+    assert tuning_template(gemma4, FAMILIES["gemma4"]) is None
+    assert tuning_template(smol, FAMILIES["llama"]) is None
+    assert (
+        tuning_template(from_gguf(write_vocabulary(tmp_path / "v.gguf", **letters()), gemma=False), FAMILIES["llama"])
+        is None
+    )
 
 
 def test_the_first_release_s_template_is_still_recognised(gemma3):
     stored = "{#- gemlet: the template of a base model, whose replies end with its end-of-text token. -#}..."
-    assert tuning_template(with_template(gemma3, stored), "gemma3") == stored
+    assert tuning_template(with_template(gemma3, stored), FAMILIES["gemma3"]) == stored

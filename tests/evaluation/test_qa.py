@@ -13,6 +13,7 @@ from gemlet.evaluation.qa import BATCH, Answering
 from gemlet.evaluation.questions import read_questions, read_tasks
 from gemlet.evaluation.subjects import Subject
 from gemlet.formats import open_checkpoint
+from gemlet.model.family import FAMILIES
 from gemlet.tokenizer import load_tokenizer
 from tests.api.scripted import Scripted
 from tests.cli.scripted import GREETING
@@ -88,7 +89,7 @@ def test_the_calls_that_training_teaches_score_as_right(family, layout, request,
     """Gemma 3 is told about tools in words, and Gemma 4 has tokens for them."""
     words = request.getfixturevalue(family)
     row = {"messages": TOOL_TALK[3:5], "tools": [WEATHER]}
-    (example,) = encode_rows(read_rows(lines(tmp_path, [row])), words, family, max_length=512)
+    (example,) = encode_rows(read_rows(lines(tmp_path, [row])), words, FAMILIES[family], max_length=512)
     model = Scripted(tiny, layout, words).model
     backend, forward = model.engine.backend, model.engine.backend.forward
 

@@ -10,6 +10,7 @@ import pytest
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.formats.fingerprint import fingerprint
 from gemlet.formats.tensors import OpenFile, StoredTensor
+from gemlet.model.family import FAMILIES
 from gemlet.model.spec import AltUpSpec, ExpertSpec, LayerSpec, ModelSpec
 
 
@@ -28,7 +29,7 @@ def fixed(tmp_path, monkeypatch) -> Checkpoint:
     monkeypatch.setattr("gemlet.formats.fingerprint._settled_status", lambda file: status)
     layer = LayerSpec(4, 1, 4, 64, 16, (1.0, 0.01), 0, k_as_v=False, gate_cutoff=0.0)
     spec = ModelSpec(
-        "gemma4", 100, 32, 2048, (layer, replace(layer, window=None)), 1e-6, 32**0.5, 0.5,
+        FAMILIES["gemma4"], 100, 32, 2048, (layer, replace(layer, window=None)), 1e-6, 32**0.5, 0.5,
         activation="gelu", attention_cap=0.0, logit_cap=0.0, post_norms=False, qk_norm=False, v_norm=False,
         layer_scale=False, tied_head=True, per_layer_width=0, per_layer_vocab=0, experts=ExpertSpec(6, 2, 64),
         altup=AltUpSpec(4, 8), image_attention="causal",

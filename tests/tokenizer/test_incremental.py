@@ -7,6 +7,7 @@ import pytest
 
 from gemlet.chat import ChatFormat
 from gemlet.errors import GemletError
+from gemlet.model.family import FAMILIES
 from gemlet.tokenizer import IncrementalPrompt
 from tests.tokenizer.test_tokenizer import mixtures
 
@@ -25,7 +26,7 @@ TEXTS = {
 def renderer(tokenizer, family, form):
     if form == "raw":
         return tokenizer.encode_prompt
-    chat = ChatFormat(tokenizer, family)
+    chat = ChatFormat(tokenizer, FAMILIES[family])
 
     def render(text):
         if form == "chat":

@@ -11,6 +11,7 @@ import tokenizers
 from gemlet.chat import ChatFormat
 from gemlet.errors import CheckpointError
 from gemlet.formats.gguf.container import read_gguf
+from gemlet.model.family import FAMILIES
 from gemlet.tokenizer import Tokenizer, merge_scores
 from gemlet.tokenizer.vocabulary import folder_vocabulary, gguf_vocabulary
 from tests.tokenizer.vocabularies import BYTES, from_gguf, letters, write_vocabulary
@@ -206,7 +207,7 @@ def test_files_saved_on_windows(smol, smollm, tmp_path):
         (tmp_path / name).write_text((smollm / name).read_text("utf-8"), "utf-8-sig", newline="\r\n")
     (tmp_path / "chat_template.jinja").write_text(smol.template, "utf-8-sig", newline="\r\n")
     messages, saved = [{"role": "user", "content": "Hi"}], Tokenizer(folder_vocabulary(tmp_path, gemma=False))
-    assert ChatFormat(saved, "llama").render(messages) == ChatFormat(smol, "llama").render(messages)
+    assert ChatFormat(saved, FAMILIES["llama"]).render(messages) == ChatFormat(smol, FAMILIES["llama"]).render(messages)
 
 
 def test_a_token_that_the_model_lacks_is_refused_only_when_it_is_used(tmp_path):
@@ -219,7 +220,7 @@ def test_a_token_that_the_model_lacks_is_refused_only_when_it_is_used(tmp_path):
     with pytest.raises(CheckpointError, match=f"'é' the id {rows}, but the model has only {rows} tokens"):
         tokenizer.encode("café")
     with pytest.raises(CheckpointError, match="'<end_of_turn>' the id"):
-        ChatFormat(tokenizer, "gemma3").render([{"role": "user", "content": "Hi"}])
+        ChatFormat(tokenizer, FAMILIES["gemma3"]).render([{"role": "user", "content": "Hi"}])
 
 
 def test_truncated_and_unigram_tokenizer_models(tmp_path):

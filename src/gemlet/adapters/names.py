@@ -2,7 +2,7 @@
 
 from gemlet.formats.checkpoint import Checkpoint
 from gemlet.formats.fields import Fields
-from gemlet.formats.tensor_names import LAYER_NAMES, MODEL_NAMES
+from gemlet.formats.weights import LAYER_NAMES, MODEL_NAMES
 from gemlet.model.spec import ModelSpec
 
 CONFIG, WEIGHTS, TERMS = "adapter_config.json", "adapter_model.safetensors", "gemlet_adapter.json"
@@ -35,11 +35,13 @@ def modules(spec: ModelSpec) -> dict[str, list[str]]:
 
 def decoder_prefix(checkpoint: Checkpoint) -> str:
     """Where the decoder is in the model that transformers makes of this checkpoint, or of a GGUF file's source."""
+    family = checkpoint.spec.family
     if not checkpoint.is_gguf:
         multimodal = "text_config" in checkpoint.metadata
-    elif checkpoint.spec.family == "gemma3":
-        # The sizes that read images, 4B and up, are those that stretch their positions.
-        multimodal = Fields(checkpoint.metadata, str(checkpoint.path)).get("gemma3.rope.scaling.factor", 1) > 1
+    elif family.images and family.images.text_only_widths:
+        # The sizes of Gemma 3 that read images, 4B and up, are those that stretch their positions.
+        keys = Fields(checkpoint.metadata, str(checkpoint.path), family.gguf.architecture + ".")
+        multimodal = keys.get("rope.scaling.factor", 1) > 1
     else:
-        multimodal = checkpoint.spec.family in ("gemma3n", "gemma4")
+        multimodal = family.images is not None
     return "model.language_model." if multimodal else "model."

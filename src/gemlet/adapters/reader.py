@@ -15,7 +15,7 @@ from gemlet.formats.checkpoint import Checkpoint
 from gemlet.formats.fields import Fields
 from gemlet.formats.files import names_in, open_file, quoted, read_json
 from gemlet.formats.hf.safetensors import read_safetensors_file
-from gemlet.formats.tensor_names import PREFIXES
+from gemlet.formats.weights import PREFIXES
 from gemlet.model.adapter import Adapter, LowRank
 from gemlet.tokenizer.vocabulary import folder_template, folder_vocabulary, own_template, read_vocabulary
 
@@ -190,7 +190,7 @@ class _Reader:
 
     def refuse_new_tokens(self, tokens: list[int]) -> None:
         """Rows that were trained for tokens added to another tokenizer would never be reached through this one."""
-        theirs = folder_vocabulary(self.folder, gemma=self.spec.family != "llama")
+        theirs = folder_vocabulary(self.folder, gemma=self.spec.family.vocabulary.is_gemma)
         if not (theirs and (ours := read_vocabulary(self.checkpoint))):
             return
         for token in tokens:

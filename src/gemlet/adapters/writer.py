@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from gemlet.adapters.names import CONFIG, ROWS, TERMS, VERSION, WEIGHTS, WRAPPER, decoder_prefix, modules
 from gemlet.errors import GemletError, NumericalError
 from gemlet.formats.checkpoint import Checkpoint
-from gemlet.formats.hf.safetensors_writer import Entry, write_safetensors
+from gemlet.formats.hf.safetensors import write_safetensors
+from gemlet.formats.tensors import Entry
 from gemlet.model.adapter import Adapter, LowRank
 from gemlet.model.spec import ModelSpec
 from gemlet.storage import write_atomically

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from gemlet.backends.base import Floats
-from gemlet.model.spec import Activation
+from gemlet.model.family import Activation
 
 # csrc/program.h says what each of these does, and which settings it has.
 Code = Enum("Code", "Function Input Embed Lookup Turns Columns Route KvWrite Linear Gated Attend Experts")

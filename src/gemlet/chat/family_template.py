@@ -4,7 +4,7 @@ from string import Template
 
 from gemlet.chat.tools import instructions
 from gemlet.errors import GemletError
-from gemlet.model.spec import Family
+from gemlet.model.family import Family
 from gemlet.tokenizer.tokenizer import Tokenizer
 
 # Stored models are recognised by this comment, so it can never change.
@@ -81,27 +81,24 @@ _BOS = "{{- bos_token -}}"
 _THINKING = r"""
 {%- if enable_thinking -%}
     {%- set ns.role = 'system' -%}
-    {%- set ns.mode = '<|think|>\n' -%}
+    {%- set ns.mode = '$token\n' -%}
 {%- endif -%}"""
-
-
-def turn_markers(family: Family) -> tuple[str, str]:
-    if family == "llama":
-        return "<|im_start|>", "<|im_end|>"
-    return ("<|turn>", "<turn|>") if family == "gemma4" else ("<start_of_turn>", "<end_of_turn>")
 
 
 def family_template(tokenizer: Tokenizer, family: Family) -> str:
     if not _has_markers(tokenizer, family):
         raise GemletError("This model has no chat template, so it can only continue raw text.")
-    opening, closing = turn_markers(family)
+    opening, closing = family.chat.turn_markers
+    start = _BOS if family.vocabulary.is_gemma else ""
+    if family.chat.thinking_token:
+        start += Template(_THINKING).substitute(token=family.chat.thinking_token)
     first_line, _, rest = instructions([]).partition("\n")
     return _SIGNATURE + _BODY.substitute(
         opening=opening,
         closing=closing,
-        assistant="assistant" if family == "llama" else "model",
-        system="system" if family in ("llama", "gemma4") else "user",
-        start={"llama": "", "gemma4": _BOS + _THINKING}.get(family, _BOS),
+        assistant=family.chat.assistant_role,
+        system=family.chat.system_role,
+        start=start,
         before_tools=repr(first_line + "\n"),
         after_tools=repr(rest),
     )
@@ -120,4 +117,4 @@ def tuning_template(tokenizer: Tokenizer, family: Family) -> str | None:
 
 
 def _has_markers(tokenizer: Tokenizer, family: Family) -> bool:
-    return family != "llama" or turn_markers(family)[0] in tokenizer.controls
+    return not family.chat.markers_optional or family.chat.turn_markers[0] in tokenizer.controls

@@ -14,12 +14,12 @@ from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from gemlet.chat.family_template import family_template, turn_markers
+from gemlet.chat.family_template import family_template
 from gemlet.chat.messages import Message, Part, Turn, join_runs, join_turns, read_turns
 from gemlet.chat.thoughts import thought_markers
 from gemlet.chat.tools import MARK, Tool, call_text, declaration, find_markers, instructions, result_text
 from gemlet.errors import CheckpointError, GemletError
-from gemlet.model.spec import Family
+from gemlet.model.family import Family
 from gemlet.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class ChatFormat:
     @cached_property
     def _reply_end(self) -> re.Pattern[str]:
         stops = [name for name, token in self._tokenizer.controls.items() if token in self._tokenizer.stop_ids]
-        return re.compile("|".join(map(re.escape, [*stops, turn_markers(self._family)[1]])))
+        return re.compile("|".join(map(re.escape, [*stops, self._family.chat.turn_markers[1]])))
 
     @cached_property
     def _encode_repeated(self) -> Callable[[str], list[int]]:
@@ -137,7 +137,7 @@ class ChatFormat:
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         bos = self._tokenizer.bos_id
-        if self._family == "llama" or bos is None:
+        if not self._family.vocabulary.is_gemma or bos is None:
             return ids
         return [self._tokenizer.embedded(bos), *(token for token in ids if token != bos)]
 
@@ -159,7 +159,7 @@ class ChatFormat:
         return text + "<|turn>model\n" * (turns[-1].role == "tool" and text.endswith("<turn|>\n"))
 
     def _fit_calls(self, turn: Turn, following: Turn | None) -> list[Turn]:
-        gemma4 = self._family == "gemma4"
+        gemma4 = self._family.chat.tool_dialect == "gemma4"
         # The template would put the text after the results. It stays before them if it can be a message of its own.
         mixed = gemma4 and turn.role == "assistant" and turn.calls and turn.parts
         if mixed and (
@@ -244,7 +244,7 @@ class ChatFormat:
             message["reasoning"] = message["reasoning_content"] = self._hide(turn.reasoning)
         if turn.role == "tool":
             message |= {"tool_call_id": turn.calls[0].id, "name": turn.calls[0].name}
-            if not message["content"] and self._family != "gemma4":
+            if not message["content"] and self._family.chat.tool_dialect != "gemma4":
                 message["content"] = {"value": ""}  # FunctionGemma's template leaves out an empty string
         elif turn.calls:
             message["tool_calls"] = [

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -13,14 +14,11 @@ from gemlet.errors import CheckpointError
 from gemlet.formats.checkpoint import Checkpoint
 from gemlet.formats.files import names_in, parse_json, quoted, read_small
 from gemlet.formats.gguf.container import GgufFile
-from gemlet.formats.gguf.metadata import spec_from_gguf
-from gemlet.formats.gguf.metadata_writer import general_keys, model_keys
-from gemlet.formats.hf.config import spec_from_config
-from gemlet.formats.hf.config_writer import config_from_spec
-from gemlet.formats.hf.safetensors_writer import VALUE_BYTES, Entry
-from gemlet.formats.tensor_names import HEADS
-from gemlet.formats.tensors import OpenFile, StoredTensor, held
-from gemlet.formats.weights_writer import Placed
+from gemlet.formats.gguf.metadata import SUPPRESS_KEY, general_keys, model_keys, spec_from_gguf
+from gemlet.formats.hf.config import config_from_spec, spec_from_config
+from gemlet.formats.hf.safetensors import VALUE_BYTES
+from gemlet.formats.tensors import Entry, OpenFile, StoredTensor, held
+from gemlet.formats.weights import HEADS, PlannedTensor
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
 from gemlet.tokenizer.gguf_writer import ScoresOf, tokenizer_keys
@@ -47,16 +45,21 @@ class Description:
 def describe_gguf(
     checkpoint: Checkpoint,
     adapter: Adapter | None,
-    tensors: Sequence[Placed],
+    tensors: Sequence[PlannedTensor],
     name: str,
     file_type: str | None,
     scores_of: ScoresOf,
 ) -> Description:
     spec = checkpoint.spec
-    if not spec.tied_head and spec.family in ("gemma1", "gemma2"):
-        raise CheckpointError(f"{checkpoint.path} has a head of its own, which llama.cpp refuses in Gemma 1 and 2.")
+    if not spec.tied_head and not spec.family.gguf.allows_untied_head:
+        raise CheckpointError(
+            f"{checkpoint.path} has a head of its own, which llama.cpp refuses in {spec.family.title}."
+        )
     keys, divisors = model_keys(spec)
-    keys = general_keys(checkpoint, name, file_type) | keys
+    keys = (
+        general_keys(spec, name, file_type, checkpoint.sampling, checkpoint.metadata if checkpoint.is_gguf else {})
+        | keys
+    )
     # Of all tensors, reading the settings back needs the values of only this one.
     values = held(b"" if divisors is None else divisors.tobytes())
     extra: list[Entry] = []
@@ -65,7 +68,16 @@ def describe_gguf(
     shapes = {tensor.name: tensor.shape for tensor in tensors} | {entry[0]: tuple(entry[2]) for entry in extra}
     file = GgufFile(keys, {name: StoredTensor(values, 0, "F32", shape) for name, shape in shapes.items()})
     _check_same(checkpoint, spec_from_gguf(file, str(checkpoint.path)), "GGUF")
-    return Description(keys | tokenizer_keys(checkpoint, read_vocabulary(checkpoint, adapter), scores_of), extra, {})
+    if spec.window and spec.window < spec.context and spec.family.architecture.local_layers != "periodic":
+        warnings.warn(
+            f"gemlet keeps this model's window of {spec.window:,} tokens, but llama.cpp ignores it in "
+            f"{spec.family.title}, and will answer longer prompts differently.",
+            stacklevel=2,
+        )
+    keys |= tokenizer_keys(checkpoint, read_vocabulary(checkpoint, adapter), scores_of)
+    if checkpoint.suppressed_ids:
+        keys[SUPPRESS_KEY] = np.array(checkpoint.suppressed_ids, np.int32)  # llama.cpp refuses any other type
+    return Description(keys, extra, {})
 
 
 def describe_folder(checkpoint: Checkpoint, adapter: Adapter | None, float_type: str) -> Description:
@@ -76,8 +88,12 @@ def describe_folder(checkpoint: Checkpoint, adapter: Adapter | None, float_type:
         tensors, tokens = [], _special_ids(checkpoint, vocabulary)
         config = config_from_spec(checkpoint.spec) | tokens
         _check_same(checkpoint, spec_from_config(config, str(checkpoint.path)), "config.json")
-        sampling = checkpoint.sampling | {"do_sample": True} if checkpoint.sampling else {}
-        files = {"generation_config.json": _json(tokens | sampling)}
+        generation = tokens | checkpoint.sampling
+        if checkpoint.sampling:
+            generation["do_sample"] = True
+        if checkpoint.suppressed_ids:
+            generation["suppress_tokens"] = checkpoint.suppressed_ids
+        files = {"generation_config.json": _json(generation)}
     else:
         tensors, config = list(_other_tensors(checkpoint)), json.loads(json.dumps(checkpoint.metadata))
         wanted = _OTHER_FILES + (() if retokenized else _TOKENIZER_FILES)
@@ -126,8 +142,8 @@ def _copy(file: OpenFile, begin: int, end: int) -> Iterator[bytes]:
 def _check_same(checkpoint: Checkpoint, found: ModelSpec, where: str) -> None:
     """A setting that was dropped would give a model that loads, and is wrong."""
     spec = checkpoint.spec
-    # No key of GGUF holds this, and text does not depend on it.
-    found = replace(found, image_attention=spec.image_attention)
+    # GGUF holds neither of these, and text depends on neither: a Mistral without a window is read back as a Llama.
+    found = replace(found, family=spec.family, image_attention=spec.image_attention)
     for ours, theirs in [*zip(spec.layers, found.layers, strict=True), (spec, found)]:
         for field in fields(cast(Any, ours)):
             a, b = getattr(ours, field.name), getattr(theirs, field.name)

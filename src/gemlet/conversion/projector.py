@@ -14,14 +14,12 @@ from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats.checkpoint import Checkpoint
 from gemlet.formats.file_names import projector_name
 from gemlet.formats.files import names_in
-from gemlet.formats.gguf.container_writer import write_gguf
-from gemlet.formats.hf.safetensors_writer import Entry
-from gemlet.formats.tensors import byte_count
+from gemlet.formats.gguf.container import write_gguf
+from gemlet.formats.tensors import Entry, byte_count
 from gemlet.formats.vision import PROJECTORS, VisionCheckpoint, open_projector
 from gemlet.formats.vision_weights import has_vision_weights, stored_name, stored_shape
-from gemlet.hub.resolver import projector_for
+from gemlet.hub import projector_for, stored_at
 from gemlet.hub.selection import projector_beside
-from gemlet.hub.shelf import Shelf
 from gemlet.media.encoder import open_vision
 from gemlet.model.vision_spec import BOUNDS, VisionSpec
 from gemlet.storage import atomic_writer
@@ -41,7 +39,7 @@ def projector_path(out: Path) -> Path:
 
 def plan_projector(checkpoint: Checkpoint, out: Path, *, gguf: bool) -> Projector | None:
     """What `out` needs beside it to read images. Warns of any encoder that is left out."""
-    if checkpoint.spec.family not in ("gemma3", "gemma3n", "gemma4"):
+    if checkpoint.spec.family.images is None:
         return None
     try:
         if checkpoint.is_gguf:
@@ -57,7 +55,7 @@ def plan_projector(checkpoint: Checkpoint, out: Path, *, gguf: bool) -> Projecto
 
 def _copied(checkpoint: Checkpoint, out: Path, gguf: bool) -> Projector | None:
     refusal = GemletError("gemlet cannot turn a projector (mmproj) into safetensors.")
-    if not gguf and (located := Shelf.locate(checkpoint.path)) and located[1].projector:
+    if not gguf and (stored := stored_at(checkpoint.path)) and stored.choice.projector:
         raise refusal  # without downloading it first
     if (path := projector_for(checkpoint.path)) is None or not _belongs(path, checkpoint):
         return None
@@ -77,8 +75,11 @@ def _copied(checkpoint: Checkpoint, out: Path, gguf: bool) -> Projector | None:
 
 def _belongs(projector: Path, checkpoint: Checkpoint) -> bool:
     """A folder may hold that of another model. gemlet does not read Gemma 3n's, but llama.cpp does."""
+    images = checkpoint.spec.family.images
+    if images and not images.encoders:
+        return True
     try:
-        return checkpoint.spec.family == "gemma3n" or bool(open_projector(projector, checkpoint.spec))
+        return bool(open_projector(projector, checkpoint.spec))
     except CheckpointError:
         return False
 
@@ -110,7 +111,7 @@ def _data(vision: VisionCheckpoint, name: str) -> list[bytes]:
 
 
 def _keys(spec: VisionSpec) -> dict[str, Any]:
-    name = next(name for name, (_, kind) in PROJECTORS.items() if kind == spec.kind)
+    name = next(name for name, kind in PROJECTORS.items() if kind == spec.kind)
     siglip = spec.kind == "siglip"
     # Readers multiply the patch of a model without a tower by its pooling, which they take to be 3.
     patch, pool = (spec.patch // 3, 3) if spec.kind == "direct" and spec.patch % 3 == 0 else (spec.patch, spec.pool)

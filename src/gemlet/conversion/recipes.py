@@ -6,7 +6,7 @@ from gemlet.conversion.quantisers import ENCODERS
 from gemlet.conversion.source import Source
 from gemlet.errors import GemletError
 from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, NARROW_TYPES
-from gemlet.formats.weights_writer import Placed
+from gemlet.formats.weights import PlannedTensor
 
 FLOATS = ("bf16", "f32")
 QUANTISED = ("q8_0", "q4_0", "q4_k_m")
@@ -25,13 +25,13 @@ def checked_type(name: str | None, *, gguf: bool) -> str | None:
     return name
 
 
-def safetensors_type(tensor: Placed, source: Source, asked: str | None) -> str:
+def safetensors_type(tensor: PlannedTensor, source: Source, asked: str | None) -> str:
     """Unless asked, floats keep their type."""
     own = _own_type(tensor, source)
     return asked.upper() if asked else own if own in FLOAT_TYPES else "BF16"
 
 
-def gguf_type(tensor: Placed, every: Sequence[Placed], source: Source, asked: str) -> str:
+def gguf_type(tensor: PlannedTensor, every: Sequence[PlannedTensor], source: Source, asked: str) -> str:
     if len(tensor.shape) == 1 or tensor.role in _FLOAT32_ROLES:
         return "F32"
     if asked in FLOATS:
@@ -47,19 +47,19 @@ def gguf_type(tensor: Placed, every: Sequence[Placed], source: Source, asked: st
     return wanted
 
 
-def _own_type(tensor: Placed, source: Source) -> str | None:
+def _own_type(tensor: PlannedTensor, source: Source) -> str | None:
     types = {source.tensors[run.weight].type for run in tensor.runs if run.weight}
     return types.pop() if len(types) == 1 else None
 
 
-def _copyable(tensor: Placed, source: Source, own: str) -> bool:
+def _copyable(tensor: PlannedTensor, source: Source, own: str) -> bool:
     """All of it, or all but the rows of new terms."""
     weights = {run.weight for run in tensor.runs if run.weight}
     patched = any(source.replaced_rows(weight, range(tensor.shape[0])) for weight in weights)
     return not any(map(source.changed, weights)) and (own in ENCODERS or not patched)
 
 
-def _mixed(tensor: Placed, every: Sequence[Placed], source: Source, asked: str) -> str:
+def _mixed(tensor: PlannedTensor, every: Sequence[PlannedTensor], source: Source, asked: str) -> str:
     if not any(run.weight for run in tensor.runs):
         return "Q4_0"  # nothing but zeros
     if asked == "q8_0":

@@ -12,7 +12,7 @@ from gemlet.conversion.quantisers import encode, on_grid
 from gemlet.conversion.source import Source
 from gemlet.errors import NumericalError
 from gemlet.formats.tensors import byte_count
-from gemlet.formats.weights_writer import Placed, head_rows
+from gemlet.formats.weights import PlannedTensor, head_rows
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Streamer:
     def __init__(self, source: Source, threads: int) -> None:
         self._source, self._threads = source, min(threads, _MOST_THREADS)
 
-    def on_grid(self, tensor: Placed, kind: str) -> bool:
+    def on_grid(self, tensor: PlannedTensor, kind: str) -> bool:
         """Whether Q4_0, in place of `kind`, loses nothing. The first piece settles that for an ordinary model."""
 
         def fits(weight: str | None, rows: range) -> bool:
@@ -35,10 +35,10 @@ class Streamer:
             return False
         return all(self._map(fits, tensor))
 
-    def chunks(self, tensor: Placed, kind: str) -> Iterator[bytes]:
+    def chunks(self, tensor: PlannedTensor, kind: str) -> Iterator[bytes]:
         return self._map(lambda weight, rows: self._encoded(tensor, kind, weight, rows).tobytes(), tensor)
 
-    def _encoded(self, tensor: Placed, kind: str, weight: str | None, rows: range) -> Bytes:
+    def _encoded(self, tensor: PlannedTensor, kind: str, weight: str | None, rows: range) -> Bytes:
         if weight is None:
             return np.zeros((len(rows), byte_count(kind, tensor.shape[-1:])), np.uint8)
         source, stored = self._source, self._source.tensors[weight]
@@ -53,7 +53,7 @@ class Streamer:
             return data.reshape(-1, 2, head_rows(source.spec, weight) // 2, data.shape[1]).swapaxes(1, 2)
         return data
 
-    def _values(self, tensor: Placed, weight: str, rows: range, kind: str) -> Floats:
+    def _values(self, tensor: PlannedTensor, weight: str, rows: range, kind: str) -> Floats:
         values = self._source.values(weight, rows, tensor.shift)
         largest = max(values.max(), -values.min())
         if not np.isfinite(largest):
@@ -62,14 +62,14 @@ class Streamer:
             raise NumericalError(f"{tensor.name} holds {largest:.3g}, which is too large for {kind}; use bf16.")
         return values
 
-    def _pieces(self, tensor: Placed) -> Iterator[tuple[str | None, range]]:
+    def _pieces(self, tensor: PlannedTensor) -> Iterator[tuple[str | None, range]]:
         for weight, first, count in tensor.runs:
             unit = head_rows(self._source.spec, weight) if weight else 1
             step = max(_PIECE // tensor.shape[-1] // unit, 1) * unit
             for start in range(first, first + count, step):
                 yield weight, range(start, min(start + step, first + count))
 
-    def _map(self, work: Callable[[str | None, range], T], tensor: Placed) -> Iterator[T]:
+    def _map(self, work: Callable[[str | None, range], T], tensor: PlannedTensor) -> Iterator[T]:
         """In order, and only a few pieces ahead of the caller."""
         with ThreadPoolExecutor(self._threads) as pool:
             waiting: deque[Future[T]] = deque()

@@ -18,11 +18,11 @@ from gemlet.conversion.streamer import Streamer
 from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint
 from gemlet.formats.file_names import SINGLE_SAFETENSORS
-from gemlet.formats.gguf.container_writer import write_gguf
-from gemlet.formats.gguf.metadata_writer import with_gguf_queries
-from gemlet.formats.hf.safetensors_writer import Entry, write_safetensors
-from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, byte_count
-from gemlet.formats.weights_writer import Placed, arrange
+from gemlet.formats.gguf.container import write_gguf
+from gemlet.formats.gguf.metadata import with_implied_query_scale
+from gemlet.formats.hf.safetensors import write_safetensors
+from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, Entry, byte_count
+from gemlet.formats.weights import PlannedTensor, plan_tensors
 from gemlet.model.adapter import Adapter
 from gemlet.planning.sizes import MIB, format_size
 from gemlet.storage import atomic_folder
@@ -65,9 +65,10 @@ def write_model(
     asked = checked_type(type, gguf=gguf)
     refuse_replacing(out, [checkpoint.path, *{tensor.file.path for tensor in checkpoint.tensors.values()}])
     if gguf:
-        spec, factors = with_gguf_queries(checkpoint.spec)
+        spec, factors = with_implied_query_scale(checkpoint.spec)
         checkpoint = replace(checkpoint, spec=spec)
-    source, tensors = Source(checkpoint, adapter, weights, factors), arrange(checkpoint, gguf=gguf)
+    source = Source(checkpoint, adapter, weights, factors)
+    tensors = plan_tensors(checkpoint.spec, checkpoint.tensors, checkpoint.raw_tensors, gguf=gguf)
     streamer, on_grid = Streamer(source, threads or usable_cores()), []
     if gguf:
         asked = asked or DEFAULT_GGUF_TYPE
@@ -96,11 +97,15 @@ def refuse_replacing(out: Path, inputs: Sequence[Path]) -> None:
 
 
 def _on_grid(
-    tensors: Sequence[Placed], kinds: Mapping[str, str], source: Source, streamer: Streamer, on_progress: OnProgress
+    tensors: Sequence[PlannedTensor],
+    kinds: Mapping[str, str],
+    source: Source,
+    streamer: Streamer,
+    on_progress: OnProgress,
 ) -> list[str]:
     """The tensors to be quantised that were trained for Q4_0. One that already has that type is simply copied."""
 
-    def from_floats(tensor: Placed) -> bool:
+    def from_floats(tensor: PlannedTensor) -> bool:
         return all(source.tensors[run.weight].type in FLOAT_TYPES for run in tensor.runs if run.weight)
 
     found = []
@@ -112,7 +117,7 @@ def _on_grid(
     return found
 
 
-def _file_type(tensors: Sequence[Placed], kinds: Mapping[str, str], asked: str) -> str | None:
+def _file_type(tensors: Sequence[PlannedTensor], kinds: Mapping[str, str], asked: str) -> str | None:
     """What other programs will call the file. None if most layers keep a smaller type that the source had."""
     used = Counter(kinds[tensor.name] for tensor in tensors if tensor.role in ("q", "o", "gate", "up", "down"))
     commonest = used.most_common(1)[0][0]

@@ -11,13 +11,13 @@ from typing import Literal
 import numpy as np
 
 from gemlet.chat import ChatFormat
-from gemlet.chat.family_template import is_base, turn_markers
+from gemlet.chat.family_template import is_base
 from gemlet.chat.messages import Turn, read_turns
 from gemlet.chat.tools import read_tools
 from gemlet.datasets.conversations import reply_weights
 from gemlet.datasets.rows import Example, Row
 from gemlet.errors import GemletError
-from gemlet.model.spec import Family
+from gemlet.model.family import Family
 from gemlet.tokenizer import Tokenizer
 
 # Asked for by name, since a chat model's files may call its end of turn the end-of-sequence token.
@@ -90,7 +90,7 @@ class _Encoder:
     def __init__(self, tokenizer: Tokenizer, family: Family, max_length: int, digit_weight: float) -> None:
         self._tokenizer, self._chat = tokenizer, ChatFormat(tokenizer, family)
         self._max_length, self._digit_weight = max_length, digit_weight
-        self._turn_opening = turn_markers(family)[0]
+        self._turn_opening = family.chat.turn_markers[0]
         self._has_digit = cache(lambda token: any(map(str.isdecimal, tokenizer.piece(token).decode(errors="ignore"))))
         self.notes: dict[str, list[str]] = defaultdict(list)  # the places of the rows that each is true of
 

@@ -19,6 +19,7 @@ from gemlet.formats.hf.safetensors import Safetensors, read_safetensors
 from gemlet.formats.tensors import StoredTensor
 from gemlet.formats.weights import gguf_weights, safetensors_weights
 from gemlet.model.assistant import AssistantSpec
+from gemlet.model.family import GEMMA4
 from gemlet.model.spec import ModelSpec
 
 _ARCHITECTURE = "gemma4-assistant"
@@ -96,7 +97,7 @@ def _bound(own: ModelSpec, target_width: int, target: ModelSpec, path: Path) -> 
 
     if own.per_layer_width or own.experts:
         raise CheckpointError(f"{path} describes experts or per-layer embeddings, which no assistant has.")
-    if target.family != "gemma4":
+    if target.family != GEMMA4:
         refuse("it drafts only for Gemma 4")
     if target_width != target.width:
         refuse(f"it needs a width of {target_width:,}, not {target.width:,}")

@@ -10,20 +10,20 @@ from gemlet.formats import file_names
 from gemlet.formats.fields import Fields
 from gemlet.formats.files import names_in, read_json
 from gemlet.formats.gguf.container import read_gguf
-from gemlet.formats.gguf.metadata import spec_from_gguf
+from gemlet.formats.gguf.metadata import SAMPLING_KEYS, SUPPRESS_KEY, spec_from_gguf
 from gemlet.formats.hf.config import spec_from_config, text_config
 from gemlet.formats.hf.safetensors import read_safetensors
 from gemlet.formats.tensors import StoredTensor
 from gemlet.formats.weights import gguf_weights, safetensors_weights
 from gemlet.model.spec import ModelSpec
 
-# Our name, which is also generation_config.json's -> (GGUF's name, least, most).
-SAMPLING = {
-    "temperature": ("temp", 0, 100),
-    "top_k": ("top_k", 0, 1 << 24),
-    "top_p": ("top_p", 1e-6, 1),
-    "min_p": ("min_p", 0, 1),
-    "repetition_penalty": ("penalty_repeat", 1e-2, 100),
+# By their names in generation_config.json: the least and the most.
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, 1 << 24),
+    "top_p": (1e-6, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-2, 100),
 }
 
 
@@ -37,6 +37,7 @@ class Checkpoint:
     is_gguf: bool
     sampling: dict[str, float]  # those of temperature, top_k (an int), top_p, min_p and repetition_penalty it gives
     eos_ids: tuple[int, ...]
+    suppressed_ids: tuple[int, ...] = ()  # never to be generated; distinct, in the vocabulary and not all of it
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -94,6 +95,7 @@ def _open_gguf(path: Path) -> Checkpoint:
         is_gguf=True,
         sampling=_sampling(keys, is_gguf=True),
         eos_ids=_token_ids([(keys, "tokenizer.ggml." + key) for key in stops], spec),
+        suppressed_ids=_suppressed_ids(keys, SUPPRESS_KEY, spec),
     )
 
 
@@ -114,14 +116,15 @@ def _open_safetensors(folder: Path) -> Checkpoint:
         is_gguf=False,
         sampling=_sampling(generation, is_gguf=False),
         eos_ids=_token_ids([(fields, "eos_token_id") for fields in (outer, text_config(outer), generation)], spec),
+        suppressed_ids=_suppressed_ids(generation, "suppress_tokens", spec),
     )
 
 
 def _sampling(fields: Fields, *, is_gguf: bool) -> dict[str, float]:
     """These are only advice, so a number out of range (top_k of -1 means "off" to some tools) is left out."""
     sampling = {}
-    for name, (gguf_name, least, most) in SAMPLING.items():
-        key = "general.sampling." + gguf_name if is_gguf else name
+    for name, (least, most) in _SAMPLING_RANGES.items():
+        key = SAMPLING_KEYS[name] if is_gguf else name
         if (value := fields.get(key)) is None:
             continue
         if type(value) not in (int, float):
@@ -131,8 +134,15 @@ def _sampling(fields: Fields, *, is_gguf: bool) -> dict[str, float]:
     return sampling
 
 
+def _suppressed_ids(fields: Fields, key: str, spec: ModelSpec) -> tuple[int, ...]:
+    ids = _token_ids([(fields, key)], spec)
+    if len(ids) == spec.vocab_size:
+        fields.invalid(key, "a list that leaves some token to generate")
+    return ids
+
+
 def _token_ids(places: Iterable[tuple[Fields, str]], spec: ModelSpec) -> tuple[int, ...]:
-    """Each key holds an id or a list of them. Files use -1 for "none"."""
+    """Each key holds an id or a list of them. Ids outside the vocabulary, such as -1 for "none", are left out."""
     ids = []
     for fields, key in places:
         value = fields.get(key, [])

@@ -8,6 +8,7 @@ from dataclasses import fields, is_dataclass
 
 from gemlet.formats.checkpoint import Checkpoint
 from gemlet.formats.tensors import OpenFile
+from gemlet.model.family import Family
 
 _SAMPLES, _SAMPLE_BYTES = 16, 1024
 
@@ -25,6 +26,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     files: dict[OpenFile, int] = {}
 
     def plain(value: object) -> object:
+        if isinstance(value, Family):
+            return value.name
         return files.setdefault(value, len(files)) if isinstance(value, OpenFile) else _stated_fields(value)
 
     digest = hashlib.sha256(json.dumps([checkpoint.spec, checkpoint.tensors], sort_keys=True, default=plain).encode())

@@ -9,10 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gemlet.formats.fields import Fields
+from gemlet.formats.fields import MAX_SIZE, Fields
 from gemlet.formats.files import quoted
+from gemlet.model.spec import YarnSpec
 
 Frequencies = NDArray[np.float32]
+
+# YaRN leaves alone the pairs that turn this often in the original context, and fully slows those that turn this rarely.
+YARN_FAST_TURNS, YARN_SLOW_TURNS = 32, 1
 
 
 def plain_rope(base: float, head_dim: int) -> Frequencies:
@@ -21,9 +25,39 @@ def plain_rope(base: float, head_dim: int) -> Frequencies:
     return np.float32(1) / (base ** exponents.astype(np.float64)).astype(np.float32)
 
 
+def yarn_rope(yarn: YarnSpec, head_dim: int) -> Frequencies:
+    def pair_with(turns: float) -> float:
+        return head_dim / 2 * math.log(yarn.original_context / (2 * math.pi * turns), yarn.base)
+
+    first = max(math.floor(pair_with(YARN_FAST_TURNS)), 0)
+    last = min(math.ceil(pair_with(YARN_SLOW_TURNS)), head_dim - 1)
+    slowed = np.clip((np.arange(head_dim // 2, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+    frequencies = plain_rope(yarn.base, head_dim)
+    return np.asarray(frequencies / yarn.factor * slowed + frequencies * (1 - slowed), np.float32)
+
+
+def refuse_tuned_yarn(fields: Fields, usual: dict[str, object]) -> None:
+    """llama.cpp and transformers agree on YaRN only with its usual settings."""
+    for key, value in usual.items():
+        if fields.get(key, value) != value:
+            fields.unsupported(f"YaRN with its own {key}")
+
+
+def rope_type(rope: Fields) -> str:
+    return rope.text("rope_type", rope.text("type", "default"))
+
+
+def configured_yarn(rope: Fields) -> YarnSpec:
+    """From one set of transformers' `rope_parameters`."""
+    usual = {"beta_fast": YARN_FAST_TURNS, "beta_slow": YARN_SLOW_TURNS, "truncate": True, "partial_rotary_factor": 1}
+    refuse_tuned_yarn(rope, dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim")) | usual)
+    base, factor = rope.number("rope_theta", low=2), rope.number("factor", low=1, high=1024)
+    return YarnSpec(base, factor, rope.integer("original_max_position_embeddings", high=int(MAX_SIZE / factor)))
+
+
 def configured_rope(rope: Fields, head_dim: int) -> Frequencies:
     """From one set of transformers' `rope_parameters`."""
-    kind = rope.text("rope_type", rope.text("type", "default"))
+    kind = rope_type(rope)
     frequencies = plain_rope(rope.number("rope_theta", low=1), head_dim)
     share = rope.number("partial_rotary_factor", 1.0, low=0, high=1)
     if kind == "proportional":
@@ -51,7 +85,7 @@ def _llama3(frequencies: Frequencies, rope: Fields) -> Frequencies:
 
 
 def rope_parts(rope: Sequence[float]) -> tuple[float, float, Frequencies]:
-    """The base, the linear factor and a further divisor for each pair (infinite if it is still) that give `rope`."""
+    """The base, the linear factor and a further divisor for each pair (infinite if it never turns) that give `rope`."""
     frequencies, head_dim = np.array(rope, np.float32), 2 * len(rope)
     factor = float(f"{1 / rope[0]:.6g}") if rope[0] else 1.0
     base, divisors = 1e4, np.full(len(rope), np.inf, np.float32)

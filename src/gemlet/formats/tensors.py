@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -35,6 +35,9 @@ BLOCKS = {
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # What llama.cpp's quantiser uses when a row is not a whole number of 256-value blocks.
 NARROW_TYPES = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+
+# A tensor to be written: its name, type and shape, and a function that gives its bytes in row-major order.
+Entry = tuple[str, str, Sequence[int], Callable[[], Iterable[bytes]]]
 
 
 def byte_count(kind: str, shape: Sequence[int]) -> int:

@@ -9,23 +9,20 @@ from pathlib import Path
 
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats.checkpoint import Checkpoint
-from gemlet.formats.families import MAX_HEAD_DIM, MAX_LAYERS
 from gemlet.formats.fields import Fields
 from gemlet.formats.files import quoted
 from gemlet.formats.gguf.container import GgufFile, read_gguf
+from gemlet.formats.spec_rules import MAX_HEAD_DIM, MAX_LAYERS
 from gemlet.formats.tensors import StoredTensor
 from gemlet.formats.vision_weights import has_vision_weights, vision_weights
-from gemlet.model.spec import Family, ModelSpec
-from gemlet.model.vision_spec import VisionKind, VisionSpec
+from gemlet.model.family import ImageTraits, VisionKind
+from gemlet.model.spec import ModelSpec
+from gemlet.model.vision_spec import VisionSpec
 
-_TEXT_ONLY = "This model reads only text; images need Gemma 4, or Gemma 3 of 4B or more."
-_TEXT_ONLY_WIDTHS = (640, 1152)  # Gemma 3 270M and 1B, of which a GGUF file says nothing else
+_IMAGE_MODELS = "images need Gemma 4, or Gemma 3 of 4B or more"
+_TEXT_ONLY = f"This model reads only text; {_IMAGE_MODELS}."
 
-PROJECTORS: dict[str, tuple[Family, VisionKind]] = {
-    "gemma3": ("gemma3", "siglip"),
-    "gemma4v": ("gemma4", "gemma4"),
-    "gemma4uv": ("gemma4", "direct"),
-}
+PROJECTORS: dict[str, VisionKind] = {"gemma3": "siglip", "gemma4v": "gemma4", "gemma4uv": "direct"}  # by GGUF's names
 _MAX_PATCH = 256
 _MAX_POOL = 64
 
@@ -42,16 +39,21 @@ class VisionCheckpoint:
         return hashlib.sha256(repr((self.spec, files)).encode()).digest()
 
 
+def image_traits(text: ModelSpec) -> ImageTraits:
+    """Refuses a family whose images gemlet cannot read."""
+    if (images := text.family.images) is None:
+        raise GemletError(_TEXT_ONLY)
+    if not images.encoders:
+        raise GemletError(f"gemlet runs {text.family.title} on text only; {_IMAGE_MODELS}.")
+    return images
+
+
 def read_vision(checkpoint: Checkpoint, find_projector: Callable[[Path], Path | None]) -> VisionCheckpoint:
     """Only headers are read, but the projector of a GGUF model from the hub is downloaded if need be."""
-    text = checkpoint.spec
-    if text.family == "gemma3n":
-        raise GemletError("gemlet runs Gemma 3n on text only; images need Gemma 4, or Gemma 3 of 4B or more.")
-    if text.family not in ("gemma3", "gemma4"):
-        raise GemletError(_TEXT_ONLY)
+    text, images = checkpoint.spec, image_traits(checkpoint.spec)
     if not checkpoint.is_gguf:
         return _open_safetensors(checkpoint)
-    if text.family == "gemma3" and text.width in _TEXT_ONLY_WIDTHS:
+    if text.width in images.text_only_widths:
         raise GemletError(_TEXT_ONLY)
     if (path := find_projector(checkpoint.path)) is None:
         raise CheckpointError(
@@ -69,8 +71,9 @@ def open_projector(path: Path, text: ModelSpec) -> VisionCheckpoint:
 def marker_ids(checkpoint: Checkpoint) -> tuple[int, int]:
     """The tokens before and after an image's, by the config or else as in Google's vocabularies."""
     config = Fields({} if checkpoint.is_gguf else checkpoint.metadata, str(checkpoint.path / "config.json"))
-    suffix, end = ("index", 256_000) if checkpoint.spec.family == "gemma3" else ("id", 258_882)
-    return config.integer(f"boi_token_{suffix}", 255_999, low=0), config.integer(f"eoi_token_{suffix}", end, low=0)
+    defaults = image_traits(checkpoint.spec).marker_ids
+    start, end = (config.integer(key, default, low=0) for key, default in defaults.items())
+    return start, end
 
 
 def _open_safetensors(checkpoint: Checkpoint) -> VisionCheckpoint:
@@ -93,7 +96,7 @@ def spec_from_vision_config(config: Fields, text: ModelSpec) -> VisionSpec:
         spec = VisionSpec("direct", width, text.width, patch * pool, 1, positions, eps)
         return replace(spec, channels_first=False, axes_interleaved=True)
 
-    is_siglip = text.family == "gemma3"
+    is_siglip = "siglip" in image_traits(text).encoders
     activation = vision.text("hidden_act" if is_siglip else "hidden_activation", "gelu_pytorch_tanh")
     if activation not in ("gelu_pytorch_tanh", "gelu_new"):
         vision.unsupported(f"an image encoder with the activation {quoted(activation)}")
@@ -123,12 +126,12 @@ def _spec_from_gguf(file: GgufFile, text: ModelSpec, source: str) -> VisionSpec:
     name = keys.get("projector_type", file.metadata.get("clip.projector_type"))
     if not isinstance(name, str):
         raise CheckpointError(f"{source} is not an image projector (mmproj).")
-    if name not in PROJECTORS or PROJECTORS[name][0] != text.family:
+    if text.family.images is None or PROJECTORS.get(name) not in text.family.images.encoders:
         raise CheckpointError(
-            f"{source} is the projector of another model: its type is {quoted(name)}, and this model is Gemma "
-            f"{text.family.removeprefix('gemma')}."
+            f"{source} is the projector of another model: its type is {quoted(name)}, and this model is "
+            f"{text.family.title}."
         )
-    kind = PROJECTORS[name][1]
+    kind = PROJECTORS[name]
 
     def shape(tensor: str, axes: int) -> tuple[int, ...]:
         if tensor not in file.tensors or len(file.tensors[tensor].shape) != axes:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from gemlet.errors import CheckpointError
 from gemlet.formats.files import quoted
 from gemlet.formats.tensors import FLOAT_TYPES, StoredTensor
-from gemlet.model.vision_spec import VisionKind, VisionSpec
+from gemlet.model.family import VisionKind
+from gemlet.model.vision_spec import VisionSpec
 
 Shape = tuple[int, ...]
 Names = dict[str, tuple[str, str]]

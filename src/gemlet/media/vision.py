@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 BUDGETS = (70, 140, 280, 560, 1120)  # of tokens for one image: those that Gemma 4 was trained with
 DEFAULT_BUDGET = 280
 
-_MARKERS = {"gemma3": ("<start_of_image>", "<end_of_image>"), "gemma4": ("<|image>", "<image|>")}
-
 # Gemma 3 was trained with exactly these words around an image and its crops.
 _BEFORE_WHOLE = "Here is the original image "
 _BEFORE_CROPS = " and here are some crops to help you see better "
@@ -73,11 +71,11 @@ class Vision:
 
     @cached_property
     def _markers(self) -> tuple[int, int]:
-        from gemlet.formats.vision import marker_ids
+        from gemlet.formats.vision import image_traits, marker_ids
 
         if self._tokenizer is None:
             return marker_ids(self._checkpoint)
-        names = _MARKERS[self._checkpoint.spec.family]
+        names = image_traits(self._checkpoint.spec).markers
         start, end = map(self._tokenizer.control_id, names)
         if start is None or end is None:
             raise CheckpointError(f"The model's vocabulary lacks {' and '.join(names)}, which go around an image.")

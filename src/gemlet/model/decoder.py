@@ -1,4 +1,4 @@
-"""The decoder of every generation."""
+"""The decoder of every family."""
 
 import math
 from collections.abc import Mapping
@@ -58,15 +58,19 @@ class Decoder(Generic[T]):
         ops, spec, layer, at = self.ops, self.spec, self.spec.layers[index], f"layers.{index}."
         turns = self.turns[layer.rope]
 
+        def project(rows: T, weight: str) -> T:
+            projected = ops.linear(rows, at + weight)
+            return ops.bias(projected, f"{at}{weight}_bias") if spec.qkv_bias else projected
+
         def place(heads: T, turns: T, norm: str) -> T:
             if spec.qk_norm:
                 heads = self.norm(heads, at + norm, layer.head_dim)
             return ops.rope(heads, turns, layer.head_dim)
 
-        q = ops.linear(ops.take_rows(x, index), at + "q")
+        q = project(ops.take_rows(x, index), "q")
         if layer.kv_source == index:
-            k = ops.linear(x, at + "k")
-            v = k if layer.k_as_v else ops.linear(x, at + "v")
+            k = project(x, "k")
+            v = k if layer.k_as_v else project(x, "v")
             if spec.v_norm:
                 v = self.norm(v, None, layer.head_dim)
             k = place(k, ops.take_rows(turns, index - 1) if index else turns, "k_norm")

@@ -7,7 +7,7 @@ records it.
 
 from typing import Protocol, TypeVar
 
-from gemlet.model.spec import Activation
+from gemlet.model.family import Activation
 
 T = TypeVar("T")
 

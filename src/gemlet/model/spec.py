@@ -1,10 +1,10 @@
-"""A decoder as data: everything in which the generations differ, and the weights that follow from it."""
+"""One model's decoder as data, and the weights that follow from it."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
 
-Family = Literal["gemma1", "gemma2", "gemma3", "gemma3n", "gemma4", "llama"]
-Activation = Literal["gelu", "silu"]  # GELU is always the tanh form
+from gemlet.model.family import Activation, Family, ImageAttention
+
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -35,7 +35,27 @@ class AltUpSpec:
 
 
 @dataclass(frozen=True)
+class YarnSpec:
+    """Stretches a model's context by slowing its slow RoPE pairs and sharpening its attention."""
+
+    base: float
+    factor: float
+    original_context: int
+
+    @property
+    def context(self) -> int:
+        return round(self.original_context * self.factor)
+
+    @property
+    def score_factor(self) -> float:
+        """Queries and keys are each multiplied by the root of this."""
+        return (1 + 0.1 * math.log(self.factor)) ** 2
+
+
+@dataclass(frozen=True)
 class ModelSpec:
+    """A new field needs a default that keeps earlier models as they were, or their fingerprints change."""
+
     family: Family
     vocab_size: int  # rows of the embedding table
     width: int
@@ -56,11 +76,23 @@ class ModelSpec:
     per_layer_vocab: int = 0
     experts: ExpertSpec | None = None
     altup: AltUpSpec | None = None
-    image_attention: Literal["causal", "local", "all"] = "causal"  # the layers where an image's tokens see ahead
+    image_attention: ImageAttention = "causal"
+    qkv_bias: bool = False
+    yarn: YarnSpec | None = None  # for the writers: `rope` and `query_scale` already include it
 
     @property
     def window(self) -> int | None:
         return next((layer.window for layer in self.layers if layer.window), None)
+
+    @property
+    def local_layer(self) -> LayerSpec:
+        """The first that has a window, or the first of all if none has."""
+        return next((layer for layer in self.layers if layer.window), self.layers[0])
+
+    @property
+    def global_layer(self) -> LayerSpec:
+        """The first that has no window, or the first of all if each has one."""
+        return next((layer for layer in self.layers if not layer.window), self.layers[0])
 
     @property
     def head(self) -> str:
@@ -105,6 +137,8 @@ class ModelSpec:
                 shapes["v"] = (keys, width)
             if self.qk_norm:
                 shapes["k_norm"] = (layer.head_dim,)
+        if self.qkv_bias:
+            shapes |= {f"{name}_bias": shapes[name][:1] for name in ("q", "k", "v") if name in shapes}
         return shapes
 
     def _mlp_shapes(self, index: int) -> Shapes:

@@ -1,12 +1,9 @@
 """An image encoder as data, and the weights that follow from it."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from gemlet.model.family import VisionKind
 from gemlet.model.spec import Shapes
-
-# Gemma 3's tower, Gemma 4's, and Gemma 4 12B's projection of patches with no tower between.
-VisionKind = Literal["siglip", "gemma4", "direct"]
 
 BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 

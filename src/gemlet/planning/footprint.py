@@ -84,7 +84,9 @@ class Footprint:
 
     @cached_property
     def runtime(self) -> int:
-        entry = _GGUF_ENTRY if self.is_gguf else _JSON_ENTRY if self.spec.family == "llama" else _GEMMA_JSON_ENTRY
+        entry = (
+            _GGUF_ENTRY if self.is_gguf else _GEMMA_JSON_ENTRY if self.spec.family.vocabulary.is_gemma else _JSON_ENTRY
+        )
         return _INTERPRETER + self.tokenizers * entry * self.spec.vocab_size
 
     @cached_property

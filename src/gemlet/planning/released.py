@@ -65,9 +65,10 @@ def released(alias: str) -> tuple[ModelSpec, str]:
 
 def released_tower(text: ModelSpec) -> tuple[VisionSpec, int] | None:
     """The image encoder published with a decoder of this kind, and the tokens of an image by default."""
-    if text.family == "gemma3" and text.width >= 2560:
+    encoders = text.family.images.encoders if text.family.images else ()
+    if "siglip" in encoders and text.width >= 2560:
         return VisionSpec("siglip", 1152, text.width, 14, 4, 64, 1e-6, 27, 16, 16, 72, 4304), 256
-    if text.family != "gemma4":
+    if "gemma4" not in encoders:
         return None
     if text.per_layer_width:
         return VisionSpec("gemma4", 768, text.width, 16, 3, 10_240, 1e-6, 16, 12, 12, 64, 3072), 280

@@ -49,7 +49,7 @@ def tokenizer_keys(checkpoint: Checkpoint, vocabulary: Vocabulary | None, scores
         if token < count and _SHOWN.fullmatch(name):
             kinds[token] = USER_DEFINED
         # llama.cpp searches a prompt for each control token in turn, and Gemma 4 makes no use of these thousands.
-        elif token < count and checkpoint.spec.family == "gemma4" and RESERVED.fullmatch(name):
+        elif token < count and checkpoint.spec.family.vocabulary.reserved_as_text and RESERVED.fullmatch(name):
             kinds[token] = CONTROL if name in (vocabulary.template or "") else NORMAL
     if not vocabulary.byte_level:
         for token in np.flatnonzero(kinds == USER_DEFINED).tolist():
@@ -89,7 +89,7 @@ def _splitting(checkpoint: Checkpoint, vocabulary: Vocabulary, names: list[str],
     if pre_tokenizer:
         return {"model": "gpt2", "pre": "llama-bpe" if pre_tokenizer == "llama3" else pre_tokenizer, "merges": pairs}
     # Releases of llama.cpp from before Gemma 4 read the earlier generations' vocabularies only as scores.
-    if checkpoint.spec.family != "gemma4" and (scores := scores_of(vocabulary.names, pairs)) is not None:
+    if not checkpoint.spec.family.vocabulary.gguf_merges and (scores := scores_of(vocabulary.names, pairs)) is not None:
         unreached = np.flatnonzero(np.isnan(scores) & (vocabulary.kinds == NORMAL))
         if not _any_joinable([name.decode() for name in vocabulary.names.pick(unreached)], set(names)):
             return _by_scores(Scores(scores, space_prefix), len(names))

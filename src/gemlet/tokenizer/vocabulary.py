@@ -108,7 +108,7 @@ def reading_tokenizer(path: Path) -> Iterator[None]:
 
 def read_vocabulary(checkpoint: Checkpoint, adapter: Adapter | None = None) -> Vocabulary | None:
     """With the adapter's template, and its terms as user-defined tokens whose names have `SPACE` for a space."""
-    gemma = checkpoint.spec.family != "llama"
+    gemma = checkpoint.spec.family.vocabulary.is_gemma
     if checkpoint.is_gguf:
         vocabulary = gguf_vocabulary(checkpoint.path, checkpoint.metadata, gemma=gemma)
     else:

@@ -20,8 +20,7 @@ from torch import Tensor
 
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats import Checkpoint
-from gemlet.formats.hf.safetensors import read_safetensors_file
-from gemlet.formats.hf.safetensors_writer import write_safetensors
+from gemlet.formats.hf.safetensors import read_safetensors_file, write_safetensors
 from gemlet.tuning.settings import Job, Recipe, flag
 from gemlet.tuning.training_set import TrainingSet
 

@@ -10,6 +10,7 @@ import numpy as np
 from gemlet.backends.base import PAGE_TOKENS, Backend, Batch, Choice, Chooser, Floats, KvType, PageRun
 from gemlet.backends.native import NativeBackend
 from gemlet.formats.tensors import BLOCKS, OpenFile, StoredTensor
+from gemlet.model.family import GEMMA4
 from gemlet.model.spec import ExpertSpec, LayerSpec, ModelSpec
 
 # A prompt, a few drafts, and then single tokens, of which the last two are replayed from a graph.
@@ -21,7 +22,7 @@ _MOST_ERROR = 0.06
 _LAYER = LayerSpec(4, 2, 256, 512, None, tuple(1e4 ** (-pair / 128) for pair in range(128)), 0)
 # Every expert is chosen, since a near tie may fall either way.
 _SPEC = ModelSpec(
-    "gemma4", 1024, 256, 2048, (_LAYER,), 1e-6, 16.0, 1 / 16,
+    GEMMA4, 1024, 256, 2048, (_LAYER,), 1e-6, 16.0, 1 / 16,
     logit_cap=30.0, post_norms=True, qk_norm=True, experts=ExpertSpec(4, 4, 64),
 )  # fmt: skip
 _TYPES = {"embedding": "Q6_K", "k": "Q5_0", "v": "Q8_0", "o": "Q4_K", "gate": "Q5_K", "down": "F16", "router": "F32"}

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from gemlet.backends.base import Batch
 from gemlet.backends.torch.weights import Weights
-from gemlet.model.spec import Activation
+from gemlet.model.family import Activation
 
 # An adapter adds `b @ a` to each of these matrices.
 Factors = Mapping[str, tuple[Tensor, Tensor]]

@@ -1,7 +1,8 @@
-"""The GGUF container: metadata and the places of tensors. The format is in llama.cpp's `ggml/include/gguf.h`."""
+"""The GGUF container: reading its header, and writing a file. The format is in llama.cpp's `ggml/include/gguf.h`."""
 
+import math
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, overload
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 from gemlet.errors import CheckpointError
 from gemlet.formats.file_names import split_parts
 from gemlet.formats.files import open_file, quoted
-from gemlet.formats.tensors import BLOCKS, OpenFile, StoredTensor, held
+from gemlet.formats.tensors import BLOCKS, Entry, OpenFile, StoredTensor, byte_count, held
+from gemlet.storage import atomic_writer
 
 MAGIC = b"GGUF"
+_VERSION, _ALIGNMENT = 3, 32  # of the files that gemlet writes
 
 # Value type -> its code in both `struct` and numpy.
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -27,6 +30,8 @@ TENSOR_TYPES = {
     20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
     29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0",
 }  # fmt: skip
+_NUMBER_CODES = {np.dtype("<" + letter): code for code, letter in NUMBERS.items()}
+_TYPE_CODES = {name: code for code, name in TENSOR_TYPES.items()}
 
 # Bounds on what a damaged count can cost. Gemma 4, the largest, has a header of 16 MB and 515,000 merges.
 _MAX_HEADER_BYTES = 1 << 27
@@ -243,3 +248,45 @@ def _leading_string_ends(data: bytes) -> NDArray[np.int64]:
     ends = starts + 8 + values[starts]
     proved = (lengths < 256) & (starts == np.concatenate(([0], ends[:-1])))
     return ends if proved.all() else ends[: proved.argmin()]
+
+
+def write_gguf(path: Path, entries: Sequence[Entry], metadata: Mapping[str, Any]) -> None:
+    """Write atomically, a tensor at a time.
+
+    Values are strings, lists of them, numpy arrays, or numbers, which get 32 bits if they fit.
+    """
+    header = [MAGIC, struct.pack("<IQQ", _VERSION, len(entries), len(metadata))]
+    header += [_packed_string(key) + _packed_value(value) for key, value in metadata.items()]
+    offset = 0
+    for name, kind, shape, _ in entries:
+        place = struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), _TYPE_CODES[kind], offset)
+        header.append(_packed_string(name) + place)
+        offset += math.ceil(byte_count(kind, shape) / _ALIGNMENT) * _ALIGNMENT
+    with atomic_writer(path, private=False) as file:
+        file.writelines(header)
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        for name, kind, shape, chunks in entries:
+            end = file.tell() + byte_count(kind, shape)
+            file.writelines(chunks())
+            if file.tell() != end:
+                raise ValueError(f"the bytes of {name} do not fill its shape exactly")
+            file.write(bytes(-end % _ALIGNMENT))
+
+
+def _packed_string(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Q", len(data)) + data
+
+
+def _packed_value(value: Any) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + _packed_string(value)
+    if isinstance(value, list | StringArray):
+        strings = StringArray.of(value) if isinstance(value, list) else value
+        return struct.pack("<IIQ", ARRAY, STRING, len(strings)) + strings.packed()[0]
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IIQ", ARRAY, _NUMBER_CODES[value.dtype], len(value)) + value.tobytes()
+    if type(value) is int and abs(value) < 1 << 31:
+        value = np.int32(value) if value < 0 else np.uint32(value)
+    number = np.asarray(value, np.float32 if type(value) is float else None)
+    return struct.pack("<I", _NUMBER_CODES[number.dtype]) + number.tobytes()

@@ -1,6 +1,8 @@
-"""The safetensors container: only the places of tensors, which is all that a back end needs."""
+"""The safetensors container: reading where the tensors lie, which is all that a back end needs, and writing it."""
 
+import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,10 @@ from typing import Any
 from gemlet.errors import CheckpointError
 from gemlet.formats.file_names import SAFETENSORS_INDEX, SINGLE_SAFETENSORS, safetensors_files
 from gemlet.formats.files import MAX_JSON_BYTES, names_in, open_file, parse_json, quoted, read_json
-from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, OpenFile, StoredTensor
+from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, Entry, OpenFile, StoredTensor
+from gemlet.storage import atomic_writer
+
+VALUE_BYTES = {"BOOL": 1, "BF16": 2} | {f"{kind}{8 * size}": size for kind in "FIU" for size in (1, 2, 4, 8)}
 
 
 @dataclass(frozen=True)
@@ -91,3 +96,26 @@ def _well_formed(entry: Any) -> bool:
                 return False
             return kind not in FLOAT_TYPES or end - begin == math.prod(shape) * BLOCKS[kind][1]
     return False
+
+
+def write_safetensors(path: Path, entries: Sequence[Entry], metadata: Mapping[str, str]) -> None:
+    """Write atomically, a tensor at a time, readable as the umask allows. Failures are plain `OSError`s.
+
+    Tensors of wider types go first, and otherwise in the order given, so that each is aligned when the file is mapped.
+    """
+    ordered = sorted(entries, key=lambda entry: -VALUE_BYTES[entry[1]])
+    header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    ends = [0]
+    for name, kind, shape, _ in ordered:
+        if name in header:
+            raise ValueError(f"{name} is given twice")
+        ends.append(ends[-1] + math.prod(shape) * VALUE_BYTES[kind])
+        header[name] = {"dtype": kind, "shape": list(shape), "data_offsets": ends[-2:]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic_writer(path, private=False) as file:
+        start = file.write(len(text).to_bytes(8, "little") + text)
+        for (name, _, _, chunks), end in zip(ordered, ends[1:], strict=True):
+            file.writelines(chunks())
+            if file.tell() != start + end:
+                raise ValueError(f"the bytes of {name} do not fill its shape exactly")
