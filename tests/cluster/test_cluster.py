@@ -15,7 +15,7 @@ import pytest
 from gemlet import GemletError
 from gemlet.adapters import write_adapter
 from gemlet.cli import main
-from gemlet.cluster import Share, _kill_all, _signals_held, threads_each
+from gemlet.cluster.connection import Share, _kill_all, _signals_held, threads_each
 from gemlet.formats import open_checkpoint
 from gemlet.model.adapter import Adapter, LowRank
 from tests.cluster.sealing import sealed
@@ -89,5 +89,5 @@ def test_mistakes_and_a_missing_ray(capsys, monkeypatch, options, complaint):
 
 
 def test_ray_is_not_imported_unless_it_is_asked_for():
-    code = "import sys, gemlet.cli.serve, gemlet.cli.extract, gemlet.documents.qa.batch, gemlet.cluster"
+    code = "import sys, gemlet.cli.serve, gemlet.cli.extract, gemlet.documents.qa.batch, gemlet.cluster.connection"
     assert subprocess.run([sys.executable, "-c", f"{code}; sys.exit('ray' in sys.modules)"]).returncode == 0

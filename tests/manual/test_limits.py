@@ -1,4 +1,4 @@
-"""docs/limits.md has every limit, with the numbers that the code has."""
+"""docs/reference/limits.md has every limit, with the numbers that the code has."""
 
 import importlib.util
 import pkgutil
@@ -8,8 +8,8 @@ from pathlib import Path
 from gemlet.api.options import _RANGES
 from gemlet.chat.tools import _NAME
 from gemlet.planning.footprint import store_budget
+from gemlet.server.documents import Uploads
 from gemlet.server.protocols.chat import ChatRequest
-from gemlet.server.uploads import Uploads
 from gemlet.tuning.settings import _RANGES as RECIPE
 from tests.manual.pages import ROOT
 
@@ -62,11 +62,11 @@ LIMITS = {
     ),
     "Cells that a workbook's sheets span": "documents.readers.office.sheets:_MOST_CELLS",
     "Text in a workbook's cells": "documents.readers:MOST_EXPANDED",
-    "Bytes of a table's caption and header that a passage repeats": "documents.readers.bands:MOST_LEAD_BYTES",
+    "Bytes of a table's caption and header that a passage repeats": "documents.readers.passages:MOST_LEAD_BYTES",
     "Columns that a merged cell spans": "documents.readers.tables:MOST_SPAN",
     "Characters that merged cells add to a table": "documents.readers.tables:MOST_REPEATED",
     "Depth of elements in HTML": "documents.readers.html.tree:MOST_DEPTH",
-    "Compound selectors in a page's style sheets": "documents.readers.html.styles:MOST_SELECTORS",
+    "Compound selectors in a page's style sheets": "documents.readers.html.tree:MOST_SELECTORS",
     "Attachments of an e-mail, and depth of messages inside it": (
         "documents.readers.mail:MOST_ATTACHMENTS",
         "documents.readers.mail:MOST_NESTING",
@@ -99,13 +99,13 @@ LIMITS = {
     "Characters in a file's name": "server.files:_LONGEST_NAME",
     "Text, documents and idle seconds of each key's uploads": Uploads.__init__.__defaults__,
     "Seconds for replies to finish after SIGTERM": "server.listener:GRACE_SECONDS",
-    "Tries of a request whose replica dies before it answers": "server.replicas.front:_ATTEMPTS",
-    "Tries of a file whose worker dies": "documents.qa.workers:_ATTEMPTS",
+    "Tries of a request whose replica dies before it answers": "cluster.front:_ATTEMPTS",
+    "Tries of a file whose worker dies": "cluster.workers:_ATTEMPTS",
     "Blocks of a prompt that routing compares, and characters in each": (
-        "server.replicas.router:_COMPARED",
-        "server.replicas.router:BLOCK",
+        "cluster.router:_COMPARED",
+        "cluster.router:BLOCK",
     ),
-    "Blocks remembered for each replica": "server.replicas.router:_REMEMBERED",
+    "Blocks remembered for each replica": "cluster.router:_REMEMBERED",
     "A file of examples or questions": "datasets.records:MOST_BYTES",
     "Tokens in an example, --max-length": "tuning.training_set:DEFAULT_LENGTH",
     "A message's weight": "datasets.conversations:_MOST_WEIGHT",
@@ -188,7 +188,7 @@ def _value(name: str) -> float:
 
 
 def test_the_numbers_are_those_of_the_code():
-    page = re.sub(r"\]\(.*?\)|[`\[]", "", (ROOT / "docs" / "limits.md").read_text(encoding="utf-8"))
+    page = re.sub(r"\]\(.*?\)|[`\[]", "", (ROOT / "docs/reference/limits.md").read_text(encoding="utf-8"))
     stated = {}
     for label, value in re.findall(r"^\| (.+?) \| (.+?) \|", page, re.MULTILINE):
         if numbers := re.findall(r"(-?\d+(?:,\d{3})*(?:\.\d+)?)(?: (MB|MiB|GiB))?", value):
@@ -207,5 +207,5 @@ def test_every_constant_named_as_a_limit_is_on_the_page():
         names = re.findall(r"^(_?(?:MOST|MAX)_\w+)(?:: \w+)? = ", file.read_text(encoding="utf-8"), re.MULTILINE)
         found |= {f"{module}:{name}" for name in names}
     missing = found - INTERNAL - {one for sources in LIMITS.values() for one in _listed(sources)}
-    assert not missing, "Give each a row in docs/limits.md and in LIMITS, or add it to INTERNAL."
+    assert not missing, "Give each a row in docs/reference/limits.md and in LIMITS, or add it to INTERNAL."
     assert found >= INTERNAL

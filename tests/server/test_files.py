@@ -11,9 +11,9 @@ import pytest
 
 import gemlet
 from gemlet.documents import Document, Passage, Reader, read_bytes
+from gemlet.server.documents import Uploads
+from gemlet.server.errors import ApiError
 from gemlet.server.files import Parser, file_text
-from gemlet.server.refusals import Refusal
-from gemlet.server.uploads import Uploads
 from tests.homes import stored_files
 from tests.server.serving import in_process, in_thread, wait_for
 
@@ -176,7 +176,7 @@ def test_uploads_keep_to_their_budget_for_each_key_and_expire():
         def holds(one: str) -> bool:
             try:
                 return bool(uploads.use(tenant, one))
-            except Refusal:
+            except ApiError:
                 return False
 
         return [holds(one) for one in ids]
@@ -187,7 +187,7 @@ def test_uploads_keep_to_their_budget_for_each_key_and_expire():
         first, second = (uploads.add("key", document(4000)) for _ in range(2))
         uploads.use("key", first)
         third = uploads.add("key", document(4000))
-        with pytest.raises(Refusal, match="over the limit of 10,000 bytes"):
+        with pytest.raises(ApiError, match="over the limit of 10,000 bytes"):
             uploads.add("key", document(10_000))
         assert held(uploads, "key", first, second, third) == [True, False, True]
         small = [uploads.add("key", document(1)) for _ in range(2)]

@@ -6,7 +6,7 @@ import json
 import pytest
 from openai.types.responses import ResponseFailedEvent
 
-from gemlet.server.replicas.client import Client
+from gemlet.cluster.client import Client
 from tests.grammar.wishful import Wishful
 from tests.server.serving import in_thread
 from tests.tokenizer.vocabularies import from_gguf

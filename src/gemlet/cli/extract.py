@@ -17,17 +17,17 @@ import typer
 from gemlet.cli import options, replies
 from gemlet.cli.ask import Budget, Whole
 from gemlet.cli.progress import Progress
-from gemlet.cli.ray_options import Spreading, absolute
+from gemlet.cli.ray_options import RayOptions, absolute
 from gemlet.cli.terminal import check_output, describe, json_text, notice, open_output
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
     from gemlet.api import Model
+    from gemlet.cluster.workers import Workers
     from gemlet.documents import Document
     from gemlet.documents.parse_pool import Run
     from gemlet.documents.qa.batch import ExtractedRow, Extractor
     from gemlet.documents.qa.journal import Journal, Row
-    from gemlet.documents.qa.workers import Workers
 
 
 @options.with_groups
@@ -47,7 +47,7 @@ def command(
     password: options.PasswordOption = None,
     encoding: options.EncodingOption = None,
     max_tokens: Annotated[int, typer.Option("--max-tokens", min=1, metavar="N", help="The most in a value.")] = 256,
-    spreading: Spreading,
+    ray_options: RayOptions,
     loading: options.Loading,
 ) -> None:
     """Extract a record from each file. After an interruption, the same command goes on where it stopped.
@@ -76,7 +76,7 @@ def command(
         return batch.Extractor(loaded, schema, budget, whole, max_tokens)
 
     with ExitStack() as stack:
-        runner = stack.enter_context(_open_extractor(model, loading, spreading, extractor))
+        runner = stack.enter_context(_open_extractor(model, loading, ray_options, extractor))
         write, identity, failures = stack.enter_context(open_output(output, as_csv)), runner.identity(), 0
         settings: list[object] = [budget, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
         settings += filter(None, [identity.adapter, encoding])
@@ -94,7 +94,7 @@ def command(
             for warning in row["warnings"]:
                 notice(f"Warning: {warning}")
             if row["coverage"]["method"] == "search":
-                subject = file if spreading.replicas else "It"
+                subject = file if ray_options.replicas else "It"
                 notice(f"{subject} is over the budget, so it was searched for each field; --whole reads everything.")
             write(batch.csv_record(row) if as_csv else json_text(row) + "\n")
     if failures:
@@ -104,20 +104,20 @@ def command(
 
 @contextmanager
 def _open_extractor(
-    model: str | None, loading: options.Loading, spreading: Spreading, extractor: Callable[[Model], Extractor]
+    model: str | None, loading: options.Loading, ray_options: RayOptions, extractor: Callable[[Model], Extractor]
 ) -> Iterator[Extractor | Workers]:
-    if not spreading.replicas:
+    if not ray_options.replicas:
         yield extractor(loading.load(model))
         return
     model = options.model_for(model, [loading.adapter])
     adapter = loading.adapter and absolute(loading.adapter)
-    with spreading.connect(model, replace(loading, adapter=adapter), [adapter] if adapter else []) as remote:
-        from gemlet.documents.qa.workers import Workers
+    with ray_options.connect(model, replace(loading, adapter=adapter), [adapter] if adapter else []) as remote:
+        from gemlet.cluster.workers import Workers
 
         def build(threads: int) -> Extractor:
             return extractor(replace(remote.loading, threads=threads).load(remote.model))
 
-        with closing(Workers(spreading.replicas, remote.share, build)) as workers:
+        with closing(Workers(ray_options.replicas, remote.share, build)) as workers:
             yield workers
 
 

@@ -13,13 +13,13 @@ from gemlet.cli.terminal import notice
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
-    from gemlet.cluster import Share
+    from gemlet.cluster.connection import Share
 
 L = TypeVar("L", Loading, Serving)
 
 
 @dataclass(frozen=True)
-class Remote(Generic[L]):
+class RemoteModel(Generic[L]):
     """What to load, in terms that hold in another process with another working folder."""
 
     share: "Share"
@@ -28,7 +28,7 @@ class Remote(Generic[L]):
 
 
 @dataclass(frozen=True)
-class Spreading:
+class RayOptions:
     replicas: Annotated[
         int | None, typer.Option(min=1, max=1024, metavar="N", help="Run this many copies of the model on Ray.")
     ] = None
@@ -41,10 +41,10 @@ class Spreading:
             raise GemletError("--ray-address needs --replicas.")
 
     @contextmanager
-    def connect(self, model: str | None, loading: L, adapters: Sequence[str]) -> Iterator[Remote[L]]:
+    def connect(self, model: str | None, loading: L, adapters: Sequence[str]) -> Iterator[RemoteModel[L]]:
         """`adapters` are the folders that `loading` names, already made `absolute`."""
-        from gemlet.cluster import Cluster
-        from gemlet.hub import resolver
+        from gemlet import hub
+        from gemlet.cluster.connection import Cluster
 
         assert self.replicas
         cluster = Cluster(self.replicas, self.ray_address)
@@ -52,11 +52,12 @@ class Spreading:
         models: list[str] = [model, draft] if draft else [model]
         if self.ray_address is None:
             for name in models:  # downloaded once, where its progress shows
-                resolver.resolve(name)
+                hub.resolve(name, check=name == model)
         paths = [name for name in (*models, *adapters) if name.startswith("/")]
         with cluster.connect(loading.threads, loading.device, paths) as share:
-            notice(f"Loading the model in {self.replicas} replica{'s' * (self.replicas > 1)}.")
-            yield Remote(share, model, replace(loading, draft=draft))
+            noun = "replica" if self.replicas == 1 else "replicas"
+            notice(f"Loading the model in {self.replicas} {noun}.")
+            yield RemoteModel(share, model, replace(loading, draft=draft))
 
 
 def absolute(name: str) -> str:

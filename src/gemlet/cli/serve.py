@@ -11,7 +11,7 @@ from fastapi import FastAPI
 
 from gemlet.cli import options
 from gemlet.cli.options import with_groups
-from gemlet.cli.ray_options import Spreading, absolute
+from gemlet.cli.ray_options import RayOptions, absolute
 from gemlet.cli.terminal import notice
 from gemlet.errors import GemletError
 from gemlet.planning.sizes import parse_size
@@ -37,7 +37,7 @@ def command(
     ] = Settings.most_requests,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "32M",
     max_images: Annotated[int, typer.Option(min=0, metavar="N", help="Images in a request.")] = Settings.most_images,
-    spreading: Spreading,
+    ray_options: RayOptions,
     no_prefix_routing: Annotated[
         bool, typer.Option("--no-prefix-routing", help="Choose among replicas by their load alone.")
     ] = False,
@@ -47,7 +47,7 @@ def command(
     keys = api_key or os.environ.get("GEMLET_API_KEY", "").split()
     if not all(key and all("!" <= letter <= "~" for letter in key) for key in keys):
         raise GemletError("A key must be ASCII letters, digits and punctuation, without spaces, and not empty.")
-    if no_prefix_routing and not spreading.replicas:
+    if no_prefix_routing and not ray_options.replicas:
         raise GemletError("--no-prefix-routing needs --replicas.")
     body_bytes = parse_size(max_body, "--max-body")
     with bind(host, port, loopback_only=not keys and not no_key) as listener:
@@ -62,8 +62,8 @@ def command(
             most_images=max_images,
             most_requests=max_requests,
         )
-        if spreading.replicas:
-            return _serve_replicas(model, loading, spreading, settings, not no_prefix_routing, listener)
+        if ray_options.replicas:
+            return _serve_replicas(model, loading, ray_options, settings, not no_prefix_routing, listener)
         loaded, adapted = loading.load(model, name)
         server = Server(create_app(loaded, settings, adapted))
         notice(f"Serving {', '.join([name, *adapted])} ({loaded.description}) at {url_of(listener)}")
@@ -73,17 +73,17 @@ def command(
 def _serve_replicas(
     model: str | None,
     loading: options.Serving,
-    spreading: Spreading,
+    ray_options: RayOptions,
     settings: Settings,
     by_prefix: bool,
     listener: socket.socket,
 ) -> None:
-    assert spreading.replicas
+    assert ray_options.replicas
     folders = {name: absolute(folder) for name, folder in loading.adapters(settings.name).items()}
     loading = replace(loading, adapter=[f"{name}={folder}" for name, folder in folders.items()])
-    with spreading.connect(model, loading, list(folders.values())) as remote:
-        from gemlet.server.replicas.front import Front, FrontServer
-        from gemlet.server.replicas.pool import deployed
+    with ray_options.connect(model, loading, list(folders.values())) as remote:
+        from gemlet.cluster.front import Front, FrontServer
+        from gemlet.cluster.pool import deployed
 
         def build(threads: int) -> FastAPI:
             loaded, adapted = replace(remote.loading, threads=threads).load(remote.model, settings.name)
@@ -91,12 +91,17 @@ def _serve_replicas(
 
         def announce(description: str) -> None:
             names = ", ".join([settings.name, *folders])
-            notice(f"Serving {names} ({spreading.replicas} × {description}) at {url_of(listener)}")
+            notice(f"Serving {names} ({ray_options.replicas} × {description}) at {url_of(listener)}")
 
-        with deployed(spreading.replicas, remote.share, build) as pool:
+        with deployed(ray_options.replicas, remote.share, build) as pool:
             FrontServer(Front(pool, settings, folders.keys(), by_prefix), announce).run([listener])
 
 
 def _public_name(model: str) -> str:
     """Clients are not told where files lie."""
-    return Path(model).resolve().name.removesuffix(".gguf") if Path(model).exists() else model
+    path = Path(model)
+    if not path.exists():
+        return model
+    target = path.resolve()
+    # A file in huggingface_hub's cache is a link to a blob that is named by its hash.
+    return (path if "blobs" in target.parts else target).name.removesuffix(".gguf")

@@ -1,4 +1,10 @@
-"""Private: the HTTP server. Each protocol translates to `Task`s, which one runner takes through the engine."""
+"""The HTTP server. A request takes this way through it:
+
+1. `listener` accepts it, and `guards` checks its source, key and size.
+2. A route in `protocols` translates it to one `Task` for each reply that it asks for.
+3. `service` reads any files in the tasks and starts them, and `runner` takes them through the engine on one thread.
+4. The protocol's writer translates the replies back, and `events` sends them if they are streamed.
+"""
 
 from gemlet.server.app import create_app
 from gemlet.server.settings import Settings

@@ -13,14 +13,13 @@ from starlette.responses import Response
 
 from gemlet.api import Model
 from gemlet.server import documents, information
+from gemlet.server.errors import ApiError
 from gemlet.server.guards import Guards
-from gemlet.server.protocols import chat, completions, messages, responses
-from gemlet.server.refusals import Refusal
+from gemlet.server.protocols import PROTOCOLS, error_response
 from gemlet.server.service import Service
 from gemlet.server.settings import Settings
-from gemlet.server.uploads import Uploads
 
-_ROUTERS = (chat.router, completions.router, responses.router, messages.router, information.router, documents.router)
+_ROUTERS = (*(protocol.router for protocol in PROTOCOLS), information.router, documents.router)
 
 _PAGE = Path(__file__).parent / "page"
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -48,11 +47,11 @@ def create_app(model: Model, settings: Settings | None = None, adapted: Mapping[
 
 
 def guarded_app(settings: Settings, requests: Counter) -> FastAPI:
-    """All but the routes."""
+    """An app with the guards and the handlers of errors, but no routes yet."""
     # FastAPI's own pages of documentation load scripts from other hosts, and its telemetry can record requests.
     silent: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
     app = FastAPI(title="gemlet", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=silent)
-    app.state.uploads = Uploads()
+    app.state.uploads = documents.Uploads()
     app.exception_handler(RequestValidationError)(_invalid)
     app.exception_handler(HTTPException)(_unroutable)
     app.add_middleware(Guards, settings=settings, requests=requests)
@@ -69,7 +68,7 @@ def _page_file(name: str) -> Response:
     for path in _PAGE.iterdir():
         if path.name == name and path.suffix in _MEDIA_TYPES:
             return Response(path.read_bytes(), 200, _PAGE_HEADERS, _MEDIA_TYPES[path.suffix])
-    raise Refusal(404, "The chat page has no such file.")
+    raise ApiError(404, "The chat page has no such file.")
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
@@ -78,9 +77,9 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
     # The other steps of a location name alternatives, and are no part of the request.
     steps = [str(step) for step in worst["loc"][1:] if step != "str" and "[" not in str(step)]
     if worst["type"] == "json_invalid" or not steps:
-        return Refusal(400, "The request's body must be a JSON object.").response(request.url.path)
+        return error_response(ApiError(400, "The request's body must be a JSON object."), request.url.path)
     where = ".".join(steps)[:200]
-    return Refusal(400, f"{where}: {worst['msg'][:300]}.", param=where).response(request.url.path)
+    return error_response(ApiError(400, f"{where}: {worst['msg'][:300]}.", param=where), request.url.path)
 
 
 async def _unroutable(request: Request, error: HTTPException) -> Response:
@@ -92,6 +91,6 @@ async def _unroutable(request: Request, error: HTTPException) -> Response:
             message = "The path has /v1 twice; this client adds it itself, so remove /v1 from the base URL."
         elif f"/v1{path}" in known:
             message = "The path is missing /v1; add /v1 to the end of the base URL."
-    response = Refusal(error.status_code, message).response(path)
+    response = error_response(ApiError(error.status_code, message), path)
     response.headers.update(error.headers or {})
     return response

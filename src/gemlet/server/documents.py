@@ -1,36 +1,88 @@
 """The routes under /documents: upload a file, have it read ahead, and ask for an answer with quotes."""
 
 import asyncio
+import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
 from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gemlet.documents.qa import Reader
+from gemlet.documents.document import Document
 from gemlet.documents.qa.prompts import OnProgress
-from gemlet.documents.qa.reader import ANSWER_TOKENS
+from gemlet.documents.qa.reader import ANSWER_TOKENS, Reader
 from gemlet.documents.qa.results import answer_json
-from gemlet.server.events import STREAM_HEADERS, event
-from gemlet.server.protocols.shapes import Shape
-from gemlet.server.refusals import Json, Refusal, json_response
-from gemlet.server.service import Served, Service, watching
-from gemlet.server.uploads import Uploads
+from gemlet.server.errors import ApiError, Json, json_response
+from gemlet.server.events import DONE, Events, StreamFormat, event, new_id, send_events, watch_disconnect
+from gemlet.server.protocols.payloads import Payload
+from gemlet.server.service import CurrentService, Service
 
 router = APIRouter()
 
 Emit = Callable[[Json], None]
 
+_PASSAGE_BYTES = 128  # the object that holds a passage's strings
+_BOX_BYTES = 200
 
-class UploadRequest(Shape):
+
+@dataclass
+class _Upload:
+    document: Document
+    size: int
+    expiry: asyncio.TimerHandle
+
+
+class Uploads:
+    """The text of uploaded documents, held in memory and separately for each key. Only the event loop touches it.
+
+    The limits apply to each key. Past them, its least recently used documents are dropped.
+    """
+
+    def __init__(self, most_bytes: int = 64 << 20, most_documents: int = 100, idle_seconds: float = 3600) -> None:
+        self._most_bytes, self._most_documents, self._idle_seconds = most_bytes, most_documents, idle_seconds
+        self._held: defaultdict[str, dict[str, _Upload]] = defaultdict(dict)  # by tenant and id, in order of use
+
+    def add(self, tenant: str, document: Document) -> str:
+        size = sum(sys.getsizeof(one.text) + sys.getsizeof(one.location) + _PASSAGE_BYTES for one in document.passages)
+        size += _BOX_BYTES * sum(len(one.boxes) for one in document.passages)
+        if size > self._most_bytes:
+            raise ApiError(413, f"The text of {document.file} is over the limit of {self._most_bytes:,} bytes.")
+        held, upload = self._held[tenant], new_id("doc-")
+        while len(held) >= self._most_documents or size + sum(one.size for one in held.values()) > self._most_bytes:
+            self.remove(tenant, next(iter(held)))
+        self._hold(tenant, upload, document, size)
+        return upload
+
+    def use(self, tenant: str, upload: str) -> Document:
+        held = self._take(tenant, upload)
+        self._hold(tenant, upload, held.document, held.size)
+        return held.document
+
+    def remove(self, tenant: str, upload: str) -> None:
+        self._take(tenant, upload)
+
+    def _hold(self, tenant: str, upload: str, document: Document, size: int) -> None:
+        expiry = asyncio.get_running_loop().call_later(self._idle_seconds, self.remove, tenant, upload)
+        self._held[tenant][upload] = _Upload(document, size, expiry)
+
+    def _take(self, tenant: str, upload: str) -> _Upload:
+        if (held := self._held[tenant].pop(upload, None)) is None:
+            raise ApiError(404, "The server no longer holds that document; add it again.", "document_not_found")
+        held.expiry.cancel()
+        return held
+
+
+class UploadRequest(Payload):
     file_data: str
     filename: str | None = None
 
 
-class ReadRequest(Shape):
+class ReadRequest(Payload):
     model: str | None = None
     documents: list[str] = Field(min_length=1)
 
@@ -41,9 +93,9 @@ class AskRequest(ReadRequest):
 
 
 @router.post("/documents")
-async def upload(body: UploadRequest, request: Request, service: Served) -> Response:
-    with service.admit(), watching(request) as left:
-        document = await service.parser.read(body.model_dump(), left)
+async def upload(body: UploadRequest, request: Request, service: CurrentService) -> Response:
+    with service.admit(), watch_disconnect(request.receive) as disconnect:
+        document = await service.parser.read(body.model_dump(), disconnect.done)
     held = _uploads(request).add(request.state.tenant, document)
     return json_response({"id": held, "file": document.file, "warnings": document.warnings, "unread": document.unread})
 
@@ -55,18 +107,18 @@ async def forget(upload: str, request: Request) -> Response:
 
 
 @router.post("/documents/read")
-async def read(body: ReadRequest, request: Request, service: Served) -> Response:
-    open_reader = _opener(body, request, service)
+async def read(body: ReadRequest, request: Request, service: CurrentService) -> Response:
+    open_reader = _reader_factory(body, request, service)
 
     def work(emit: Emit) -> None:
         open_reader().warm(on_progress=_progress(emit))
 
-    return _Events(service, work)
+    return _WorkResponse(service, work)
 
 
 @router.post("/documents/ask")
-async def ask(body: AskRequest, request: Request, service: Served) -> Response:
-    open_reader = _opener(body, request, service)
+async def ask(body: AskRequest, request: Request, service: CurrentService) -> Response:
+    open_reader = _reader_factory(body, request, service)
 
     def work(emit: Emit) -> None:
         items = open_reader().ask_stream(body.question, max_tokens=body.max_tokens, on_progress=_progress(emit))
@@ -77,7 +129,7 @@ async def ask(body: AskRequest, request: Request, service: Served) -> Response:
                 else:
                     emit({"result": answer_json(item), "summary": str(item.coverage)})
 
-    return _Events(service, work)
+    return _WorkResponse(service, work)
 
 
 def _uploads(request: Request) -> Uploads:
@@ -86,7 +138,7 @@ def _uploads(request: Request) -> Uploads:
     return uploads
 
 
-def _opener(body: ReadRequest, request: Request, service: Service) -> Callable[[], Reader]:
+def _reader_factory(body: ReadRequest, request: Request, service: Service) -> Callable[[], Reader]:
     """An unknown id is refused now. Tokenizing the documents is left for a thread."""
     tenant = request.state.tenant
     documents = [_uploads(request).use(tenant, upload) for upload in dict.fromkeys(body.documents)]
@@ -98,52 +150,33 @@ def _progress(emit: Emit) -> OnProgress:
     return lambda stage, done, total: emit({"progress": {"done": done, "total": total}})
 
 
-class _Events(Response):
+class _WorkResponse(Response):
     """Streams what blocking work emits. Once the client has left, `emit` raises, and that ends the work."""
 
     def __init__(self, service: Service, work: Callable[[Emit], None]) -> None:
         super().__init__()
-        self._service, self._work, self._left = service, work, False
+        self._service, self._work = service, work
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Events] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop = asyncio.get_running_loop()
-        queue: asyncio.Queue[tuple[str, bool]] = asyncio.Queue()  # (events, whether more follow)
-
-        def post(text: str, more: bool) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(queue.put_nowait, (text, more))
-
-        with self._service.admit():
-            watcher = asyncio.create_task(self._watch(receive))
+        with self._service.admit(), watch_disconnect(receive) as disconnect:
             # Not on the loop's few worker threads, which every other request needs in order to start.
-            threading.Thread(target=self._run, args=(post,), name="gemlet-documents").start()
-            try:
-                headers = [(name.lower().encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-                more = True
-                while more:
-                    try:
-                        text, more = await asyncio.wait_for(queue.get(), self._service.settings.keep_alive_seconds)
-                    except TimeoutError:
-                        text = ": keep-alive\n\n"
-                    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-            finally:
-                self._left = True
-                watcher.cancel()
+            threading.Thread(target=self._run, args=(disconnect.done,), name="gemlet-documents").start()
+            await send_events(send, self._queue.get, StreamFormat(), self._service.settings.keep_alive_seconds)
 
-    def _run(self, post: Callable[[str, bool], None]) -> None:
+    def _run(self, left: Callable[[], bool]) -> None:
         def emit(data: Json) -> None:
-            if self._left or self._service.runner.stopping:
-                raise Refusal(503, "The server is stopping.")  # only in that case is anyone there to read it
-            post(event(data), True)
+            if left() or self._service.stopping:
+                raise ApiError(503, "The server is stopping.")  # only in that case is anyone there to read it
+            self._post(Events(event(data)))
 
         try:
             self._work(emit)
-            post("data: [DONE]\n\n", False)
+            self._post(Events(DONE, last=True))
         except Exception as error:
-            post(event(Refusal.of(error).for_openai()), False)
+            self._post(Events(event(ApiError.of(error).as_json()), last=True))
 
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._left = True
+    def _post(self, events: Events) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, events)

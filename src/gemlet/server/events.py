@@ -1,20 +1,18 @@
-"""Sending a request's replies, whole or as server-sent events, and noticing when the client leaves."""
+"""Server-sent events: their text, the loop that sends them, and noticing that the client has left."""
 
 import asyncio
 import secrets
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
-from gemlet.api import Chunk, Reply
-from gemlet.server.refusals import Json, Refusal, dump, json_response
-from gemlet.server.runner import Run
-from gemlet.server.service import Service, Task
+from gemlet.server.errors import ApiError, Json, dump
 
-STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+DONE = "data: [DONE]\n\n"
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def new_id(prefix: str) -> str:
@@ -22,123 +20,65 @@ def new_id(prefix: str) -> str:
 
 
 def event(data: Json, *, named: bool = False) -> str:
-    return (f"event: {data['type']}\n" if named else "") + f"data: {dump(data)}\n\n"
+    text = f"data: {dump(data)}\n\n"
+    return f"event: {data['type']}\n{text}" if named else text
 
 
-class Writer(ABC):
-    """One protocol's form of the replies to one request. All but `whole` give server-sent events."""
+class Events(NamedTuple):
+    """Any number of whole events, to be sent at once."""
 
-    def __init__(self, service: Service, asked: str | None) -> None:
-        (self.name, self.model), self.created = service.find(asked), int(time.time())
+    text: str
+    last: bool = False
 
-    async def prepare(self, cancelled: Callable[[], bool]) -> None:  # noqa: B027
-        """Any further work that the answer needs, done once the request has been admitted."""
 
-    @abstractmethod
-    def whole(self, replies: Sequence[Reply]) -> Json: ...
-
-    @abstractmethod
-    def opening(self, prompt_tokens: int) -> Iterable[str]: ...
-
-    @abstractmethod
-    def chunk(self, index: int, chunk: Chunk) -> Iterable[str]: ...
-
-    @abstractmethod
-    def ending(self, replies: Sequence[Reply]) -> Iterable[str]: ...
-
-    def failure(self, refusal: Refusal) -> Iterable[str]:
-        yield event(refusal.for_openai())
+class StreamFormat:
+    """The events that any stream may need. These defaults are OpenAI's."""
 
     def keep_alive(self) -> Iterable[str]:
         yield ": keep-alive\n\n"
 
+    def failure(self, error: ApiError) -> Iterable[str]:
+        yield event(error.as_json())
 
-class Answer(Response):
-    """Nothing starts until it is sent, so that no way out of a route can leave work running."""
 
-    def __init__(
-        self,
-        service: Service,
-        tasks: Sequence[Task],
-        writer: Writer,
-        stream: bool | None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__()
-        self._service, self._tasks, self._writer, self._stream = service, tasks, writer, stream
-        self._extra = dict(headers or {})
-        self._replies: dict[int, Reply] = {}
+async def send_events(
+    send: Send,
+    read: Callable[[], Awaitable[Events]],
+    stream_format: StreamFormat,
+    keep_alive_seconds: float,
+    headers: Mapping[str, str] | None = None,
+) -> None:
+    """Sends what `read` gives, up to its last events. If it raises, the stream ends with the error's event.
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        run = Run(self._service.engine)
-        with self._service.admit(len(self._tasks)):
-            watcher = asyncio.create_task(_watch(receive, run))
-            try:
-                await self._writer.prepare(lambda: run.cancelled or bool(self._service.runner.stopping))
-                await self._service.start(run, self._writer.model, self._tasks, scope["state"]["tenant"])
-                if not self._stream:
-                    while not run.cancelled and not self._complete:
-                        await self._next(run)
-                    if not run.cancelled:
-                        await json_response(self._writer.whole(self._ordered), 200, self._extra)(scope, receive, send)
-                elif not run.cancelled:
-                    await self._send_events(run, send)
-            finally:
-                watcher.cancel()
-                run.cancel()
-
-    @property
-    def _complete(self) -> bool:
-        return len(self._replies) == len(self._tasks)
-
-    @property
-    def _ordered(self) -> list[Reply]:
-        return [reply for _, reply in sorted(self._replies.items())]
-
-    async def _next(self, run: Run) -> tuple[int, Chunk] | None:
-        if (news := await run.news.get()) is None:
-            return None
-        index, item = news
-        if isinstance(item, BaseException):
-            raise Refusal.of(item)
-        if isinstance(item, Chunk):
-            return index, item
-        self._replies[index] = item
-        return None
-
-    async def _send_events(self, run: Run, send: Send) -> None:
-        writer, patience = self._writer, self._service.settings.keep_alive_seconds
-        due = 0.0
-
-        async def write(events: Iterable[str], more: bool = True) -> None:
-            nonlocal due
-            if (text := "".join(events)) or not more:
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-                due = run.loop.time() + patience
-
-        headers = [(name.lower().encode(), value.encode()) for name, value in (STREAM_HEADERS | self._extra).items()]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        due = run.loop.time() + patience
+    When a keep-alive is due, `read` is cancelled and later called again, so it must lose nothing by being cancelled.
+    """
+    now = asyncio.get_running_loop().time
+    encoded = [(name.lower().encode(), value.encode()) for name, value in {**_HEADERS, **(headers or {})}.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": encoded})
+    due, last = now() + keep_alive_seconds, False
+    while not last:
         try:
-            await write(writer.opening(run.prompt_tokens))
-            while not self._complete:
-                try:
-                    async with asyncio.timeout_at(due):
-                        news = await self._next(run)
-                except TimeoutError:
-                    await write(writer.keep_alive())
-                    continue
-                if run.cancelled:
-                    return
-                if news:
-                    await write(writer.chunk(*news))
-            await write(writer.ending(self._ordered), more=False)
+            async with asyncio.timeout_at(due):
+                text, last = await read()
+        except TimeoutError:
+            text = "".join(stream_format.keep_alive())
         except Exception as error:
-            await write(writer.failure(Refusal.of(error)), more=False)
+            text, last = "".join(stream_format.failure(ApiError.of(error))), True
+        if text or last:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+            due = now() + keep_alive_seconds
 
 
-async def _watch(receive: Receive, run: Run) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    run.cancel()
-    run.news.put_nowait(None)
+@contextmanager
+def watch_disconnect(receive: Receive) -> Iterator["asyncio.Task[None]"]:
+    """A task that is done once the client has left, or the block has ended."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    task = asyncio.create_task(watch())
+    try:
+        yield task
+    finally:
+        task.cancel()

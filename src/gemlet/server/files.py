@@ -12,7 +12,7 @@ from gemlet.documents.document import Document
 from gemlet.documents.loader import read_bytes
 from gemlet.documents.parse_pool import Cancelled, Pool
 from gemlet.errors import GemletError
-from gemlet.server.refusals import Json, Refusal
+from gemlet.server.errors import ApiError, Json
 from gemlet.tokenizer.tokenizer import check_text
 
 # More than most machines have cores, so that a short file need not wait for a few long ones.
@@ -59,7 +59,7 @@ class Parser:
         finally:
             ended = True
             parse.cancel()
-        raise Refusal(503, "The server is stopping.") if self._stopped else Refusal(499, "The client has left.")
+        raise ApiError(503, "The server is stopping.") if self._stopped else ApiError(499, "The client has left.")
 
     def stop(self) -> None:
         self._stopped = True

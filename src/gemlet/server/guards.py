@@ -1,4 +1,4 @@
-"""What every request passes first: its host name, origin, key, size and nesting."""
+"""The checks that come before every route: a request's host name, origin, key, size and nesting."""
 
 import hashlib
 import hmac
@@ -9,7 +9,8 @@ from prometheus_client import Counter
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gemlet.server.refusals import Refusal
+from gemlet.server.errors import ApiError
+from gemlet.server.protocols import error_response
 from gemlet.server.settings import MOST_NESTING, Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -47,19 +48,19 @@ class Guards:
                     scope["headers"] = [*others, (b"content-type", b"application/json")]
                 await self._app(scope, _replaying(body, receive), counted)
         except Exception as error:
-            refusal = Refusal.of(error)
+            response = error_response(ApiError.of(error), path)  # this logs a bug even if it is too late to answer
             if not started:
-                await refusal.response(path)(scope, receive, counted)
+                await response(scope, receive, counted)
 
     def _check_source(self, headers: Headers) -> None:
         host = headers.get("host", "localhost").lower()
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         # A web page can point a name of its own at this machine, but not an address.
         if not _is_address(name) and not {name, "*"} & {"localhost", *map(str.lower, self._settings.hosts)}:
-            raise Refusal(403, f"The host name {name!r:.80} is not allowed; the server's --allow-host adds one.")
+            raise ApiError(403, f"The host name {name!r:.80} is not allowed; the server's --allow-host adds one.")
         origin = headers.get("origin")
         if origin and origin.lower().partition("://")[2] != host and not {origin, "*"} & {*self._settings.origins}:
-            raise Refusal(403, f"The origin {origin!r:.80} is not allowed; the server's --allow-origin adds one.")
+            raise ApiError(403, f"The origin {origin!r:.80} is not allowed; the server's --allow-origin adds one.")
 
     def _tenant(self, headers: Headers) -> str:
         if not self._digests:
@@ -69,7 +70,7 @@ class Guards:
             digest = _digest(key.encode("latin-1"))
             if any(hmac.compare_digest(digest, known) for known in self._digests):
                 return digest
-        raise Refusal(401, "A valid key is needed, in `Authorization: Bearer` or `x-api-key`.", "invalid_api_key")
+        raise ApiError(401, "A valid key is needed, in `Authorization: Bearer` or `x-api-key`.", "invalid_api_key")
 
     async def _body(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client left."""
@@ -83,7 +84,7 @@ class Guards:
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
-        raise Refusal(413, f"The request's body is over the limit of {most:,} bytes.")
+        raise ApiError(413, f"The request's body is over the limit of {most:,} bytes.")
 
 
 def _digest(key: bytes) -> str:
@@ -99,13 +100,13 @@ def _is_address(name: str) -> bool:
 
 
 def _check_nesting(body: bytes) -> None:
-    """Before any parser, since those recurse."""
+    """This runs before any JSON parser, since those recurse."""
     marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
     brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
     opening = (brackets == ord("[")) | (brackets == ord("{"))
     if (2 * opening.astype(np.int8) - 1).cumsum(dtype=np.int32).max(initial=0) > MOST_NESTING:
-        raise Refusal(413, f"The request's JSON is nested more than {MOST_NESTING} deep.")
+        raise ApiError(413, f"The request's JSON is nested more than {MOST_NESTING} deep.")
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

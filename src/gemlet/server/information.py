@@ -7,20 +7,20 @@ from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import Response
 
-from gemlet.server.protocols.shapes import Shape
-from gemlet.server.refusals import Json, json_response
-from gemlet.server.service import Served, Service
+from gemlet.server.errors import Json, json_response
+from gemlet.server.protocols.payloads import Payload
+from gemlet.server.service import CurrentService, Service
 
 router = APIRouter()
 
 
-class TokenizeRequest(Shape):
+class TokenizeRequest(Payload):
     model: str | None = None
     prompt: str
     add_special_tokens: bool = False
 
 
-class DetokenizeRequest(Shape):
+class DetokenizeRequest(Payload):
     model: str | None = None
     tokens: list[int]
 
@@ -31,29 +31,28 @@ async def health() -> Response:
 
 
 @router.get("/metrics")
-async def metrics(service: Served) -> Response:
+async def metrics(service: CurrentService) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/models")
-async def models(service: Served) -> Response:
+async def models(service: CurrentService) -> Response:
     names = list(service.models)
     paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
     return json_response({"object": "list", "data": [_card(service, name) for name in names]} | paging)
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, service: Served) -> Response:
+async def model(name: str, service: CurrentService) -> Response:
     """Any name finds a model, as it does in a request for a reply."""
     return json_response(_card(service, name))
 
 
 @router.post("/tokenize")
 @router.post("/v1/tokenize")
-async def tokenize(body: TokenizeRequest, service: Served) -> Response:
+async def tokenize(body: TokenizeRequest, service: CurrentService) -> Response:
     _, model = service.find(body.model)
-    vocabulary = model.tokenizer
-    encode = vocabulary.encode_prompt if body.add_special_tokens else vocabulary.encode
+    encode = model.tokenizer.encode_prompt if body.add_special_tokens else model.tokenizer.encode
     with service.admit():
         tokens = await asyncio.to_thread(encode, body.prompt)
     return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.context})
@@ -61,15 +60,15 @@ async def tokenize(body: TokenizeRequest, service: Served) -> Response:
 
 @router.post("/detokenize")
 @router.post("/v1/detokenize")
-async def detokenize(body: DetokenizeRequest, service: Served) -> Response:
+async def detokenize(body: DetokenizeRequest, service: CurrentService) -> Response:
     _, model = service.find(body.model)
     with service.admit():
         return json_response({"prompt": await asyncio.to_thread(model.detokenize, body.tokens)})
 
 
-def _card(service: Service, asked: str) -> Json:
+def _card(service: Service, requested: str) -> Json:
     """OpenAI's fields and Anthropic's do not clash, so one answer suits both."""
-    (name, _), context = service.find(asked), service.engine.context
+    (name, _), context = service.find(requested), service.engine.context
     created = datetime.fromtimestamp(service.started, UTC).isoformat()
     openai = {"id": name, "object": "model", "created": service.started, "owned_by": "gemlet", "max_model_len": context}
     return openai | {

@@ -12,12 +12,12 @@ from fastapi import FastAPI
 
 from gemlet.errors import GemletError
 
-GRACE_SECONDS = 5  # that running replies get to finish after SIGTERM; Ctrl-C gives them none
+GRACE_SECONDS = 5  # for running replies to finish after SIGTERM; Ctrl-C gives them none
 _HANG_UP_SECONDS = 2  # after that, for their errors to reach clients
 
 
 def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
-    """Apart from serving, so that a bad address is reported before a model is loaded."""
+    """This is separate from serving, so that a bad address is reported before a model is loaded."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)
@@ -71,17 +71,13 @@ class Server(uvicorn.Server):
             await super().shutdown(sockets)
         finally:
             ending.cancel()
-            self._stop_work()
-
-    def _stop_work(self) -> None:
-        self._service.runner.stop()
-        self._service.parser.stop()
+            self._service.stop()
 
     async def _end_replies(self) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
         while not self._interrupted and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
-        self._stop_work()
+        self._service.stop()
         await asyncio.sleep(_HANG_UP_SECONDS if self._interrupted else 2 * GRACE_SECONDS)
         # Handlers then end as when a client leaves. Cancelling them, as uvicorn would, logs a traceback for each.
         for connection in list(self.server_state.connections):

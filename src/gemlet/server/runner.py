@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 from gemlet.api import Chunk, Reply, Stream
 from gemlet.engine import Engine
+from gemlet.server.errors import ApiError
 from gemlet.server.metrics import Metrics
-from gemlet.server.refusals import Refusal
 
-News = tuple[int, Chunk | Reply | BaseException]  # (which of a request's replies, what happened to it)
+RunEvent = tuple[int, Chunk | Reply | BaseException]  # (which of a request's replies, what happened to it)
 
 
 class Run:
-    """The replies to one request. Each ends with a `Reply` or an error in `news`, unless the run was cancelled."""
+    """The replies to one request. Each ends with a `Reply` or an error in `events`, unless the run was cancelled."""
 
     def __init__(self, engine: Engine) -> None:
         self.loop = asyncio.get_running_loop()
-        self.news: asyncio.Queue[News | None] = asyncio.Queue()  # None only wakes the reader
+        self.events: asyncio.Queue[RunEvent | None] = asyncio.Queue()  # None only wakes the reader
         self.streams: list[Stream] = []
         self.cancelled = False
         self._engine = engine
@@ -53,7 +53,7 @@ class Runner:
         self._lock = threading.Lock()
         self._followed: Sequence[_Followed] = ()  # replaced and never changed, so that it can be read unlocked
         self._driving = False
-        self.stopping: Refusal | None = None
+        self.stopping: ApiError | None = None
         metrics.running.set_function(lambda: sum(bool(one.stream._job.started_at) for one in self._followed))
         metrics.waiting.set_function(lambda: sum(not one.stream._job.started_at for one in self._followed))
 
@@ -70,7 +70,7 @@ class Runner:
 
     def stop(self) -> None:
         """End every reply, now and from now on, with an error that says why."""
-        self.stopping = Refusal(503, "The server is stopping.")
+        self.stopping = ApiError(503, "The server is stopping.")
         for one in self._followed:
             self._engine.cancel(one.stream._job, self.stopping)
 
@@ -88,7 +88,7 @@ class Runner:
             self._deliver()
 
     def _deliver(self) -> None:
-        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Run, News]]] = {}
+        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Run, RunEvent]]] = {}
         for one in self._followed:
             for item in self._collect(one):
                 by_loop.setdefault(one.run.loop, []).append((one.run, (one.index, item)))
@@ -116,6 +116,6 @@ class Runner:
         yield failure or reply
 
 
-def _post(batch: list[tuple[Run, News]]) -> None:
+def _post(batch: list[tuple[Run, RunEvent]]) -> None:
     for run, news in batch:
-        run.news.put_nowait(news)
+        run.events.put_nowait(news)

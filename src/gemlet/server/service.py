@@ -1,4 +1,4 @@
-"""The one kind of request that every protocol translates to, and what all routes share."""
+"""`Task`, the one kind of request that every protocol translates to, and the `Service` that starts tasks."""
 
 import asyncio
 import time
@@ -12,9 +12,9 @@ from fastapi import Depends, Request
 
 from gemlet.api import Model, Stream
 from gemlet.chat import thought_markers
+from gemlet.server.errors import ApiError, Json
 from gemlet.server.files import Parser, file_text
 from gemlet.server.metrics import Metrics
-from gemlet.server.refusals import Json, Refusal
 from gemlet.server.runner import Run, Runner
 from gemlet.server.settings import Settings
 
@@ -29,23 +29,31 @@ class Task:
     had_files: bool = False  # their text has taken their place, and must stay off the disk
 
 
-class Admission:
+class BaseService:
+    """The part that needs no model, which the front of replicas has too: admitting requests and parsing files."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings, self.parser = settings, Parser()
+        self.stopping = False
         self._admitted = 0  # only the event loop touches it
 
     @contextmanager
     def admit(self, replies: int = 1) -> Iterator[None]:
         if self._admitted + replies > (most := self.settings.most_requests):
-            raise Refusal(429, f"The server takes {most} requests at a time; try again shortly.", "queue_full")
+            raise ApiError(429, f"The server takes {most} requests at a time; try again shortly.", "queue_full")
         self._admitted += replies
         try:
             yield
         finally:
             self._admitted -= replies
 
+    def stop(self) -> None:
+        """Ends all work, now and from now on, with an error that says why."""
+        self.stopping = True
+        self.parser.stop()
 
-class Service(Admission):
+
+class Service(BaseService):
     def __init__(self, model: Model, settings: Settings, adapted: Mapping[str, Model]) -> None:
         super().__init__(settings)
         self.engine, self.started = model.engine, int(time.time())
@@ -54,6 +62,10 @@ class Service(Admission):
         self.runner = Runner(self.engine, self.metrics)
         # Scoring a prompt is slow, and must leave free the loop's few threads, which every request needs to start.
         self.scoring = ThreadPoolExecutor(2, "gemlet-scoring")
+
+    def stop(self) -> None:
+        super().stop()
+        self.runner.stop()
 
     def find(self, name: str | None) -> tuple[str, Model]:
         """Any name but an adapter's gets the model itself, since many clients insist on names of their own."""
@@ -105,22 +117,22 @@ class Service(Admission):
         messages, images = [], 0
         for message in task.messages or ():
             if isinstance(content := message.get("content"), list):
-                parts = [self._plain(part) for part in content]
+                parts = [self._checked_part(part) for part in content]
                 images += sum(part["type"] == "image_url" for part in parts)
                 message = message | {"content": parts}
             messages.append(message)
         if images > (most := self.settings.most_images):
-            raise Refusal(413, f"The request has {images} images, and the limit is {most}.")
+            raise ApiError(413, f"The request has {images} images, and the limit is {most}.")
         return messages
 
-    def _plain(self, part: Json) -> Json:
-        """Only these kinds reach the model, whose `image` parts can name a file on this machine."""
+    def _checked_part(self, part: Json) -> Json:
+        """Only these kinds reach the model. Its `image` parts must not, since they can name a file on this machine."""
         kind: Any = part.get("type")
         if kind in ("text", "image_url"):
             return {"type": kind, kind: part.get(kind)}
         if kind == "refusal":
             return {"type": "text", "text": part.get(kind)}
-        raise Refusal(400, f"A part of the type {kind!r:.40} is not supported; send text, or images as data: URLs.")
+        raise ApiError(400, f"A part of the type {kind!r:.40} is not supported; send text, or images as data: URLs.")
 
 
 def _parts(message: Json) -> list[Json]:
@@ -137,19 +149,9 @@ def _options(model: Model, task: Task) -> Json:
     return {name: value for name, value in task.options.items() if value is not None and name not in ignored}
 
 
-@contextmanager
-def watching(request: Request) -> Iterator[Callable[[], bool]]:
-    """Tells whether the client has left, which is all that can be received once the body has been."""
-    leaving = asyncio.ensure_future(request.receive())
-    try:
-        yield leaving.done
-    finally:
-        leaving.cancel()
-
-
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
 
 
-Served = Annotated[Service, Depends(_service)]
+CurrentService = Annotated[Service, Depends(_service)]

@@ -1,4 +1,4 @@
-"""What an operator chooses, and the limits that nobody does. docs/reference/limits.md states them all."""
+"""The server's options and its fixed limits. docs/reference/limits.md states them all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

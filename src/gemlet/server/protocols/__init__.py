@@ -1,1 +1,23 @@
-"""OpenAI's and Anthropic's APIs. Each translates its request to a `Task`, and a reply to its own events."""
+"""OpenAI's and Anthropic's APIs, one module for each.
+
+A protocol's route translates its request to `Task`s, and its `Writer` translates their replies to its own JSON and
+events. The route returns a `ReplyResponse` of the two, which does the rest. To add a protocol, write such a module and
+list its `PROTOCOL` here.
+"""
+
+from starlette.responses import Response
+
+from gemlet.server.errors import ApiError, json_response
+from gemlet.server.protocols import chat, completions, messages, responses
+from gemlet.server.protocols.base import Protocol
+
+PROTOCOLS = (chat.PROTOCOL, completions.PROTOCOL, responses.PROTOCOL, messages.PROTOCOL)
+
+
+def protocol_of(path: str) -> Protocol:
+    """The one that the client speaks, even if its path is wrong about /v1. Other routes count as chat completions."""
+    return next((one for one in PROTOCOLS if one.path.removeprefix("/v1") in path), chat.PROTOCOL)
+
+
+def error_response(error: ApiError, path: str) -> Response:
+    return json_response(protocol_of(path).error_body(error), error.status, error.headers)

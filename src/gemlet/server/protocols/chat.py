@@ -6,16 +6,17 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import Field
 
-from gemlet.api import Chunk, Logprob, Reply
-from gemlet.server.events import Answer, Writer, event, new_id
-from gemlet.server.protocols.shapes import Completing, Shape, function_call, thinks
-from gemlet.server.refusals import Json, Refusal
-from gemlet.server.service import Served, Service, Task
+from gemlet.api import Chunk, Logprob, Reply, ToolCallDelta
+from gemlet.server.errors import ApiError, Json
+from gemlet.server.events import DONE, event, new_id
+from gemlet.server.protocols.base import Protocol, ReplyResponse, Writer
+from gemlet.server.protocols.payloads import CompletionOptions, Payload, function_call, thinks
+from gemlet.server.service import CurrentService, Service, Task
 
 router = APIRouter()
 
 
-class ChatMessage(Shape):
+class ChatMessage(Payload):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Json] | None = None
     reasoning_content: str | None = None
@@ -25,11 +26,11 @@ class ChatMessage(Shape):
     name: str | None = None
 
 
-class TemplateOptions(Shape):
+class TemplateOptions(Payload):
     enable_thinking: bool | None = None
 
 
-class ChatRequest(Completing):
+class ChatRequest(CompletionOptions):
     messages: list[ChatMessage] = Field(min_length=1)
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -48,9 +49,9 @@ class ChatRequest(Completing):
 
 
 @router.post("/v1/chat/completions")
-async def chat_completions(body: ChatRequest, service: Served) -> Answer:
+async def chat_completions(body: ChatRequest, service: CurrentService) -> ReplyResponse:
     if body.functions:
-        raise Refusal(400, "`functions` is not supported; send them as `tools`.", param="functions")
+        raise ApiError(400, "`functions` is not supported; send them as `tools`.", param="functions")
     switch = body.chat_template_kwargs.enable_thinking if body.chat_template_kwargs else None
     choices = body.each_choice(
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
@@ -65,13 +66,14 @@ async def chat_completions(body: ChatRequest, service: Served) -> Answer:
         pan_and_scan=body.pan_and_scan,
     )
     messages = [message.model_dump(exclude_none=True) for message in body.messages]
-    return Answer(service, [Task(options, messages) for options in choices], _ChatWriter(service, body), body.stream)
+    tasks = [Task(options, messages) for options in choices]
+    return ReplyResponse(service, tasks, _ChatWriter(service, body), body.stream)
 
 
 class _ChatWriter(Writer):
     def __init__(self, service: Service, body: ChatRequest) -> None:
         super().__init__(service, body.model)
-        self._body, self._vocabulary = body, self.model.tokenizer
+        self._body, self._tokenizer = body, self.model.tokenizer
         self._head = {"id": new_id("chatcmpl-"), "created": self.created, "model": self.name}
 
     def whole(self, replies: Sequence[Reply]) -> Json:
@@ -87,15 +89,7 @@ class _ChatWriter(Writer):
             yield self._event([_choice(index, {"role": "assistant", "content": ""})])
 
     def chunk(self, index: int, chunk: Chunk) -> Iterable[str]:
-        calls = [
-            {"index": call.index}
-            | (
-                function_call(call.id, call.name or "", call.arguments)
-                if call.id
-                else {"function": {"arguments": call.arguments}}
-            )
-            for call in chunk.tool_calls
-        ]
+        calls = [_call_delta(call) for call in chunk.tool_calls]
         fields = {"content": chunk.text, "reasoning_content": chunk.reasoning, "tool_calls": calls}
         if (delta := {name: value for name, value in fields.items() if value}) or chunk.logprobs:
             yield self._event([_choice(index, delta) | {"logprobs": self._logprobs(chunk.logprobs)}])
@@ -105,14 +99,14 @@ class _ChatWriter(Writer):
             yield self._event([_choice(index, {}) | {"finish_reason": reply.finish_reason}])
         if self._body.wants_usage:
             yield self._event([], **self._body.totals(replies))
-        yield "data: [DONE]\n\n"
+        yield DONE
 
     def _event(self, choices: list[Json], **more: object) -> str:
         return event(self._head | {"object": "chat.completion.chunk", "choices": choices} | more)
 
     def _logprobs(self, logprobs: list[Logprob] | None) -> Json | None:
         def entry(one: Logprob) -> Json:
-            return {"token": one.token, "logprob": one.logprob, "bytes": list(self._vocabulary.piece(one.token_id))}
+            return {"token": one.token, "logprob": one.logprob, "bytes": list(self._tokenizer.piece(one.token_id))}
 
         if logprobs is None:
             return None
@@ -124,6 +118,13 @@ def _choice(index: int, delta: Json) -> Json:
     return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
 
+def _call_delta(call: ToolCallDelta) -> Json:
+    """Only a call's first delta has its id and name."""
+    if call.id:
+        return {"index": call.index} | function_call(call.id, call.name or "", call.arguments)
+    return {"index": call.index, "function": {"arguments": call.arguments}}
+
+
 def _message(reply: Reply) -> Json:
     message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
     if reply.reasoning:
@@ -132,3 +133,6 @@ def _message(reply: Reply) -> Json:
         calls = [function_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
         message |= {"content": reply.text or None, "tool_calls": calls}
     return message
+
+
+PROTOCOL = Protocol("/v1/chat/completions", router)

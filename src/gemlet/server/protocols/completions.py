@@ -8,10 +8,11 @@ from fastapi import APIRouter
 from pydantic import Field, StrictInt
 
 from gemlet.api import Chunk, Logprob, Reply
-from gemlet.server.events import Answer, Writer, event, new_id
-from gemlet.server.protocols.shapes import Completing
-from gemlet.server.refusals import Json, Refusal
-from gemlet.server.service import Served, Service, Task
+from gemlet.server.errors import ApiError, Json
+from gemlet.server.events import DONE, event, new_id
+from gemlet.server.protocols.base import Protocol, ReplyResponse, Writer
+from gemlet.server.protocols.payloads import CompletionOptions
+from gemlet.server.service import CurrentService, Service, Task
 from gemlet.server.settings import MOST_CHOICES
 
 router = APIRouter()
@@ -21,7 +22,7 @@ Prompt = str | list[int]
 _UNSCORED = float("inf")  # a prompt's first token follows nothing
 
 
-class CompletionRequest(Completing):
+class CompletionRequest(CompletionOptions):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=20)
@@ -31,20 +32,20 @@ class CompletionRequest(Completing):
 
 
 @router.post("/v1/completions")
-async def completions(body: CompletionRequest, service: Served) -> Answer:
+async def completions(body: CompletionRequest, service: CurrentService) -> ReplyResponse:
     if body.suffix or body.best_of not in (None, body.n or 1):
         name = "suffix" if body.suffix else "best_of"
-        raise Refusal(400, f"`{name}` is not supported.", param=name)
+        raise ApiError(400, f"`{name}` is not supported.", param=name)
     many = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts: list[Prompt] = body.prompt if many else [body.prompt]  # type: ignore[assignment,list-item]
     if (count := len(prompts) * (body.n or 1)) > MOST_CHOICES:
-        raise Refusal(413, f"The request asks for {count} replies, and the limit is {MOST_CHOICES}.")
+        raise ApiError(413, f"The request asks for {count} replies, and the limit is {MOST_CHOICES}.")
     if body.echo and body.logprobs is not None and body.max_tokens == 1:
         # Harnesses that score a prompt drop the last entry unseen, so there must be one even for a stop token.
         body.ignore_eos = True
     choices = body.each_choice(max_tokens=body.max_tokens, logprobs=body.logprobs)
     tasks = [Task(options, prompt=prompt) for prompt in prompts for options in choices]
-    return Answer(service, tasks, _CompletionWriter(service, body, prompts), body.stream)
+    return ReplyResponse(service, tasks, _CompletionWriter(service, body, prompts), body.stream)
 
 
 class _CompletionWriter(Writer):
@@ -82,7 +83,7 @@ class _CompletionWriter(Writer):
             yield event(self._head | {"choices": [self._choice(index, "", [], reply.finish_reason)]})
         if self._body.wants_usage:
             yield event(self._head | {"choices": []} | self._body.totals(replies))
-        yield "data: [DONE]\n\n"
+        yield DONE
 
     def _echo(self, prompt: Prompt, cancelled: Callable[[], bool]) -> tuple[str, list[Logprob]]:
         model, count = self.model, self._body.logprobs
@@ -111,8 +112,11 @@ class _CompletionWriter(Writer):
 
 
 def _likeliest(one: Logprob) -> dict[str, float]:
-    """The token itself is always among them. Of two tokens that are spelt alike, the likelier stands."""
+    """The token itself is always among them. If two tokens are spelt alike, the likelier one is kept."""
     best: dict[str, float] = {}
     for other in (*one.alternatives, one):
         best.setdefault(other.token, other.logprob)
     return best
+
+
+PROTOCOL = Protocol("/v1/completions", router)

@@ -9,12 +9,13 @@ from pydantic import Field
 from starlette.responses import Response
 
 from gemlet.api import Reply
-from gemlet.server.events import Answer, event, new_id
-from gemlet.server.protocols.blocks import Block, BlockWriter, blocks_of
-from gemlet.server.protocols.shapes import (
+from gemlet.server.errors import ApiError, Json, json_response
+from gemlet.server.events import event, new_id, watch_disconnect
+from gemlet.server.protocols.base import Block, BlockWriter, Protocol, ReplyResponse, blocks_of
+from gemlet.server.protocols.payloads import (
     Format,
-    Generation,
-    Shape,
+    GenerationRequest,
+    Payload,
     function_call,
     function_tool,
     image_part,
@@ -22,8 +23,7 @@ from gemlet.server.protocols.shapes import (
     skipped_tools,
     tool_result,
 )
-from gemlet.server.refusals import Json, Refusal, json_response
-from gemlet.server.service import Served, Service, Task, watching
+from gemlet.server.service import CurrentService, Service, Task
 
 router = APIRouter()
 
@@ -31,10 +31,19 @@ router = APIRouter()
 _BILLING = "x-anthropic-billing-header:"
 
 _DELTAS = {"thought": ("thinking", "thinking"), "text": ("text", "text"), "call": ("input_json", "partial_json")}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _SIGNATURE = "unsigned"  # some clients drop a thought that has none
 
 
-class Source(Shape):
+class Source(Payload):
     type: str
     media_type: str = ""
     data: str = ""
@@ -42,29 +51,29 @@ class Source(Shape):
     file_id: str | None = None
 
 
-class Plain(Shape):
+class SimpleBlock(Payload):
     type: str
     text: str = ""
     source: Source | None = None
     title: str | None = None
 
 
-class Content(Plain):
+class ContentBlock(SimpleBlock):
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: str | list[Plain] | None = None
+    content: str | list[SimpleBlock] | None = None
     is_error: bool | None = None
 
 
-class Turn(Shape):
+class Turn(Payload):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Content]
+    content: str | list[ContentBlock]
 
 
-class Tool(Shape):
+class Tool(Payload):
     type: str | None = None
     name: str = ""
     description: str | None = None
@@ -76,24 +85,24 @@ class Tool(Shape):
         return self.type not in (None, "custom")
 
 
-class ToolChoice(Shape):
+class ToolChoice(Payload):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Shape):
+class Thinking(Payload):
     type: str = "disabled"
     budget_tokens: int | None = None
 
 
-class OutputConfig(Shape):
+class OutputConfig(Payload):
     format: Format | None = None
 
 
-class CountRequest(Generation):
+class CountRequest(GenerationRequest):
     messages: list[Turn] = Field(min_length=1)
-    system: str | list[Plain] | None = None
+    system: str | list[SimpleBlock] | None = None
     tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
@@ -107,17 +116,17 @@ class MessagesRequest(CountRequest):
 
 
 @router.post("/v1/messages")
-async def messages(body: MessagesRequest, service: Served) -> Answer:
+async def messages(body: MessagesRequest, service: CurrentService) -> ReplyResponse:
     task = _task(body, max_tokens=body.max_tokens, stop=body.stop_sequences)
     notice = skipped_tools(tool.type for tool in body.tools or () if tool.is_hosted)
-    return Answer(service, [task], _MessageWriter(service, body), body.stream, notice)
+    return ReplyResponse(service, [task], _MessageWriter(service, body), body.stream, notice)
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: CountRequest, request: Request, service: Served) -> Response:
+async def count_tokens(body: CountRequest, request: Request, service: CurrentService) -> Response:
     _, model = service.find(body.model)
-    with watching(request) as left:
-        return json_response({"input_tokens": await service.count_tokens(model, _task(body), left)})
+    with watch_disconnect(request.receive) as disconnect:
+        return json_response({"input_tokens": await service.count_tokens(model, _task(body), disconnect.done)})
 
 
 def without_billing(text: str) -> str:
@@ -154,7 +163,9 @@ def _messages(turn: Turn) -> Iterable[Json]:
     for block in turn.content:
         if block.type == "tool_result":
             given = [_part(one) for one in block.content] if isinstance(block.content, list) else [_text(block.content)]
-            result, others = tool_result(block.tool_use_id, [_text("Error:")] * bool(block.is_error) + given)
+            if block.is_error:
+                given.insert(0, _text("Error:"))
+            result, others = tool_result(block.tool_use_id, given)
             parts += others
             yield result
         elif block.type == "tool_use":
@@ -171,17 +182,17 @@ def _text(text: str | None) -> Json:
     return {"type": "text", "text": text or ""}
 
 
-def _part(block: Plain) -> Json:
+def _part(block: SimpleBlock) -> Json:
     if block.type == "text":
         return _text(block.text)
     if not (source := block.source) or block.type not in ("image", "document"):
-        raise Refusal(400, f"A block of the type {block.type!r:.40} is not supported, or lacks its source.")
+        raise ApiError(400, f"A block of the type {block.type!r:.40} is not supported, or lacks its source.")
     if source.type == "text":
         return _text(source.data)
     if source.type == "file":
         return {"type": "file", "file": {"file_id": source.file_id}}
     if source.type != "base64":
-        raise Refusal(400, "gemlet never fetches a source; send the data itself, in base64.")
+        raise ApiError(400, "gemlet never fetches a source; send the data itself, in base64.")
     url = f"data:{source.media_type};base64,{source.data}"
     if block.type == "image":
         return image_part(url)
@@ -221,15 +232,15 @@ class _MessageWriter(BlockWriter):
         yield _event("message_delta", delta=self._stop(replies[0]), usage=_usage(replies[0]))
         yield _event("message_stop")
 
-    def failure(self, refusal: Refusal) -> Iterable[str]:
-        yield event(refusal.for_anthropic(), named=True)
+    def failure(self, error: ApiError) -> Iterable[str]:
+        yield _error_event(error)
 
     def keep_alive(self) -> Iterable[str]:
         yield _event("ping")
 
     def _stop(self, reply: Reply) -> Json:
         written = reply.usage.completion_tokens
-        # A loop is cut short of both limits, and must not make an agent shorten its conversation.
+        # A reply that repeats itself is stopped before either limit. That must not make an agent shorten its history.
         full = written < self._max_tokens and reply.usage.prompt_tokens + written >= self._context
         cut = "model_context_window_exceeded" if full else "max_tokens"
         reason = {"length": cut, "tool_calls": "tool_use"}.get(reply.finish_reason or "", "end_turn")
@@ -261,3 +272,18 @@ def _usage(reply: Reply) -> Json:
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
     }
+
+
+def _error_body(error: ApiError) -> Json:
+    message = error.message
+    if error.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # Anthropic's clients shorten the conversation on these words
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _error_event(error: ApiError) -> str:
+    return event(_error_body(error), named=True)
+
+
+PROTOCOL = Protocol("/v1/messages", router, _error_body, lambda error, first, last: _error_event(error))

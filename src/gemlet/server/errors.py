@@ -1,4 +1,4 @@
-"""Errors as HTTP answers, in the shape of the protocol that was spoken."""
+"""Errors as HTTP responses, and the JSON that all responses are written in."""
 
 import json
 import logging
@@ -14,20 +14,27 @@ Json = dict[str, Any]
 
 log = logging.getLogger("gemlet.server")
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
-_OPENAI_TYPES = _TYPES | {500: "server_error", 503: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-class Refusal(Exception):
+class ApiError(Exception):
+    """An error that the client is told of. Each protocol has its own form for it."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.code, self.param = status, message, code, param
 
     @classmethod
-    def of(cls, error: BaseException) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, ContextError):
             return cls(400, str(error), "context_length_exceeded")
@@ -39,19 +46,14 @@ class Refusal(Exception):
         log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
         return cls(500, "gemlet has a bug; the server's log says where.")
 
-    def for_openai(self) -> Json:
-        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
+    def as_json(self) -> Json:
+        """In OpenAI's form, which gemlet's own routes use too."""
+        kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def for_anthropic(self) -> Json:
-        # Anthropic's clients know by these words that they should shorten the conversation.
-        message = "prompt is too long: " * (self.code == "context_length_exceeded") + self.message
-        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
-
-    def response(self, path: str) -> Response:
-        body = self.for_anthropic() if "/messages" in path else self.for_openai()
-        return json_response(body, self.status, _HEADERS.get(self.status))
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return _HEADERS.get(self.status, {})
 
 
 def dump(value: object) -> str:

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 
+from gemlet.server.errors import Json
 from gemlet.server.protocols.messages import without_billing
-from gemlet.server.refusals import Json
 
 BLOCK = 256  # characters: about a KV page of English
 _COMPARED = 4096  # blocks of one prompt
 _REMEMBERED = 1 << 16  # blocks for each replica
 _BLOCKS_A_REQUEST = 4  # held blocks that outweigh one request in flight
-_FULL_LEAD = 8  # requests in flight that any prefix outweighs
+_FULL_LEAD = 8  # the most requests in flight that a held prefix can outweigh
 
 # In the order in which templates put them.
 _FIELDS = ("system", "instructions", "tools", "messages", "input", "prompt", "documents")
@@ -69,7 +69,7 @@ class Router:
     def choose(self, targets: Sequence[Target], blocks: Blocks | None) -> int:
         """The least busy, after allowing for what each has read. `blocks` is None for a request with no prompt.
 
-        A busy replica thus passes a common prefix on to the others, and from then on it favours none.
+        When the replica that holds a common prefix is busy, the others get that prefix too, and none is favoured.
         """
         held = [target.holds(blocks or ()) for target in targets]
         least = min(held)
@@ -82,10 +82,10 @@ class Router:
 
         chosen = min(range(len(targets)), key=cost)
         if blocks is not None:
-            self._note(targets[chosen], blocks)
+            self._remember(targets[chosen], blocks)
         return chosen
 
-    def _note(self, target: Target, blocks: Blocks) -> None:
+    def _remember(self, target: Target, blocks: Blocks) -> None:
         target.turn = next(self._turns)
         for block in reversed(blocks):  # so that a prompt is forgotten from its end
             target.held[block] = None

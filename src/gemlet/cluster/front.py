@@ -1,4 +1,4 @@
-"""The process that clients talk to. It guards, holds the uploads, and passes all else to a replica."""
+"""The process that clients talk to. It checks requests, holds the uploads, and passes all else to a replica."""
 
 import asyncio
 import json
@@ -13,21 +13,22 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ge
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gemlet.cluster.client import Client
+from gemlet.cluster.pool import LiveReplica, Pool
+from gemlet.cluster.replica import ForwardedUploads
+from gemlet.cluster.router import Router, blocks_of
 from gemlet.server import documents
 from gemlet.server.app import guarded_app
+from gemlet.server.errors import Json
 from gemlet.server.listener import Server
 from gemlet.server.metrics import request_counter
-from gemlet.server.refusals import Json
-from gemlet.server.replicas.client import Client
-from gemlet.server.replicas.pool import Member, Pool
-from gemlet.server.replicas.replica import Lent
-from gemlet.server.replicas.router import Router, blocks_of
-from gemlet.server.service import Admission
+from gemlet.server.protocols import PROTOCOLS
+from gemlet.server.service import BaseService
 from gemlet.server.settings import Settings
 
-_ASKING = ("/documents/read", "/documents/ask")
-_PROMPTED = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", *_ASKING)
-_PASSED_ON = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "server")
+_DOCUMENT_PATHS = ("/documents/read", "/documents/ask")
+_PROMPT_PATHS = (*(protocol.path for protocol in PROTOCOLS), *_DOCUMENT_PATHS)
+_FORWARDED_KEYS = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "server")
 _ATTEMPTS = 2  # a request that is itself what kills replicas must not go round them all
 _METRICS_SECONDS = 5
 
@@ -35,7 +36,7 @@ _METRICS_SECONDS = 5
 class FrontServer(Server):
     def __init__(self, front: "Front", on_ready: Callable[[str], None]) -> None:
         super().__init__(front.app)
-        self._pool, self._on_ready = front.runner, on_ready
+        self._pool, self._on_ready = front.pool, on_ready
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         await self._pool.start()
@@ -43,15 +44,15 @@ class FrontServer(Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._on_ready("; ".join(sorted({member.description for member in self._pool.up})))
+        self._on_ready("; ".join(sorted({replica.description for replica in self._pool.up})))
 
 
-class Front(Admission):
-    """Stands in for `Service` where a route or the host needs no model."""
+class Front(BaseService):
+    """Takes the place of `Service` in the process that has no model."""
 
     def __init__(self, pool: Pool, settings: Settings, adapters: Iterable[str], by_prefix: bool) -> None:
         super().__init__(settings)
-        self.runner = self._pool = pool
+        self.pool = pool
         self._router, self._adapters, self._by_prefix = Router(), list(adapters), by_prefix
         self._requests = request_counter(CollectorRegistry())
         self.app: FastAPI = guarded_app(settings, self._requests)
@@ -62,40 +63,48 @@ class Front(Admission):
         self.app.get("/metrics")(self._metrics)
         self.app.router.add_route("/{path:path}", self)  # type: ignore[arg-type]
 
+    def stop(self) -> None:
+        super().stop()
+        self.pool.stop()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["route"] = None  # for the count of requests: a replica's answer names it
-        body, path, tenant = await Request(scope, receive).body(), scope["path"], scope.get("state", {}).get("tenant")
-        passed = {key: scope[key] for key in _PASSED_ON if key in scope}
-        passed["headers"] = [pair for pair in scope["headers"] if pair[0] != b"origin"]
-        blocks: list[bytes] | None = None
-        if path in _PROMPTED and scope["method"] == "POST":
-            scope["route"], fields = SimpleNamespace(path=path), _fields(body)
-            adapter = fields.get("model") if fields.get("model") in self._adapters else ""
-            blocks = blocks_of(fields, f"{tenant} {adapter}") if self._by_prefix else []
-            if path in _ASKING and isinstance(named := fields.get("documents"), list):
-                lent = {one: self.app.state.uploads.use(tenant, one) for one in named if isinstance(one, str)}
-                passed["state"] = {"uploads": Lent(lent)}
-
-        client, tried = Client(scope, receive, send), list[Member]()
+        body = await Request(scope, receive).body()
+        forwarded, blocks = self._prepare(scope, body)
+        client, tried = Client(scope, receive, send), list[LiveReplica]()
         try:
-            while not client.started and len(tried) < _ATTEMPTS and not self._pool.stopped.done():
-                if not (members := [member for member in self._pool.up if member not in tried]):
+            while not client.started and len(tried) < _ATTEMPTS and not self.pool.stopped.done():
+                if not (replicas := [replica for replica in self.pool.up if replica not in tried]):
                     break
-                members = [member for member in members if member.load < self.settings.most_requests] or members
-                tried.append(member := members[self._router.choose(members, blocks)])
-                await self._relay(member, passed, body, client)
+                replicas = [replica for replica in replicas if replica.load < self.settings.most_requests] or replicas
+                tried.append(replica := replicas[self._router.choose(replicas, blocks)])
+                await self._relay(replica, forwarded, body, client)
                 if client.finished:
                     return
         finally:
             client.left.cancel()
-        if self._pool.stopped.done():
+        if self.pool.stopped.done():
             await client.fail("The server is stopping.")
         else:
             await client.fail("The replica that was answering has ended." if tried else "No replica is running.")
 
-    async def _relay(self, member: Member, scope: Scope, body: bytes, client: Client) -> None:
+    def _prepare(self, scope: Scope, body: bytes) -> tuple[Scope, list[bytes] | None]:
+        """The scope that a replica gets, and the prompt's blocks for the router if the request has a prompt."""
+        forwarded = {key: scope[key] for key in _FORWARDED_KEYS if key in scope}
+        forwarded["headers"] = [pair for pair in scope["headers"] if pair[0] != b"origin"]
+        if scope["path"] not in _PROMPT_PATHS or scope["method"] != "POST":
+            return forwarded, None
+        scope["route"] = SimpleNamespace(path=scope["path"])
+        fields, tenant = _fields(body), scope["state"]["tenant"]
+        if scope["path"] in _DOCUMENT_PATHS and isinstance(named := fields.get("documents"), list):
+            uploads = {one: self.app.state.uploads.use(tenant, one) for one in named if isinstance(one, str)}
+            forwarded["state"] = {"uploads": ForwardedUploads(uploads)}
+        adapter = fields.get("model") if fields.get("model") in self._adapters else ""
+        return forwarded, blocks_of(fields, f"{tenant} {adapter}") if self._by_prefix else []
+
+    async def _relay(self, replica: LiveReplica, scope: Scope, body: bytes, client: Client) -> None:
         """Until the answer is whole, or the client, the replica or the server is gone."""
-        answer: Any = member.handle.options(method_name="answer", stream=True).remote(scope, body)
+        answer: Any = replica.handle.options(method_name="answer", stream=True).remote(scope, body)
 
         async def copy() -> None:
             with suppress(Exception):  # whatever Ray calls it, the replica is lost to this request
@@ -104,12 +113,12 @@ class Front(Admission):
                         await client.send(message)
 
         copying = asyncio.create_task(copy())
-        member.load += 1
+        replica.load += 1
         try:
-            ends = copying, client.left, member.lost, self._pool.stopped
+            ends = copying, client.left, replica.lost, self.pool.stopped
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            member.load -= 1
+            replica.load -= 1
             if not client.answered:
                 answer.cancel()
             copying.cancel()
@@ -118,14 +127,14 @@ class Front(Admission):
         """Requests are counted here. All else is each replica's own, under the label `replica`."""
         up = Metric("gemlet_replica_up", "Whether a replica is taking requests.", "gauge")
         families = {family.name: family for family in (up, *self._requests.collect())}
-        counted_here, members = set(families), list(self._pool.up)
-        for number in range(len(self._pool.handles)):
-            up.add_sample(up.name, {"replica": str(number)}, sum(member.number == number for member in members))
-        for member, found in zip(members, await asyncio.gather(*map(_metrics_of, members)), strict=True):
+        counted_here, replicas = set(families), list(self.pool.up)
+        for number in range(len(self.pool.handles)):
+            up.add_sample(up.name, {"replica": str(number)}, sum(replica.number == number for replica in replicas))
+        for replica, found in zip(replicas, await asyncio.gather(*map(_metrics_of, replicas)), strict=True):
             for family in (family for family in found if family.name not in counted_here):
                 merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 for sample in family.samples:
-                    merged.add_sample(sample.name, sample.labels | {"replica": str(member.number)}, sample.value)
+                    merged.add_sample(sample.name, sample.labels | {"replica": str(replica.number)}, sample.value)
         return Response(generate_latest(SimpleNamespace(collect=families.values)), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -137,8 +146,8 @@ def _fields(body: bytes) -> Json:
     return {}
 
 
-async def _metrics_of(member: Member) -> list[Metric]:
-    call: Any = member.handle.options(method_name="metrics").remote()
+async def _metrics_of(replica: LiveReplica) -> list[Metric]:
+    call: Any = replica.handle.options(method_name="metrics").remote()
     try:
         async with asyncio.timeout(_METRICS_SECONDS):
             return list(await call)

@@ -11,17 +11,17 @@ from fastapi import FastAPI
 from prometheus_client import Metric
 from starlette.types import Message, Scope
 
-from gemlet.cluster import Share
+from gemlet.cluster.connection import Share
 from gemlet.documents.document import Document
 from gemlet.errors import GemletError
-from gemlet.server.refusals import log
+from gemlet.server.errors import log
 
 Build = Callable[[int], FastAPI]  # from the number of threads
 Report = tuple[Literal["ready", "failed", "log"], str]
 
 
 @dataclass(frozen=True)
-class Lent:
+class ForwardedUploads:
     """Stands in for `Uploads`, for one request. The front has checked whose documents they are."""
 
     documents: Mapping[str, Document]
@@ -36,13 +36,13 @@ class Replica:
         self._app: FastAPI | None = None
         self._answering: set[asyncio.Task[None]] = set()
 
-    async def attend(self) -> AsyncIterator[Report]:
+    async def reports(self) -> AsyncIterator[Report]:
         """Loads the model, and then lasts as long as the process, so that the front hears of its end at once.
 
         A constructor that failed would be tried again and again by Serve, and be reported as a traceback.
         """
         reports: asyncio.Queue[Report] = asyncio.Queue()
-        log.handlers, log.propagate = [_Forwarding(reports)], False
+        log.handlers, log.propagate = [_LogForwarder(reports)], False
         warnings.showwarning = lambda message, *where, **more: log.warning("Warning: %s", message)
         try:
             if (app := self._app) is None:
@@ -56,12 +56,12 @@ class Replica:
             yield await reports.get()
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-        """The app's messages, all that are ready at a time. Cancelling the call is the client's leaving."""
+        """The app's ASGI messages, in batches. To the app, a cancelled call looks like a client that has left."""
         if self._app is None:
             raise GemletError("This process has just replaced the one that the request was meant for.")
         unread: list[Message] = [{"type": "http.request", "body": body}]
         unsent: list[Message] = []
-        news, left = asyncio.Event(), asyncio.Event()
+        changed, left = asyncio.Event(), asyncio.Event()
 
         async def receive() -> Message:
             if unread:
@@ -73,16 +73,16 @@ class Replica:
             if message["type"] == "http.response.start":
                 message["route"] = getattr(scope.get("route"), "path", "other")
             unsent.append(message)
-            news.set()
+            changed.set()
 
         task = asyncio.create_task(self._app(scope, receive, send))
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)
-        task.add_done_callback(lambda _: news.set())
+        task.add_done_callback(lambda _: changed.set())
         try:
             while unsent or not task.done():
-                await news.wait()
-                news.clear()
+                await changed.wait()
+                changed.clear()
                 ready, unsent = unsent, []
                 yield ready
         finally:
@@ -92,8 +92,8 @@ class Replica:
         return list(self._app.state.service.metrics.registry.collect()) if self._app else []
 
 
-class _Forwarding(logging.Handler):
-    """To the terminal of whoever started the server."""
+class _LogForwarder(logging.Handler):
+    """Passes the log to the front, which prints it on the terminal of whoever started the server."""
 
     def __init__(self, reports: asyncio.Queue[Report]) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from gemlet.cluster import Share, ignore_signals, last_line
+from gemlet.cluster.connection import Share, ignore_signals, last_line
 from gemlet.documents.loader import read_bytes
 from gemlet.documents.parse_pool import Pool
 from gemlet.documents.qa.batch import ExtractedRow, Extractor, Identity

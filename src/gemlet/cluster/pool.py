@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from gemlet.cluster import Share, ignore_signals, last_line
+from gemlet.cluster.connection import Share, ignore_signals, last_line
+from gemlet.cluster.ray_internals import serve_is_running
+from gemlet.cluster.replica import Build, Replica
+from gemlet.cluster.router import Target
 from gemlet.errors import GemletError
-from gemlet.server.refusals import log
-from gemlet.server.replicas.replica import Build, Replica
-from gemlet.server.replicas.router import Target
+from gemlet.server.errors import log
 
 _RELOAD_SECONDS = 30  # before a replacement that could not load the model tries again
 _REMOVAL_SECONDS = 30  # a cluster that has died never answers
@@ -37,10 +37,10 @@ def deployed(count: int, share: Share, build: Build) -> Iterator["Pool"]:
     run = secrets.token_hex(4)
     names = [f"gemlet-{run}-{number}" for number in range(count)]
     logging.getLogger("ray.serve").addFilter(lambda record: False)  # Serve sets its level and handlers itself
-    ours = not _serve_is_running()
+    started_serve = not serve_is_running()
     try:
         try:
-            if ours:
+            if started_serve:
                 serve.start(proxy_location="Disabled")
             handles = serve.run_many([serve.RunTarget(deployment.bind(share, build), name, None) for name in names])
         except Exception as error:
@@ -48,24 +48,16 @@ def deployed(count: int, share: Share, build: Build) -> Iterator["Pool"]:
         yield Pool(handles)
     finally:
         ignore_signals()
-        if share.memory is None:  # a cluster of our own is about to end as a whole
-            remover = threading.Thread(target=_remove, args=(names, ours), daemon=True)
+        if share.memory is None:  # a cluster that gemlet started is about to end as a whole
+            remover = threading.Thread(target=_remove, args=(names, started_serve), daemon=True)
             remover.start()
             remover.join(_REMOVAL_SECONDS)
 
 
-def _serve_is_running() -> bool:
-    try:
-        ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
-    except ValueError:
-        return False
-    return True
-
-
-def _remove(names: list[str], ours: bool) -> None:
+def _remove(names: list[str], started_serve: bool) -> None:
     """Serve goes too if it was started for these alone: without its proxies it would puzzle the next user."""
     try:
-        if ours and serve.status().applications.keys() <= set(names):
+        if started_serve and serve.status().applications.keys() <= set(names):
             serve.shutdown()  # type: ignore[no-untyped-call]
         else:
             for name in names:
@@ -74,7 +66,7 @@ def _remove(names: list[str], ours: bool) -> None:
         log.warning("The applications %s may still be on the cluster: %s", ", ".join(names), last_line(error))
 
 
-class Member(Target):
+class LiveReplica(Target):
     """One process of a replica, from when it has loaded the model."""
 
     def __init__(self, number: int, handle: DeploymentHandle[Any], description: str) -> None:
@@ -84,19 +76,19 @@ class Member(Target):
 
 
 class Pool:
-    """Only the event loop touches it."""
+    """The replicas as the front sees them. Only the event loop touches it."""
 
     def __init__(self, handles: list[DeploymentHandle[Any]]) -> None:
         self.handles = handles
-        self.up: list[Member] = []
-        self._attending: list[asyncio.Task[None]] = []
+        self.up: list[LiveReplica] = []
+        self._supervisors: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Returns when all have loaded the model, and raises as soon as one cannot."""
         loop = asyncio.get_running_loop()
         self.stopped: asyncio.Future[None] = loop.create_future()
         loaded: list[asyncio.Future[None]] = [loop.create_future() for _ in self.handles]
-        self._attending = [asyncio.create_task(self._attend(*pair)) for pair in enumerate(loaded)]
+        self._supervisors = [asyncio.create_task(self._supervise(*pair)) for pair in enumerate(loaded)]
         await asyncio.gather(*loaded)
 
     def stop(self) -> None:
@@ -104,7 +96,7 @@ class Pool:
         if not self.stopped.done():
             self.stopped.set_result(None)
 
-    async def _attend(self, number: int, loaded: asyncio.Future[None]) -> None:
+    async def _supervise(self, number: int, loaded: asyncio.Future[None]) -> None:
         while True:
             try:
                 await self._follow(number, loaded)
@@ -117,9 +109,9 @@ class Pool:
                 await asyncio.sleep(_RELOAD_SECONDS if failed else 2)
 
     async def _follow(self, number: int, loaded: asyncio.Future[None]) -> None:
-        """The call waits for as long as the replica has no process."""
-        handle, member = self.handles[number], None
-        reports: Any = handle.options(method_name="attend", stream=True).remote()
+        """Follows one process of a replica until it ends. The call waits for as long as the replica has no process."""
+        handle, replica = self.handles[number], None
+        reports: Any = handle.options(method_name="reports", stream=True).remote()
         try:
             async for kind, text in reports:
                 if kind == "failed":
@@ -127,13 +119,13 @@ class Pool:
                 if kind == "log":
                     log.warning("Replica %d: %s", number, text)
                     continue
-                self.up.append(member := Member(number, handle, text))
+                self.up.append(replica := LiveReplica(number, handle, text))
                 if loaded.done():
                     log.warning("Replica %d is back.", number)
                 else:
                     loaded.set_result(None)
         finally:
             reports.cancel()
-            if member:
-                self.up.remove(member)
-                member.lost.set_result(None)
+            if replica:
+                self.up.remove(replica)
+                replica.lost.set_result(None)

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from gemlet.server.replicas.router import BLOCK, Router, Target, blocks_of
+from gemlet.cluster.router import BLOCK, Router, Target, blocks_of
 
 
 def text(word, blocks):
@@ -54,7 +54,7 @@ def test_token_ids_images_and_odd_values_have_blocks():
 
 
 def test_memory_is_bounded_and_prompts_are_forgotten_from_their_ends(monkeypatch):
-    monkeypatch.setattr("gemlet.server.replicas.router._REMEMBERED", 10)
+    monkeypatch.setattr("gemlet.cluster.router._REMEMBERED", 10)
     router, target, old, new = Router(), Target(), chat(text("old", 8)), chat(text("new", 7))
     router.choose([target], old)
     router.choose([target], new)

@@ -1,13 +1,12 @@
-"""The front's end of one request: it passes on a replica's answer, and ends one that is cut in its protocol's way."""
+"""The front's end of one request: it passes on a replica's answer, or the error if that replica dies."""
 
 import asyncio
 from types import SimpleNamespace
 
 from starlette.types import Receive, Scope, Send
 
-from gemlet.server.events import event
-from gemlet.server.protocols.responses import failure_after
-from gemlet.server.refusals import Json, Refusal
+from gemlet.server.errors import ApiError, Json
+from gemlet.server.protocols import protocol_of
 
 
 class Client:
@@ -23,7 +22,7 @@ class Client:
         return self.answered or self.left.done()
 
     async def send(self, message: Json) -> None:
-        """The head waits for the body that must follow it at once, so that only a stream can be cut."""
+        """Unless it is a stream's, the head is held until the body comes, so that another replica can still answer."""
         if message["type"] == "http.response.start":
             self._scope["route"], self._head = SimpleNamespace(path=message.pop("route")), message
             if (b"content-type", b"text/event-stream") not in message["headers"]:
@@ -39,14 +38,8 @@ class Client:
             await self._send(message)
 
     async def fail(self, reason: str) -> None:
-        refusal = Refusal(503, reason)
+        error = ApiError(503, reason)
         if not self.started:
-            raise refusal
-        match self._scope["path"]:
-            case "/v1/messages":
-                text = event(refusal.for_anthropic(), named=True)
-            case "/v1/responses":
-                text = failure_after(self._first, self._last, refusal)
-            case _:
-                text = event(refusal.for_openai())
+            raise error
+        text = protocol_of(self._scope["path"]).cut_stream(error, self._first, self._last)
         await self._send({"type": "http.response.body", "body": text.encode()})

@@ -1,4 +1,4 @@
-"""The parts of requests and answers that several protocols have in common."""
+"""The parts of requests that several protocols share, and builders of the messages and tools in a `Task`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,17 +9,17 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from gemlet.api import Reply
-from gemlet.server.refusals import Json, Refusal, log
+from gemlet.server.errors import ApiError, Json, log
 from gemlet.server.settings import MOST_CHOICES
 
 
-class Shape(BaseModel):
-    """Unknown fields are ignored, since clients send many that only a hosted service can use."""
+class Payload(BaseModel):
+    """JSON from a client. Unknown fields are ignored, since clients send many that only a hosted service can use."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Sampled(Shape):
+class SamplingOptions(Payload):
     """Options that have the same name in `Model`, which checks their ranges."""
 
     temperature: float | None = None
@@ -35,15 +35,15 @@ class Sampled(Shape):
     choices: list[str] | None = None
 
     def sampling(self) -> Json:
-        return {name: getattr(self, name) for name in Sampled.model_fields}
+        return {name: getattr(self, name) for name in SamplingOptions.model_fields}
 
 
-class Generation(Sampled):
+class GenerationRequest(SamplingOptions):
     model: str | None = None
     stream: bool | None = None
 
 
-class SchemaHolder(Shape):
+class SchemaHolder(Payload):
     schema_: Json | None = Field(None, alias="schema")
 
 
@@ -59,7 +59,7 @@ def schema_of(form: Format | None) -> Json | None:
         return None
     schema = (form.json_schema or form).schema_
     if schema is None and form.type == "json_schema":
-        raise Refusal(400, "A format of the type json_schema needs a schema.")
+        raise ApiError(400, "A format of the type json_schema needs a schema.")
     return {"type": "object"} if schema is None else schema
 
 
@@ -99,11 +99,11 @@ def thinks(effort: str | None) -> bool | None:
     return None if effort is None else effort not in ("none", "minimal")
 
 
-class StreamOptions(Shape):
+class StreamOptions(Payload):
     include_usage: bool | None = None
 
 
-class Completing(Generation):
+class CompletionOptions(GenerationRequest):
     """What chat completions and completions share."""
 
     n: int | None = Field(None, ge=1, le=MOST_CHOICES)
@@ -124,7 +124,8 @@ class Completing(Generation):
     def totals(self, replies: Sequence[Reply]) -> Json:
         """A prompt counts once, however many replies it has."""
         prompts = [reply.usage for reply in replies[:: self.n or 1]]
-        read, written = sum(u.prompt_tokens for u in prompts), sum(r.usage.completion_tokens for r in replies)
+        read = sum(prompt.prompt_tokens for prompt in prompts)
+        written = sum(reply.usage.completion_tokens for reply in replies)
         usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        details = {"prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)}}
+        details = {"prompt_tokens_details": {"cached_tokens": sum(prompt.cached_tokens for prompt in prompts)}}
         return {"usage": usage | details, "timings": asdict(replies[0].timings)}

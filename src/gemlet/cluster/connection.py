@@ -1,7 +1,4 @@
-"""What `serve` and `extract` share on Ray: starting or joining a cluster, and each replica's part of it.
-
-Ray reads its settings when it is imported, so import it, and the modules that use it, only inside `connect`.
-"""
+"""Starting or joining a cluster, working out each replica's share of it, and leaving nothing behind."""
 
 import importlib.util
 import logging
@@ -19,17 +16,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
-from unittest import mock
+
+import psutil
 
 from gemlet.errors import GemletError, needs_extra
 from gemlet.planning.machine import available_memory
-from gemlet.system import usable_cores
+from gemlet.system import SHORT_TEMPORARY_FOLDER, STOP_SIGNALS, usable_cores
 
 T = TypeVar("T")
 
 _OBJECT_STORE_BYTES = 1 << 30  # only requests and files in transit lie there; Ray would take 30% of the memory
 _KILL_SECONDS = 30  # a process that is stuck in the kernel never ends
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -43,11 +40,11 @@ class Share:
 
     @property
     def reserved(self) -> dict[str, Any]:
-        """Ray's options for an actor. On a cluster of gemlet's own there is nobody to keep cores from."""
+        """Ray's options for an actor. A cluster that gemlet started has no other users, so no core is reserved."""
         return {"num_cpus": self.threads if self.memory is None else 0, "num_gpus": self.gpus}
 
     def load(self, load: Callable[[int], T]) -> T:
-        """Call `load` with the number of threads, in the replica's process. Errors name a node that is not ours."""
+        """Calls `load` with the number of threads, in the replica's process. Errors name a joined cluster's node."""
         if 0 < self.gpus < 1:  # or each would keep prompts in half of the whole card
             os.environ.setdefault("GEMLET_CACHE_MEMORY", "1G")
         if self.memory is not None:
@@ -80,7 +77,7 @@ class Cluster:
         memory = available_memory() // self.replicas if self.address is None else None
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         with ExitStack() as stack:
-            for number in _SIGNALS:
+            for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, handler := signal.getsignal(number))
                 if handler == signal.SIG_DFL:
                     signal.signal(number, _exit)
@@ -90,7 +87,7 @@ class Cluster:
                         _start(self.replicas, stack)
                     else:
                         _join(self.address, stack)
-                signal.signal(signal.SIGTERM, _exit)  # Ray put in its own
+                signal.signal(signal.SIGTERM, _exit)  # Ray's core has installed a handler of its own
                 yield Share(self._threads(threads), self._gpus(device), memory, paths)
             finally:
                 ignore_signals()
@@ -98,11 +95,9 @@ class Cluster:
     def _threads(self, wanted: int | None) -> int:
         if self.address is None:
             return wanted or max(1, usable_cores() // self.replicas)
-        from ray._private.state import available_resources_per_node
+        from gemlet.cluster import ray_internals
 
-        nodes = available_resources_per_node()  # type: ignore[no-untyped-call]
-        free = [int(node.get("CPU", 0)) for node in nodes.values()]
-        return threads_each(free, self.replicas, wanted)
+        return threads_each(ray_internals.free_cpus_by_node(), self.replicas, wanted)
 
     def _gpus(self, device: str) -> float:
         import ray
@@ -124,7 +119,7 @@ def threads_each(free: Sequence[int], replicas: int, wanted: int | None) -> int:
 
 def ignore_signals() -> None:
     """Until `connect` ends, so that a second Ctrl-C cannot leave half a cluster behind."""
-    for number in _SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -143,7 +138,7 @@ def _signals_held() -> Iterator[None]:
 
     A second does so at once: Ray tries for minutes to join something that accepts connections and is no cluster.
     """
-    handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
+    handlers = {number: handler for number in STOP_SIGNALS if callable(handler := signal.getsignal(number))}
     held: list[signal.Signals] = []
 
     def hold(number: int, frame: FrameType | None) -> None:
@@ -163,13 +158,11 @@ def _signals_held() -> Iterator[None]:
 
 
 def _init(failure: str, **options: Any) -> None:
-    import ray
-    from ray._private import worker
+    from gemlet.cluster import ray_internals
 
-    worker._worker_logs_enabled = False  # or news of a dead worker goes to stdout, among the records
     try:
-        with warnings.catch_warnings(action="ignore"), mock.patch("ray._private.utils.set_sigterm_handler"):
-            ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        with warnings.catch_warnings(action="ignore"):
+            ray_internals.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
     except Exception as error:
         raise GemletError(f"{failure}: {last_line(error)}") from None
 
@@ -184,29 +177,24 @@ def _start(replicas: int, stack: ExitStack) -> None:
         "RAY_SERVE_ENABLE_HA_PROXY": "0",
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     }
-    from ray._private.node import Node
-
-    # Not under TMPDIR, since Ray's sockets go inside and their paths are limited to about 100 bytes.
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gemlet-", dir="/tmp", ignore_cleanup_errors=True))
+    # Ray's sockets go inside this folder.
+    temporary = tempfile.TemporaryDirectory(prefix="gemlet-", dir=SHORT_TEMPORARY_FOLDER, ignore_cleanup_errors=True)
+    folder = stack.enter_context(temporary)
     stack.enter_context(_reaping(folder))
-    # Ray starts this process even with no dashboard and no usage statistics, and it asks the clouds' metadata
-    # addresses where it is. No option turns it off.
-    with mock.patch.object(Node, "start_api_server"):
-        _init(
-            "Ray did not start",
-            address="local",
-            include_dashboard=False,
-            num_cpus=replicas,
-            resources={"TPU": 0},  # detecting one also asks a metadata address
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=folder,
-        )
+    _init(
+        "Ray did not start",
+        address="local",
+        include_dashboard=False,
+        num_cpus=replicas,
+        resources={"TPU": 0},  # detecting one would ask a cloud's metadata address
+        object_store_memory=_OBJECT_STORE_BYTES,
+        folder=folder,
+    )
 
 
 @contextmanager
 def _reaping(folder: str) -> Iterator[None]:
-    """Ray waits neither for its workers nor for what an interrupted start leaves."""
-    import psutil  # Ray carries its own
+    """Ends all Ray's processes. Ray waits neither for its workers nor for what an interrupted start leaves."""
     import ray
 
     earlier = set(psutil.Process().children(recursive=True))
@@ -224,8 +212,6 @@ def _kill_all(known: Collection[object], folder: str) -> None:
     Ray goes on starting processes while it is stopped. They are nobody's descendants by then, and one that lived
     would create the folder again.
     """
-    import psutil
-
     marks = {f"--temp-dir={folder}", f"--temp_dir={folder}"}
     deadline, found = time.monotonic() + _KILL_SECONDS, True
     while found and time.monotonic() < deadline:
