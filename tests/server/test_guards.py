@@ -126,7 +126,7 @@ def test_a_short_prompt_passes_a_long_one(server, model, monkeypatch):
     with model.generate_stream(list(range(400, 600)), max_tokens=1) as long:
         assert len(model.generate([7, 8, 9], max_tokens=3, ignore_eos=True).token_ids) == 3
         assert not long.reply.token_ids
-        assert long._job._tape.done <= 2 * 16 + 2 * 4  # whole steps, and then a quarter beside the reply
+        assert long._job._sequence.done <= 2 * 16 + 2 * 4  # whole steps, and then a quarter beside the reply
 
 
 def test_schemathesis_finds_no_server_error(model, monkeypatch):
