@@ -8,18 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from gemlet.cli.options import (
-    AdapterOption,
-    DeviceOption,
-    DtypeOption,
-    ExactHeadOption,
-    JsonOption,
-    KvTypeOption,
-    ModelOption,
-    ThreadsOption,
-    model_for,
-    one_model,
-)
+from gemlet.cli import options
 from gemlet.cli.terminal import notice, printable
 from gemlet.errors import ContextError
 
@@ -62,19 +51,19 @@ def measure(model: "Model", depth: int, tokens: int, streams: int = 1) -> Speed:
 
 def command(
     name: Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")] = None,
-    model: ModelOption = None,
+    model: options.ModelOption = None,
     prompt: Annotated[int, typer.Option(min=0, metavar="N", help="Tokens in the timed prompt; 0 for none.")] = 512,
     tokens: Annotated[int, typer.Option(min=0, metavar="N", help="Tokens to decode in each stream; 0 for none.")] = 64,
     depth: Annotated[int, typer.Option(min=0, metavar="N", help="Tokens to read, also timed, before decoding.")] = 0,
     streams: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Sequences that decode together.")] = 1,
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to take the median of.")] = 3,
-    threads: ThreadsOption = None,
-    device: DeviceOption = "auto",
-    dtype: DtypeOption = None,
-    kv_type: KvTypeOption = "f16",
-    exact_head: ExactHeadOption = False,
-    adapter: AdapterOption = None,
-    as_json: JsonOption = False,
+    threads: options.ThreadsOption = None,
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = None,
+    kv_type: options.KvTypeOption = "f16",
+    exact_head: options.ExactHeadOption = False,
+    adapter: options.AdapterOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Measure prompt and decode speed on random tokens, sampling at top-k 64, with no prefix reuse and no drafts."""
     if not (prompt or tokens or depth):
@@ -82,7 +71,7 @@ def command(
 
     from gemlet.api import load
 
-    name = one_model(name, model_for(model, [adapter]) if name is None else model)
+    name = options.one_model(name, options.model_for(model, [adapter]) if name is None else model)
     loaded = load(
         name,
         threads=threads,

@@ -7,7 +7,7 @@ import typer
 
 from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption, check_order
 from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable, unwrapped
-from gemlet.documents.readers.marks import STRUCK
+from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval.retriever import search
 from gemlet.documents.retrieval.terms import fold, offsets, terms
 

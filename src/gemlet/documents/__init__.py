@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gemlet.documents.document import Document, Hit, Passage
     from gemlet.documents.loader import read, read_bytes
-    from gemlet.documents.qa import Answer, Citation, Coverage, Field, Reader, Record, extract
+    from gemlet.documents.qa.extraction import extract
+    from gemlet.documents.qa.reader import Reader
+    from gemlet.documents.qa.results import Answer, Citation, Coverage, Field, Record
     from gemlet.documents.retrieval.retriever import search
 
 __all__ = [
@@ -29,7 +31,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Imports on first use, so that reading a file does not wait for what runs a model."""
     if name in __all__:
-        for module_name in ("document", "loader", "retrieval.retriever", "qa"):
+        for module_name in ("document", "loader", "retrieval.retriever", "qa.results", "qa.reader", "qa.extraction"):
             if hasattr(module := importlib.import_module(f"{__name__}.{module_name}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,7 +15,7 @@ from gemlet.documents.readers import MOST_BYTES, UnreadableError, plain
 from gemlet.plaintext import EncodingError, decode
 
 if TYPE_CHECKING:
-    from gemlet.documents.readers.office.reader import Opened
+    from gemlet.documents.readers.office.reader import OfficeFile
 
 
 @dataclass
@@ -29,13 +29,13 @@ class Source:
     encoding: str | None = None
 
     @cached_property
-    def office(self) -> "Opened | None":
+    def office(self) -> "OfficeFile | None":
         """The file opened, if it is a ZIP archive, a compound file or RTF."""
         if not self.data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
             return None
-        from gemlet.documents.readers.office.reader import Opened
+        from gemlet.documents.readers.office.reader import OfficeFile
 
-        return Opened(self.data)
+        return OfficeFile(self.data)
 
     def text(self) -> str:
         try:

@@ -41,7 +41,7 @@ def plan_budget(
     longest: int,
     local_processes: int = 1,
 ) -> Budget:
-    """`longest` is the longest example, and `local_processes` the processes that use this machine's memory."""
+    """`longest` is the longest example, and `local_processes` share this machine's memory."""
     spec, pass_tokens = checkpoint.spec, _PASS_TOKENS[device.type]
     free = available_memory() // local_processes if device.type == "cpu" else free_bytes(device)
     trained = trained_shapes(spec, recipe)

@@ -10,8 +10,7 @@ import pytest
 from gemlet import GemletError
 from gemlet.documents import read_bytes
 from gemlet.documents.document import Box
-from gemlet.documents.readers.bands import MOST_LEAD_BYTES
-from gemlet.documents.readers.passages import PASSAGE_BYTES, cut
+from gemlet.documents.readers.passages import MOST_LEAD_BYTES, PASSAGE_BYTES, cut
 from gemlet.documents.readers.tables import Cell, Table, table_lines, table_of
 
 BODY = [[f"item {chr(97 + n % 26)}", str(n * 7), f"{n}.50"] for n in range(300)]

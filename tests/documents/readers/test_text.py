@@ -7,7 +7,7 @@ import pytest
 from gemlet import GemletError
 from gemlet.documents import read_bytes
 from gemlet.documents.readers.clauses import clause
-from gemlet.documents.readers.marks import joined_runs
+from gemlet.documents.readers.lines import joined_runs
 from gemlet.documents.readers.passages import PASSAGE_BYTES
 
 SIMPLIFIED = "第一条 乙方应在30日内支付违约金。\n第二条 本合同自双方签字之日起生效。"

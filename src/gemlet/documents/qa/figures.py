@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 
-from gemlet.documents.readers.marks import STRUCK
+from gemlet.documents.readers.lines import STRUCK
 
 _DIGITS = {
     character: value

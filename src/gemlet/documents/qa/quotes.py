@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gemlet.documents.qa.prompts import Prompter
 from gemlet.documents.qa.results import Citation
 from gemlet.documents.qa.sources import Excerpt, pack
-from gemlet.documents.readers.marks import STRUCK
+from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval.bm25 import Ranking
 from gemlet.documents.retrieval.terms import terms
 

@@ -14,8 +14,7 @@ from gemlet.documents.document import Box, Document, Passage
 from gemlet.documents.loader import find_files
 from gemlet.documents.parse_pool import each_file, read_file
 from gemlet.documents.qa.results import Coverage, Method
-from gemlet.documents.readers.lines import moved
-from gemlet.documents.readers.marks import STRUCK
+from gemlet.documents.readers.lines import STRUCK, moved
 from gemlet.documents.retrieval.bm25 import Ranking
 from gemlet.documents.stored import forget_deleted
 from gemlet.errors import GemletError

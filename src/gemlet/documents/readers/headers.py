@@ -6,8 +6,8 @@ from collections.abc import Container, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-HEADER_ROWS = 8  # the most that are believed
-_TITLE_ROWS = 12  # the most that are looked past; the first and the last two are repeated
+HEADER_ROWS = 8  # a file that marks more rows as headers is not believed
+_TITLE_ROWS = 12  # the most that are skipped above a header; the first and the last two are repeated with it
 _SAMPLE_ROWS = 20
 _SAMPLE_COLUMNS = 64
 _KINDS = {
@@ -34,7 +34,10 @@ class Head(NamedTuple):
 
 
 def guess_heads(rows: Sequence[Row], spanning: Container[int]) -> list[Head]:
-    """Empty rows may part several tables, or only groups of one. `spanning` are the rows with cells over columns."""
+    """Guesses which rows are headers, from how they differ from the rows below.
+
+    Empty rows may separate several tables, or only groups of one. `spanning` are the rows with cells that span columns.
+    """
     blocks = list(_blocks(rows))
     heads: list[Head] = []
     titles: list[int] = []

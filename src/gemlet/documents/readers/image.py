@@ -9,10 +9,10 @@ from PIL import Image
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import UnreadableError, ocr
-from gemlet.documents.readers.pdf.areas import Area
-from gemlet.documents.readers.pdf.assembly import passages_of
+from gemlet.documents.readers.pdf.geometry import Area
 from gemlet.documents.readers.pdf.page import Page, read_pictures
 from gemlet.documents.readers.pdf.pictures import Picture
+from gemlet.documents.readers.pdf.reader import passages_of
 from gemlet.errors import GemletError, needs_extra
 from gemlet.media.image_files import read_image
 

@@ -23,7 +23,7 @@ _TAGS |= {"tbody", "td", "tfoot", "th", "thead", "tr", "iframe", "script", "styl
 _TAG = re.compile(r"""</?([a-zA-Z][a-zA-Z\d]*+)(?:\s(?:[^<>"']|"[^"<]*+"|'[^'<]*+')*+)?/?>""")
 _SPECIAL = re.compile(rf"\\[^\w\s]|`+|<!--|&#?\w{{1,32}};|<math\b|{_TAG.pattern}")
 _ENDS = {"<!--": "-->", "<math": "</math>"}
-# With no end tag, these would take the rest of the paragraph with them. It is then talk about the tag.
+# With no end tag, these would hide the rest of the paragraph, so they are then taken as text about the tag.
 _SWALLOWING = {"script", "style", "iframe", "dialog"}
 _COMPARISON = re.compile(r"<[a-z](?:\s+(?!hidden\b)[^\s=]+)+\s*>")  # as in: if a<b and c>d
 _PICTURE = re.compile(r"!\[([^\[\]]*+)\]\(<?([^\s()<>]++)")

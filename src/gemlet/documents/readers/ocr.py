@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from gemlet.documents.readers import UnreadableError
-from gemlet.documents.readers.pdf.pieces import Piece
+from gemlet.documents.readers.pdf.geometry import Piece
 
 _LOCK = threading.Lock()  # the engine keeps state between its stages
 LONGEST = 8000  # pixels along a side: the engine shrinks a longer picture
@@ -44,7 +44,7 @@ def recognise(picture: Any, likely: int = 0) -> Reading:
 
 
 def _pieces(picture: Any) -> tuple[list[Piece], float]:
-    """With how many of their characters were read surely, and across."""
+    """The text found, and how many of its characters were read with confidence in horizontal lines."""
     import numpy as np
 
     # The engine scales a thin strip up until it is thick enough, whatever its length, and misses text at an edge.
@@ -57,7 +57,8 @@ def _pieces(picture: Any) -> tuple[list[Piece], float]:
             (left, top), (right, bottom) = corners.min(0).tolist(), corners.max(0).tolist()
             if text.strip():
                 pieces.append(Piece(text.strip(), left, top, right, bottom, order))
-                sure += len(text) * (score > 0.9 and (right - left > bottom - top or len(text) < 3))
+                if score > 0.9 and (right - left > bottom - top or len(text) < 3):
+                    sure += len(text)
     return pieces, sure
 
 

@@ -3,16 +3,12 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, groupby, islice, pairwise, zip_longest
 
 from gemlet.documents.document import Passage
-from gemlet.documents.readers.bands import in_bands
 from gemlet.documents.readers.clauses import Clauses
-from gemlet.documents.readers.lines import Line, moved, row_text
-from gemlet.documents.readers.marks import STRUCK, joined_runs, raised, struck
-from gemlet.documents.readers.tables import Table, with_nested
-
-__all__ = ["Line", "cut", "joined_runs", "raised", "row_text", "span", "struck", "under_headings", "with_clauses"]
+from gemlet.documents.readers.lines import STRUCK, Line, clipped, moved
+from gemlet.documents.readers.tables import Block, Table, with_nested
 
 # In UTF-8 bytes, which make about as many tokens in Chinese as in English.
 PASSAGE_BYTES = 1600
@@ -22,10 +18,15 @@ _EMPTY_CELLS = re.compile(r"\t{1,64}")  # at the start of a passage; without the
 
 Locate = Callable[[int, int], str]
 
+MOST_LEAD_BYTES = 3200
+_HEADING_BYTES = 300  # of each cell of a header that is too long to repeat whole
+_BAND_COLUMNS = 400
+_BLOCK_ROWS = 24  # rows that are given in every band before the next rows begin
+
 
 def cut(lines: Iterable[Line | tuple[int, str]], locate: Locate, page: int | None = None) -> list[Passage]:
     """`locate` names the place from the first and last line numbers. Only white space is lost."""
-    runs = in_bands(line if isinstance(line, Line) else Line(*line) for line in lines)
+    runs = _in_bands(line if isinstance(line, Line) else Line(*line) for line in lines)
     return [passage for run in runs for passage in _Cutter(run).passages(locate, page)]
 
 
@@ -45,8 +46,8 @@ def with_clauses(lines: list[Line], noun: str, title: str = "") -> list[Passage]
     return cut(lines, locate)
 
 
-def under_headings(items: Iterable[tuple[str, str] | Table], noun: str = "") -> list[Passage]:
-    """Takes tables, and each other line with the heading that it is, or "". With a `noun`, locations count lines."""
+def under_headings(items: Iterable[Block], noun: str = "") -> list[Passage]:
+    """Passages whose locations name their headings. With a `noun`, they also count lines."""
     return in_sections(numbered(items), noun)
 
 
@@ -63,7 +64,7 @@ def in_sections(lines: Iterable[tuple[Line, str]], noun: str) -> list[Passage]:
     return [passage for title, section in sections for passage in with_clauses(section, noun, title)]
 
 
-def numbered(items: Iterable[tuple[str, str] | Table], before: str = "") -> Iterator[tuple[Line, str]]:
+def numbered(items: Iterable[Block], before: str = "") -> Iterator[tuple[Line, str]]:
     """Each line or row that has text, with its heading. `before` is the line above the first."""
     number = 0
     for item in items:
@@ -174,3 +175,70 @@ class _Cutter:
             index -= 1
             end = self._starts[index]
         return end
+
+
+def _in_bands(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    """Runs of lines that no passage may cross.
+
+    A table with very many columns, or with a header too long to repeat, is split into bands of columns, as a printer
+    splits a wide sheet.
+    """
+    run: list[Line] = []
+    for (lead, separator), grouped in groupby(lines, lambda line: (line.lead, line.separator)):
+        group = list(grouped)
+        short = clipped(lead, MOST_LEAD_BYTES)
+        if not separator:
+            run += group if short == lead else [line._replace(lead=short) for line in group]
+        elif short == lead and all(line.text.count(separator) < _BAND_COLUMNS for line in group):
+            run += group
+        else:
+            yield run
+            yield from _banded(group, lead, separator)
+            run = []
+    yield run
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    return re.split(r"(?<!\\)\|", text) if separator == "|" else text.split(separator)
+
+
+def _banded(rows: list[Line], lead: str, separator: str) -> Iterator[list[Line]]:
+    parts = lead.split("\n")
+    caption = [clipped(part, _HEADING_BYTES) for part in parts if part and separator not in part][:3]
+    header = [
+        [clipped(cell, _HEADING_BYTES) for cell in _cells(part, separator)] for part in parts if separator in part
+    ][:3]
+    sizes = [len("".join(column).encode(errors="replace")) + 3 for column in zip_longest(*header, fillvalue="")]
+    width = max(line.text.count(separator) for line in rows) + 1
+    edges, size = [0], 0
+    for column in range(width):
+        more = sizes[column] if column < len(sizes) else 0
+        if column - edges[-1] == _BAND_COLUMNS or size + more > MOST_LEAD_BYTES // 2:
+            edges.append(column)
+            size = 0
+        size += more
+    bands = list(pairwise([*edges, width]))
+
+    def band_text(cells: list[str], left: int, right: int) -> str:
+        """Later bands repeat the first column, which names the row."""
+        return separator.join(([clipped(cells[0], 80)] if left else []) + cells[left:right]).rstrip()
+
+    leads = []
+    for left, right in bands:
+        headings = [band_text(cells, left, right) for cells in header]
+        where = [f"(column 1, then from column {left + 1})"] if left else []
+        leads.append("\n".join(filter(None, [*caption, *where, *headings])))
+    remaining = iter(rows)
+    while block := list(islice(remaining, _BLOCK_ROWS)):
+        runs: dict[int, list[Line]] = {}
+        for line in block:
+            cells, at = _cells(line.text, separator), 0
+            for band, (left, right) in enumerate(bands):
+                if left >= len(cells):
+                    break
+                own, text = separator.join(cells[left:right]), band_text(cells, left, right)
+                if kept := len(own.rstrip()):
+                    boxes = tuple(moved(line.boxes, at, at + kept, len(text) - kept))
+                    runs.setdefault(band, []).append(Line(line.number, text, leads[band], boxes, separator))
+                at += len(own) + 1
+        yield from (runs[band] for band in sorted(runs))

@@ -5,7 +5,8 @@ from functools import partial
 from itertools import starmap
 
 from gemlet.documents.document import Passage
-from gemlet.documents.readers.passages import Line, cut, span, with_clauses
+from gemlet.documents.readers.lines import Line
+from gemlet.documents.readers.passages import cut, span, with_clauses
 from gemlet.documents.readers.tables import Table, table_lines
 from gemlet.plaintext import table_rows
 

@@ -46,5 +46,17 @@ def as_drawn(text: str, font: str) -> str:
     return _EITHER.sub(lambda match: signs.get(ord(match[0]) & 0xFF, UNKNOWN), text)
 
 
+def in_fonts(text: str, font: str, sign_font: str) -> str:
+    """For a run of a slide or a drawing, which has a second font for the signs of the private range."""
+    if is_symbolic(font):
+        return as_drawn(text, font)
+    return "".join(as_drawn(sign, sign_font) if sign > "\uf000" else sign for sign in text)
+
+
+def join_surrogates(text: str) -> str:
+    """Formats that count in UTF-16 give the two halves of a character separately."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def _key(font: str) -> str:
     return font.replace(" ", "").strip("'\"").lower()

@@ -35,6 +35,9 @@ class Table:
     nested: list["Table"] = field(default_factory=list)  # to follow it, each under its caption
 
 
+Block = tuple[str, str] | Table  # a paragraph, with the heading that it is or "", or a table
+
+
 def table_of(rows: Iterable[Iterable[Cell]], header_rows: int | None = None, caption: str = "") -> Table:
     """As in HTML, a row lists only the cells that start in it.
 

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from selectolax.lexbor import LexborNode
 
 from gemlet.documents.readers import symbols
-from gemlet.documents.readers.html.flow import Flow, Item
-from gemlet.documents.readers.html.grids import Box, table_items
+from gemlet.documents.readers.html.flow import Flow, RenderedCell, table_items
 from gemlet.documents.readers.html.mathml import formula
 from gemlet.documents.readers.html.pictures import Pictures
-from gemlet.documents.readers.html.styles import Style, Styles
-from gemlet.documents.readers.html.tree import parse
-from gemlet.documents.readers.marks import raised
+from gemlet.documents.readers.html.tree import Style, Styles, parse
+from gemlet.documents.readers.lines import raised
 from gemlet.documents.readers.office.numbering import spell
+from gemlet.documents.readers.tables import Block
 
 _HEADINGS = {f"h{level}" for level in range(1, 7)}
 _UNSEEN = {"datalist", "ix:header", "noembed", "noframes", "noscript", "rp", "script", "style", "template"}
@@ -45,7 +44,7 @@ _UNDRAWN = dict.fromkeys(map(ord, "\xad\u200b\u2060\ufeff"))
 
 
 class _Look(NamedTuple):
-    """What an element hands down to those inside it."""
+    """The properties that an element's children inherit."""
 
     struck: bool = False
     invisible: bool = False
@@ -66,7 +65,7 @@ class _Element(NamedTuple):
 Step = Iterator["Step"]
 
 
-def render(text: str, pictures: Pictures, notes: list[str], *, preformatted: bool = False) -> list[Item]:
+def render(text: str, pictures: Pictures, notes: list[str], *, preformatted: bool = False) -> list[Block]:
     tree, flow = parse(text), Flow()
     renderer = _Renderer(Styles(tree, notes), pictures)
     page = tree.root and renderer.element(tree.root, _Look(preformatted=preformatted))
@@ -118,7 +117,7 @@ class _Renderer:
             flow.end_line()
         elif is_spaced:
             flow.add(" ")
-        if (text := self._stand_in(element)) is not None:
+        if (text := self._replacement_text(element)) is not None:
             _add(flow, text, element.look)
         elif tag == "table":
             yield self._table(element, flow)
@@ -155,7 +154,7 @@ class _Renderer:
     def _children(self, parent: _Element) -> list[_Element]:
         return [child for node in parent.node.iter() if (child := self.element(node, parent.look))]
 
-    def _stand_in(self, element: _Element) -> str | None:
+    def _replacement_text(self, element: _Element) -> str | None:
         """The text of an element that does not show what it holds. None for any other."""
         node, tag, attributes = element.node, element.tag, element.attributes
         if tag == "input":
@@ -224,9 +223,11 @@ class _Renderer:
         """The cells of each row, if the style sheet makes a table of other elements, and all its text is in them."""
         parents, rows = [table], []
         for child in self._children(table):
-            is_group = child.style.get("display", "").endswith("-group")
-            parents += [child] * is_group
-            rows += self._children(child) if is_group else [child]
+            if child.style.get("display", "").endswith("-group"):
+                parents.append(child)
+                rows += self._children(child)
+            else:
+                rows.append(child)
         cells = [self._children(row) for row in rows]
         loose = (node for one in parents + rows for node in one.node.iter(include_text=True) if node.is_text_node)
         is_table = (
@@ -237,7 +238,7 @@ class _Renderer:
         return cells if is_table else []
 
     def _styled_table(self, rows: list[list[_Element]], flow: Flow) -> Step:
-        boxes = [[Box(Flow(), 1, 1, False) for _ in row] for row in rows]
+        boxes = [[RenderedCell(Flow(), 1, 1, False) for _ in row] for row in rows]
         for cell, box in zip(chain(*rows), chain(*boxes), strict=True):
             yield self._contents(cell, box.flow)
             box.flow.end_line()
@@ -245,7 +246,7 @@ class _Renderer:
 
     def _table(self, table: _Element, flow: Flow) -> Step:
         caption, head_rows = Flow(), 0
-        rows: list[list[Box]] = []
+        rows: list[list[RenderedCell]] = []
         for group in sorted(self._children(table), key=lambda group: {"thead": 0, "tfoot": 2}.get(group.tag, 1)):
             if group.tag == "caption":
                 yield self._contents(group, caption)
@@ -262,7 +263,7 @@ class _Renderer:
                     inner.end_line()
                     down = _integer(cell.attributes.get("rowspan"), 1) or left
                     across = _integer(cell.attributes.get("colspan"), 1)
-                    boxes.append(Box(inner, max(min(down, left), 1), across, cell.tag == "th"))
+                    boxes.append(RenderedCell(inner, max(min(down, left), 1), across, cell.tag == "th"))
                 rows.append(boxes)
         flow.items += table_items(rows, head_rows, caption.text())
 
@@ -293,7 +294,7 @@ def _styled(look: _Look, style: Style) -> _Look:
 
 
 def _is_out_of_sight(style: Style) -> bool:
-    """As text for screen readers is."""
+    """Whether it is clipped or moved off the page, as text for screen readers is."""
     return style.get("position") == "absolute" and bool(
         re.fullmatch(r"rect\((?:[01](?:px)?[, ]*){4}\)", style.get("clip", ""))
         or style.get("clip-path") in ("inset(50%)", "inset(100%)")

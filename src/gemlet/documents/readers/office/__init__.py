@@ -1,1 +1,1 @@
-"""Word processors' files, spreadsheets, presentations and e-books. `reading` is the way in."""
+"""Word processors' files, spreadsheets, presentations and e-books. `reader` is the way in."""

@@ -14,8 +14,9 @@ from gemlet.documents.readers import MOST_EXPANDED, UnreadableError
 
 _MOST_RATIO = 100  # real documents' XML packs about 10 to 50 times
 _SMALL = 16 << 20
-_MEDIA = re.compile(r"/media/|\.(?:png|jpe?g|gif|mp[34])$", re.IGNORECASE)  # which is never unpacked
+_MEDIA = re.compile(r"/media/|\.(?:png|jpe?g|gif|mp[34])$", re.IGNORECASE)  # parts that are never unpacked
 
+TRUE = ("1", "true")  # the values of a Boolean attribute that is set
 Events = Iterator[tuple[str, Element]]  # "start" and "end" of each element, as `iterparse` gives them
 
 

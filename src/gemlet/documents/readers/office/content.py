@@ -2,23 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence, Sized
+from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import Unread
-from gemlet.documents.readers.passages import Line, cut, joined_runs, raised
-from gemlet.documents.readers.tables import Cell, Table, table_of, with_nested
+from gemlet.documents.readers.lines import Line, joined_runs, raised
+from gemlet.documents.readers.passages import cut
+from gemlet.documents.readers.symbols import join_surrogates
+from gemlet.documents.readers.tables import Block, Cell, Table, table_of, with_nested
 
 ENCRYPTED = "is encrypted; save it with no password"
 OBJECT = "[embedded object]"  # which may be an equation, so its place in a sentence is shown
 _ICON = 54  # points; a picture that is smaller both ways is taken to hold no text
-_RULE = 5  # and so is one that is thinner than this
-_SLACK = 120  # twentieths of a point
+_RULE = 5  # points; a thinner picture holds no text either
+_SLACK = 120  # twentieths of a point by which the edges of one column may differ
 _PLACES = 10  # that a note names; it counts the rest
+SCRIPT_HEIGHTS = {"superscript": 1, "subscript": -1}
 NOTE = 2  # the height of a note's mark, which is written with its ^
 
-Block = tuple[str, str] | Table  # a paragraph, with the heading that it is or "", or a table
+_DEEPEST = 32  # tables that are nested further count as being at this depth
+USUAL_WIDTH = 1440  # twentieths of a point, for a cell whose width is not given
 
 
 class Run(NamedTuple):
@@ -27,7 +32,7 @@ class Run(NamedTuple):
     height: int = 0  # 1 for a superscript, -1 for a subscript, or `NOTE`
 
 
-class Place(NamedTuple):
+class StoredCell(NamedTuple):
     """A cell as word processors store it: one that spans rows has a place in each."""
 
     text: str
@@ -42,6 +47,7 @@ class Omissions:
 
     def __init__(self) -> None:
         self.place = ""  # where the reader is now, such as "slide 3"
+        self.uncalculated = 0  # formulas with no stored result
         self._counts: dict[str, Counter[str]] = {}
 
     def add(self, noun: str) -> None:
@@ -54,6 +60,9 @@ class Omissions:
 
     def notes(self) -> list[Unread]:
         notes = []
+        if self.uncalculated:
+            advice = "open it in a spreadsheet and save it"
+            notes.append(Unread(f"no result is stored for {self.uncalculated} of its formulas; {advice}"))
         for noun, counts in self._counts.items():
             places = list(filter(None, counts))
             if len(places) > _PLACES:
@@ -100,7 +109,7 @@ def is_frame(rows: Sequence[Sized]) -> bool:
     return len(rows) == 1 and len(rows[0]) == 1
 
 
-def in_columns(rows: list[list[Place]], slack: int = _SLACK) -> list[list[Place]]:
+def in_columns(rows: list[list[StoredCell]], slack: int = _SLACK) -> list[list[StoredCell]]:
     """Turns the edges of cells from lengths into numbers of columns. Edges that nearly line up are one."""
     starts: dict[int, int] = {}  # an edge -> the nearest start of a cell that ends there and holds anything
     edges = set()
@@ -120,11 +129,11 @@ def in_columns(rows: list[list[Place]], slack: int = _SLACK) -> list[list[Place]
     for row in rows:
         for at, (text, tables, left, right, continues) in enumerate(row):
             left, right = (at, at + 1) if in_step else (columns[left], columns[right])
-            row[at] = Place(text, tables, left, right, continues)
+            row[at] = StoredCell(text, tables, left, right, continues)
     return rows
 
 
-def _overlap(upper: list[Place], lower: list[Place]) -> bool:
+def _overlap(upper: list[StoredCell], lower: list[StoredCell]) -> bool:
     """Whether each cell shares most of its width with the one below it."""
     return all(
         3 * (min(a.right, b.right) - max(a.left, b.left)) > 2 * (max(a.right, b.right) - min(a.left, b.left))
@@ -132,7 +141,7 @@ def _overlap(upper: list[Place], lower: list[Place]) -> bool:
     )
 
 
-def grid(rows: list[list[Place]], header_rows: int = 0) -> Table:
+def grid(rows: list[list[StoredCell]], header_rows: int = 0) -> Table:
     """`header_rows` is 0 if the file marks none."""
     table: list[list[Cell]] = []
     above: dict[int, tuple[list[Cell], int]] = {}  # a column -> the row and index of the cell that ends there so far
@@ -179,3 +188,73 @@ def slide_passages(
     slide = f"slide {number} (hidden)" if hidden else f"slide {number}"
     parts = {slide: body, f"{slide}, notes": notes, f"{slide}, comments": comments}
     return [passage for location, blocks in parts.items() for passage in passages_at(location, blocks, number)]
+
+
+@dataclass
+class RowFormat:
+    """What the end of a row says about it. Cells count from 0."""
+
+    edges: list[int] = field(default_factory=lambda: [0])  # in twentieths of a point
+    joined_left: set[int] = field(default_factory=set)
+    joined_above: set[int] = field(default_factory=set)
+    is_header: bool = False
+
+
+@dataclass
+class _OpenTable:
+    rows: list[list[StoredCell]] = field(default_factory=list)
+    cells: list[list[Block]] = field(default_factory=lambda: [[]])  # of this row; the last is still being filled
+    header_rows: int = 0
+    first: list[Block] = field(default_factory=list)  # the content of the latest row's first cell
+
+
+class BlockBuilder:
+    """Builds blocks for DOC and RTF, which store no tables, only marks where cells and rows end.
+
+    Each paragraph has a depth: 0 outside tables, 1 in a table, and so on.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[Block] = []
+        self._open: list[_OpenTable] = []
+
+    def add(self, depth: int, text: str, is_heading: bool = False) -> None:
+        self._reach(depth)
+        if text := join_surrogates(text).strip():
+            self._target().append((text, text if is_heading else ""))
+
+    def end_cell(self, depth: int) -> None:
+        self._reach(max(depth, 1))
+        self._open[-1].cells.append([])
+
+    def end_row(self, depth: int, row: RowFormat) -> None:
+        self._reach(max(depth, 1))
+        table, right = self._open[-1], row.edges[0]
+        places: list[StoredCell] = []
+        for index, blocks in enumerate(table.cells if table.cells[-1] else table.cells[:-1]):
+            left, right = right, row.edges[index + 1] if index + 1 < len(row.edges) else right + USUAL_WIDTH
+            if places and index in row.joined_left and not blocks:
+                places[-1] = places[-1]._replace(right=right)
+            else:
+                places.append(StoredCell(*cell_content(blocks), left, right, index in row.joined_above))
+        table.header_rows += row.is_header and table.header_rows == len(table.rows)
+        table.rows.append(places)
+        table.first, table.cells = table.cells[0], [[]]
+
+    def finished(self) -> list[Block]:
+        self._reach(0)
+        return self._blocks
+
+    def _target(self) -> list[Block]:
+        return self._open[-1].cells[-1] if self._open else self._blocks
+
+    def _reach(self, depth: int) -> None:
+        depth = min(max(depth, 0), _DEEPEST)
+        while len(self._open) > depth:
+            table = self._open.pop()
+            if is_frame(table.rows):
+                self._target().extend(table.first)
+            elif table.rows:
+                self._target().append(grid(in_columns(table.rows), table.header_rows))
+            self._target().extend(block for cell in table.cells for block in cell)  # of a row that never ended
+        self._open += [_OpenTable() for _ in range(depth - len(self._open))]

@@ -1,4 +1,7 @@
-"""DOC, from Word 97 on: the text as Word shows it, then its notes, headers, comments and text boxes."""
+"""DOC, from Word 97 on: the text as Word shows it, then its notes, headers, comments and text boxes.
+
+Names in quotes are from [MS-DOC].
+"""
 
 import re
 import struct
@@ -8,10 +11,10 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
+from xml.etree.ElementTree import Element, SubElement
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import UnreadableError
-from gemlet.documents.readers.office import doc_tables
 from gemlet.documents.readers.office.compound import (
     PICTURE_PROPERTY,
     SHAPE,
@@ -25,20 +28,20 @@ from gemlet.documents.readers.office.content import (
     ENCRYPTED,
     NOTE,
     OBJECT,
-    Block,
+    BlockBuilder,
     Omissions,
+    RowFormat,
     Run,
     moved_height,
     passages_at,
     text_of,
     without_repeats,
 )
-from gemlet.documents.readers.office.doc_tables import CELL_JOINED, ROW_CELLS, Settings, Stretches, settings_in
 from gemlet.documents.readers.office.equations import from_field
-from gemlet.documents.readers.office.flow import Flow, Row
 from gemlet.documents.readers.office.numbering import Numbering, note_mark
 from gemlet.documents.readers.passages import under_headings
 from gemlet.documents.readers.symbols import as_drawn
+from gemlet.documents.readers.tables import Block
 
 # The parts of the text, in the order in which the file holds them.
 _STORIES = ("", "footnotes", "header or footer", "macros", "comments", "endnotes", "text boxes", "header's text boxes")
@@ -53,6 +56,22 @@ _SHORT_CODES |= {0x18: _IN_TABLE, 0x19: _ENDS_ROW}
 _HEADING_STYLES = (*range(1, 10), 62)
 _MARKS = {"\t": "\t", "\x0b": "\n", "\x0e": "\n", "\x1e": "-"}
 _TOKEN = re.compile(r"[^\x00-\x1f]+|.", re.DOTALL)
+
+Settings = dict[int, bytes]  # by the code of each "Sprm"
+
+_ROW_CELLS, _CELL_JOINED = 0xD608, 0xD62B
+_ELSEWHERE = 0x6646
+_SIZES = (1, 1, 2, 4, 2, 2, 0, 3)  # by the top three bits of a code; 0 if the size is written out
+_NUMERALS = {1: "upperRoman", 2: "lowerRoman", 3: "upperLetter", 4: "lowerLetter", 22: "decimalZero", 23: "bullet"}
+_NUMERALS |= {18: "decimalEnclosedCircle", 28: "decimalEnclosedCircle", 30: "ideographTraditional", 255: "none"}
+_NUMERALS |= dict.fromkeys([11, 33, 35, 37, 39], "chineseCounting")
+
+
+class _Style(NamedTuple):
+    built_in: int  # its "sti"
+    base: int
+    paragraph: Settings
+    characters: Settings
 
 
 class _Piece(NamedTuple):
@@ -107,9 +126,10 @@ class _Document:
 
         self._stream, self._data, self.omissions = stream, data, Omissions()
         self._pieces = _pieces(table(33))
-        self._characters, self._paragraphs = Stretches(table(12), stream, False), Stretches(table(13), stream, True)
-        self._styles, self._fonts = doc_tables.styles(table(1)), dict(enumerate(doc_tables.fonts(table(15))))
-        self._numbering = Numbering(doc_tables.lists(table(73, to_end=True), table(74)))
+        self._characters = _SettingRuns(table(12), stream, of_paragraphs=False)
+        self._paragraphs = _SettingRuns(table(13), stream, of_paragraphs=True)
+        self._styles, self._fonts = _read_styles(table(1)), dict(enumerate(_read_fonts(table(15))))
+        self._numbering = Numbering(_read_lists(table(73, to_end=True), table(74)))
         endnotes = table(46)  # the place of each mark in the text, one more place, and two bytes for each
         self._endnotes = set(struct.unpack_from(f"<{len(endnotes) // 6}I", endnotes))
         self._notes: Counter[tuple[str, str]] = Counter()  # by story and kind
@@ -125,7 +145,7 @@ class _Document:
             drawings = drawings[8 + len(part.body) + 1 :]
 
     def story(self, start: int, end: int) -> list[Block]:
-        flow = Flow()
+        builder = BlockBuilder()
         tokens: list[tuple[str, bytes]] = []
         fields: list[_Field] = []
         for token, look, place, changes in self._tokens(start, end):
@@ -134,27 +154,26 @@ class _Document:
                 continue
             held = self._paragraphs.at(place)[0]
             style = number(held)
-            settings = self._style(style).paragraph | settings_in(held[2:], self._data) | settings_in(changes)
+            settings = self._style(style).paragraph | _settings_in(held[2:], self._data) | _settings_in(changes)
             depth = number(settings.get(_DEPTH, b""), 0, 4) or _is_on(settings, _IN_TABLE)
             if _is_on(settings, _ENDS_ROW) or _is_on(settings, _ENDS_INNER_ROW):
-                flow.end_row(depth, _row(settings))
+                builder.end_row(depth, _row(settings))
             elif tokens or token != "\x0c":
                 text = text_of(self._runs(tokens, style, fields)).strip()
                 mark = self._look(style, look)
-                if not mark.hidden and not _is_on(settings_in(look), _DELETED):
+                if not mark.hidden and not _is_on(_settings_in(look), _DELETED):
                     use, level = number(settings.get(_LIST, b"")), number(settings.get(_LEVEL, b""))
                     label = self._numbering.next(str(use), level)
                     text = f"{label} {text}" if text or label != "•" else ""
                 is_heading = self._style(style).built_in in _HEADING_STYLES or settings.get(_OUTLINE, b"\t") < b"\t"
-                flow.add(depth, text, is_heading)
+                builder.add(depth, text, is_heading)
                 if token == "\x07" or _is_on(settings, _ENDS_INNER_CELL):
-                    flow.end_cell(depth)
+                    builder.end_cell(depth)
             tokens = []
-            fields = [
-                field for field in fields[-8:] if field.is_shown and field.has_result
-            ]  # a broken field must not hide the rest
-        flow.add(0, text_of(self._runs(tokens, 0, fields)))
-        return flow.finished()
+            # A field that is never closed must not hide the rest of the text.
+            fields = [field for field in fields[-8:] if field.is_shown and field.has_result]
+        builder.add(0, text_of(self._runs(tokens, 0, fields)))
+        return builder.finished()
 
     def _tokens(self, start: int, end: int) -> Iterator[tuple[str, bytes, int, bytes]]:
         """Each run of text or control character, with its settings, its place, and the changes to its piece."""
@@ -214,9 +233,9 @@ class _Document:
             self.omissions.add_picture(width * across / 20_000, height * down / 20_000)
         return ""
 
-    def _find_style(self, index: int) -> doc_tables.Style:
+    def _find_style(self, index: int) -> _Style:
         """With all that it takes from the styles that it builds on."""
-        chain: list[doc_tables.Style] = []
+        chain: list[_Style] = []
         while (style := self._styles.get(index)) and len(chain) < 16:
             chain.append(style)
             index = style.base
@@ -224,10 +243,10 @@ class _Document:
         characters: Settings = {}
         for style in reversed(chain):
             paragraph, characters = paragraph | style.paragraph, _applied(characters, style.characters)
-        return doc_tables.Style(chain[0].built_in if chain else 0, 0, paragraph, characters)
+        return _Style(chain[0].built_in if chain else 0, 0, paragraph, characters)
 
     def _find_look(self, style: int, held: bytes) -> _Look:
-        own, settings = settings_in(held), self._style(style).characters
+        own, settings = _settings_in(held), self._style(style).characters
         if _STYLE in own:
             settings = _applied(settings, self._style(number(own[_STYLE])).characters)
         settings = _applied(settings, own)
@@ -274,13 +293,13 @@ def _pieces(table: bytes) -> list[_Piece]:
     return [*pieces, _Piece(end, 0, 1, b"")]
 
 
-def _row(settings: Settings) -> Row:
-    row = Row(is_header=_is_on(settings, _HEADER_ROW))
-    if cells := settings.get(ROW_CELLS):
+def _row(settings: Settings) -> RowFormat:
+    row = RowFormat(is_header=_is_on(settings, _HEADER_ROW))
+    if cells := settings.get(_ROW_CELLS):
         count = cells[0]
         row.edges = list(struct.unpack_from(f"<{count + 1}h", cells, 1))
         flags = [number(cells, 3 + 2 * count + 20 * index) for index in range(count)]
-        joins = settings.get(CELL_JOINED, b"")
+        joins = settings.get(_CELL_JOINED, b"")
         downward = {index: bits >> 5 & 3 for index, bits in enumerate(flags)}
         downward |= dict(zip(joins[::2], joins[1::2], strict=False))
         row.joined_left = {index for index, bits in enumerate(flags) if bits & 2}
@@ -302,3 +321,110 @@ def _form(data: bytes) -> str:
     for _ in range(min(chosen, 25)):
         at += 2 + 2 * number(data, at)
     return wide_text(data[at + 2 : at + 2 + 2 * number(data, at)])
+
+
+def _settings_in(data: bytes, extra: bytes = b"") -> Settings:
+    """`extra` is the stream that holds the settings which are too long for their page."""
+    settings: Settings = {}
+    at = 0
+    while at + 2 < len(data):
+        code = number(data, at)
+        at += 2
+        if not (size := _SIZES[code >> 13]):
+            size, at = (max(number(data, at) - 1, 0), at + 2) if code == _ROW_CELLS else (data[at], at + 1)
+        held, at = data[at : at + size], at + size
+        if code == _ELSEWHERE:
+            start = number(held, 0, 4)
+            return settings | _settings_in(extra[start + 2 : start + 2 + number(extra, start)])
+        settings[code] = settings.get(code, b"") + held if code == _CELL_JOINED else held
+    return settings
+
+
+class _SettingRuns:
+    """The settings of each run of the text's bytes, from a table of pages ("PlcBteChpx" or "PlcBtePapx")."""
+
+    def __init__(self, table: bytes, stream: bytes, of_paragraphs: bool) -> None:
+        count = max(len(table) - 4, 0) // 8
+        found = []
+        for index in set(struct.unpack_from(f"<{count}I", table, 4 * count + 4)) if count else ():
+            page = stream[512 * index : 512 * index + 512]
+            edges = struct.unpack_from(f"<{page[511] + 1}I", page)
+            for at, end in enumerate(edges[1:]):
+                start = 2 * page[4 * len(edges) + at * (13 if of_paragraphs else 1)]
+                size = page[start] if start else 0
+                if of_paragraphs and start:
+                    size, start = (2 * size - 1, start) if size else (2 * page[start + 1], start + 1)
+                found.append((end, page[start + 1 : start + 1 + size]))
+        found.sort()
+        self._ends = [end for end, _ in found] + [1 << 32]
+        self._held = [held for _, held in found] + [b""]
+
+    def at(self, place: int) -> tuple[bytes, int]:
+        """The settings, and where they end."""
+        index = bisect_right(self._ends, place)
+        return self._held[index], self._ends[index]
+
+
+def _read_styles(table: bytes) -> dict[int, _Style]:
+    """From the "STSH"."""
+    found = {}
+    at, head = 2 + number(table), number(table, 4)
+    for index in range(number(table, 2)):
+        style = table[at + 2 : at + 2 + number(table, at)]
+        at += 2 + len(style)
+        kind, groups = number(style, 2) & 15, []
+        start = head + 4 + 2 * number(style, head)  # past the name
+        for _ in range(2):
+            size = number(style, start)
+            groups.append(style[start + 2 : start + 2 + size])
+            start += 2 + size + size % 2
+        if kind in (1, 2):  # of paragraphs, or of characters
+            paragraph, characters = (groups[0][2:], groups[1]) if kind == 1 else (b"", groups[0])
+            base = number(style, 2) >> 4
+            found[index] = _Style(number(style) & 0xFFF, base, _settings_in(paragraph), _settings_in(characters))
+    return found
+
+
+def _read_fonts(table: bytes) -> Iterator[str]:
+    at = 4
+    while at < len(table):
+        yield wide_text(table[at + 40 : at + 1 + table[at]]).partition("\0")[0]
+        at += 1 + table[at]
+
+
+def _read_lists(shapes: bytes, uses: bytes) -> Element:
+    """The "PlfLst", with the levels that follow it, and the "PlfLfo", in the form that a DOCX file gives them."""
+    root = Element("numbering")
+    at = 2 + 28 * number(shapes)
+    for start in range(2, at, 28):
+        shape = SubElement(root, "abstractNum", abstractNumId=str(number(shapes, start, 4)))
+        for level in range(1 if shapes[start + 26] & 1 else 9):
+            at = _level(shape, level, shapes, at)
+    at = 4 + 16 * number(uses, 0, 4)
+    for index, start in enumerate(range(4, at, 16), 1):
+        use = SubElement(root, "num", numId=str(index))
+        SubElement(use, "abstractNumId", val=str(number(uses, start, 4)))
+        at += 4
+        for _ in range(uses[start + 12]):
+            first, flags = struct.unpack_from("<iI", uses, at)
+            override = SubElement(use, "lvlOverride", ilvl=str(flags & 15))
+            at += 8
+            if flags & 0x20:
+                first = number(uses, at, 4)
+                at = _level(override, flags & 15, uses, at)
+            if flags & 0x10:
+                SubElement(override, "startOverride", val=str(first))
+    return root
+
+
+def _level(parent: Element, index: int, data: bytes, at: int) -> int:
+    level = SubElement(parent, "lvl", ilvl=str(index))
+    SubElement(level, "start", val=str(number(data, at, 4)))
+    SubElement(level, "numFmt", val=_NUMERALS.get(data[at + 4], "decimal"))
+    if data[at + 5] & 4:
+        SubElement(level, "isLgl")
+    at += 28 + data[at + 24] + data[at + 25]
+    end = at + 2 + 2 * number(data, at)
+    pattern = wide_text(data[at + 2 : end]).translate({place: f"%{place + 1}" for place in range(9)})
+    SubElement(level, "lvlText", val=pattern)
+    return end

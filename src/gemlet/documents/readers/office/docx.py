@@ -12,10 +12,11 @@ from gemlet.documents.readers.office.archive import Events, Package, at_path, ev
 from gemlet.documents.readers.office.content import (
     NOTE,
     OBJECT,
-    Block,
+    SCRIPT_HEIGHTS,
+    USUAL_WIDTH,
     Omissions,
-    Place,
     Run,
+    StoredCell,
     cell_content,
     grid,
     in_columns,
@@ -30,14 +31,12 @@ from gemlet.documents.readers.office.equations import from_field, from_office
 from gemlet.documents.readers.office.numbering import Numbering, note_mark
 from gemlet.documents.readers.passages import under_headings
 from gemlet.documents.readers.symbols import as_drawn, is_symbolic
-from gemlet.documents.readers.tables import Table
+from gemlet.documents.readers.tables import Block, Table
 
 _MARKS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 # The old place of moved text, settings, phonetic guides, and a second copy for older programs.
 _UNSEEN = {"moveFrom", "pPr", "rPr", "sdtPr", "rt", "Fallback"}
 _SWITCHES = ("strike", "dstrike", "vanish")
-_HEIGHTS = {"superscript": 1, "subscript": -1}
-_USUAL_WIDTH = 1440  # of a column that the table does not describe
 _EXTRAS = ("footnotes", "endnotes", "comments", "header", "footer")
 
 
@@ -145,7 +144,7 @@ class _Styles:
 class _Field:
     def __init__(self, start: Element, is_shown: bool) -> None:
         self.instruction: list[str] = []
-        self.is_shown = is_shown  # which one inside another's instruction is not
+        self.is_shown = is_shown  # False for a field inside another's instruction
         self.has_result = False
         self._form = start.find("ffData")
 
@@ -203,20 +202,20 @@ class _Part:
                     block.caption = free.pop(at + step, "")
 
     def _table(self, events: Events) -> list[Block]:
-        rows: list[list[Place]] = []
+        rows: list[list[StoredCell]] = []
         content: list[Block] = []  # of the latest cell
         header_rows, outer_deleted = 0, self._row_deleted
         edges = [0]
 
         def edge(column: int) -> int:
-            return edges[column] if column < len(edges) else edges[-1] + _USUAL_WIDTH * (column + 1 - len(edges))
+            return edges[column] if column < len(edges) else edges[-1] + USUAL_WIDTH * (column + 1 - len(edges))
 
         for child in within(events, ("tblGrid", "tr"), _UNSEEN):
             if child.tag == "tblGrid":
                 widths = (column.get("w", "") for column in whole(events, child).findall("gridCol"))
-                edges[1:] = accumulate(int(w) if w.isdecimal() and w != "0" else _USUAL_WIDTH for w in widths)
+                edges[1:] = accumulate(int(w) if w.isdecimal() and w != "0" else USUAL_WIDTH for w in widths)
                 continue
-            places: list[Place] = []
+            places: list[StoredCell] = []
             column, is_hidden = 0, False
             for element in within(events, ("trPr", "tc"), _UNSEEN):
                 if element.tag == "trPr":
@@ -230,7 +229,7 @@ class _Part:
                 if places and _continues(element, "hMerge") and not text and not tables:
                     places[-1] = places[-1]._replace(right=edge(column))
                 else:
-                    places.append(Place(text, tables, edge(left), edge(column), _continues(element, "vMerge")))
+                    places.append(StoredCell(text, tables, edge(left), edge(column), _continues(element, "vMerge")))
             self._row_deleted = outer_deleted
             if not is_hidden or any(place.text for place in places):
                 rows.append(places)
@@ -278,7 +277,7 @@ class _Part:
         # In an equation, the settings of its own come first.
         look = self._styles.look(style, next(reversed(run.findall("rPr")), None))
         struck = deleted or bool(look.get("strike") or look.get("dstrike")) or run.find("del") is not None
-        height = _HEIGHTS.get(look.get("vertAlign", "")) or _HEIGHTS.get(look.get("position", ""), 0)
+        height = SCRIPT_HEIGHTS.get(look.get("vertAlign", "")) or SCRIPT_HEIGHTS.get(look.get("position", ""), 0)
         for part in run:
             text, tag = _MARKS.get(part.tag, ""), part.tag
             if tag in ("t", "delText"):

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Iterator
 from xml.etree.ElementTree import Element
 
-from gemlet.documents.readers.office.archive import Package, value
-from gemlet.documents.readers.office.content import Block, Omissions, Place, Run, grid, text_of
+from gemlet.documents.readers.office.archive import TRUE, Package, value
+from gemlet.documents.readers.office.content import Omissions, Run, StoredCell, grid, text_of
 from gemlet.documents.readers.office.equations import from_office
 from gemlet.documents.readers.office.number_formats import shown_number
 from gemlet.documents.readers.office.numbering import spell
-from gemlet.documents.readers.symbols import as_drawn, is_symbolic
-from gemlet.documents.readers.tables import Table
+from gemlet.documents.readers.symbols import in_fonts
+from gemlet.documents.readers.tables import Block, Table
 
 _POINT = 12700  # of the format's units
-_TRUE = ("1", "true")
 _NUMERALS = {"alphaLc": "lowerLetter", "alphaUc": "upperLetter", "romanLc": "lowerRoman", "romanUc": "upperRoman"}
 _UNREAD = {"oleObj": "embedded object", "OLEObject": "embedded object", "contentPart": "handwritten note"}
 
@@ -92,7 +91,7 @@ def chart_blocks(title: str, axes: list[str], tables: list[list[list[str]]]) -> 
 
 def _is_hidden(element: Element) -> bool:
     names = element.find("*/cNvPr") if len(element) and element[0].tag.startswith("nv") else element.find("docPr")
-    return names is not None and names.get("hidden") in _TRUE
+    return names is not None and names.get("hidden") in TRUE
 
 
 def _runs(parent: Element) -> Iterator[Run]:
@@ -111,12 +110,7 @@ def _run(run: Element) -> Run:
     text = run.findtext("t", "")
     look = {key: text for settings in run.findall("rPr") for key, text in settings.items()}
     fonts = {font.tag: font.get("typeface", "") for font in run.findall("rPr/*")}
-    font = fonts.get("latin", "")
-    if not is_symbolic(font):  # then the font for signs draws only those of the private range
-        font = fonts.get("sym", "")
-        text = "".join(as_drawn(sign, font) if sign > "\uf000" else sign for sign in text)
-    else:
-        text = as_drawn(text, font)
+    text = in_fonts(text, fonts.get("latin", ""), fonts.get("sym", ""))
     height = float(look.get("baseline", "0").rstrip("%"))
     return Run(text, look.get("strike", "noStrike") != "noStrike", (height > 0) - (height < 0))
 
@@ -126,10 +120,10 @@ def _table(table: Element) -> Table:
     for row in table.findall("tr"):
         places = []
         for column, cell in enumerate(row.findall("tc")):
-            if cell.get("hMerge") not in _TRUE:
+            if cell.get("hMerge") not in TRUE:
                 text = " ".join(line for body in cell.findall("txBody") for line, _ in paragraphs(body))
                 right = column + int(cell.get("gridSpan", 1))
-                places.append(Place(text, (), column, right, cell.get("vMerge") in _TRUE))
+                places.append(StoredCell(text, (), column, right, cell.get("vMerge") in TRUE))
         rows.append(places)
     return grid(rows)
 
@@ -140,7 +134,7 @@ def _diagram(data: Element) -> list[Block]:
 
 def _chart(space: Element) -> list[Block]:
     """From the copy of its data that a chart keeps. Series with the same categories share a table."""
-    from_1904 = value(space, "date1904") in _TRUE
+    from_1904 = value(space, "date1904") in TRUE
     groups: dict[tuple[tuple[int, str], ...], list[tuple[str, dict[int, str]]]] = {}
     for number, series in enumerate(space.findall("chart/plotArea/*/ser"), 1):
         name = " ".join(part.text or "" for part in series.findall("tx//v")) or f"Series {number}"

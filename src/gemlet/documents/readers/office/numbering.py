@@ -94,6 +94,6 @@ def spell(number: int, form: str) -> str:
             text, number = text + letters * (number // worth), number % worth
     elif "Counting" in form:
         places = zip(f"{number:03}", ("百", "十", ""), strict=True)
-        text = "".join(_DIGITS[int(digit)] + unit * (digit != "0") for digit, unit in places).strip("零")
+        text = "".join("零" if digit == "0" else _DIGITS[int(digit)] + unit for digit, unit in places).strip("零")
         text = text.removeprefix("一") if 10 <= number < 20 else text
     return text.upper() if form.startswith("upper") else text

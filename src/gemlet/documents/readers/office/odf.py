@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from gemlet.documents.document import Passage
-from gemlet.documents.readers import Unread, UnreadableError
+from gemlet.documents.readers import UnreadableError
 from gemlet.documents.readers.office.archive import Events, Package, events_in, resolve, whole, within
 from gemlet.documents.readers.office.content import (
     ENCRYPTED,
     NOTE,
-    Block,
     Omissions,
     Run,
     cell_content,
@@ -21,19 +21,118 @@ from gemlet.documents.readers.office.content import (
 )
 from gemlet.documents.readers.office.drawings import chart_blocks
 from gemlet.documents.readers.office.equations import from_mathml
-from gemlet.documents.readers.office.odf_styles import Look, Styles
-from gemlet.documents.readers.office.sheets import Room, Sheet, cell_name
+from gemlet.documents.readers.office.numbering import LONGEST_LABEL, bullet, spell
+from gemlet.documents.readers.office.sheets import CellBudget, Sheet, cell_name
 from gemlet.documents.readers.passages import under_headings
 from gemlet.documents.readers.symbols import as_drawn
-from gemlet.documents.readers.tables import Cell, Table, table_of
+from gemlet.documents.readers.tables import Block, Cell, Table, table_of
+
+_NUMERALS = {"": "none", "a": "lowerLetter", "A": "upperLetter", "i": "lowerRoman", "I": "upperRoman"}
+_NUMERALS |= {"一": "chineseCounting", "①": "decimalEnclosedCircle", "甲": "ideographTraditional", "0": "decimalZero"}
+_OUTLINE = "\0"  # a name for the numbering of headings, which no list can have
 
 _SHAPES = {"frame", "custom-shape", "g", "rect", "ellipse", "circle", "polygon", "path", "line", "connector", "caption"}
 _BLOCKS = {"p", "h", "list", "table", "section", "annotation", "tracked-changes", "forms", "notes", "control", *_SHAPES}
 _CELLS = ("table-cell", "covered-table-cell")
+_VALUES = ("value", "date-value", "string-value")  # the attributes in which a cell may hold its value
 _UNSEEN = {"title", "desc", "ruby-text", "number", "script", "page-number", "hidden-paragraph", "note-citation"}
 _MARKS = {"s": " ", "tab": "\t", "line-break": "\n"}
 _POINTS = {"cm": 28.35, "mm": 2.835, "in": 72, "pt": 1}
 _AMBIGUOUS_DATE = re.compile(r"(?<!\d)\d\d?[-./]\d\d?[-./]\d\d(?:\d\d)?(?!\d)")
+
+
+class Look(NamedTuple):
+    struck: bool = False
+    hidden: bool = False
+    height: int = 0
+    font: str = ""
+    is_title: bool = False
+
+
+class Styles:
+    def __init__(self, common: Element) -> None:
+        self._written: dict[tuple[str, str], Element] = {}  # by family and name
+        self._known: dict[tuple[str, str], dict[str, str]] = {}
+        self._fonts: dict[str, str] = {}
+        self._levels: dict[str, dict[int, Element]] = {}  # of each style of list
+        self._counts: dict[str, dict[int, int]] = {}  # of the latest list in each style
+        self._lists: dict[str, dict[int, int]] = {}  # the same by id, for lists that go on from another
+        for group in common:
+            self.add(group)
+
+    def add(self, group: Element) -> None:
+        self._known.clear()
+        for style in list(group):
+            name = style.get("name", "")
+            if style.tag == "style":
+                self._written[style.get("family", ""), name] = style
+            elif style.tag == "font-face":
+                self._fonts[name] = style.get("font-family", name)
+            elif style.tag in ("list-style", "outline-style"):
+                levels = {int(level.get("level", 1)): level for level in style}
+                self._levels[_OUTLINE if style.tag == "outline-style" else name] = levels
+
+    def look(self, family: str, name: str, outer: Look) -> Look:
+        if not (own := self._settings(family, name)):
+            return outer
+        struck, hidden, height, font, is_title = outer
+        if line := own.get("text-line-through-style") or own.get("text-line-through-type"):
+            struck = line != "none"
+        if position := own.get("text-position", "").partition(" ")[0].rstrip("%"):
+            amount = {"super": 1, "sub": -1}.get(position) or float(position)
+            height = (amount > 0) - (amount < 0)
+        hidden = own["display"] == "none" if "display" in own else hidden
+        font = self._fonts.get(own.get("font-name", ""), own.get("font-name") or own.get("font-family") or font)
+        return Look(struck, hidden, height, font, is_title or "Title" in own)
+
+    def is_hidden(self, name: str) -> bool:
+        """Of a sheet or a slide."""
+        sheet, slide = self._settings("table", name), self._settings("drawing-page", name)
+        return sheet.get("display") == "false" or slide.get("visibility") == "hidden"
+
+    def start_list(self, items: Element, style: str) -> None:
+        if (earlier := self._lists.get(items.get("continue-list", ""))) is not None:
+            self._counts[style] = earlier
+        elif items.get("continue-numbering") != "true":
+            self._counts[style] = {}
+        self._lists[items.get("id", "\0")] = self._counts.setdefault(style, {})
+
+    def outline(self, heading: Element) -> str:
+        is_unnumbered = self._settings("paragraph", heading.get("style-name", "")).get("list-style-name") == ""
+        if heading.tag != "h" or heading.get("is-list-header") == "true" or is_unnumbered:
+            return ""
+        start = heading.get("start-value") if heading.get("restart-numbering") == "true" else None
+        return self.label(_OUTLINE, int(heading.get("outline-level", 1)), start)
+
+    def label(self, style: str, level: int, start: str | None) -> str:
+        """Of the next item of a list."""
+        levels, counts = self._levels.get(style, {}), self._counts.setdefault(style, {})
+        if (own := levels.get(level)) is None or level > 10:
+            return ""
+        goes_on = level in counts and not start
+        counts[level] = counts[level] + 1 if goes_on else int(start or own.get("start-value", "1"))
+        for deeper in [other for other in counts if other > level]:
+            del counts[deeper]
+        if own.tag.endswith(("bullet", "image")):
+            fonts = (self._fonts.get(part.get("font-name", ""), part.get("font-family", "")) for part in own)
+            return bullet(own.get("bullet-char", ""), "".join(fonts))
+        numbers = []
+        for at in range(max(level - int(own.get("display-levels", 1)), 0) + 1, level + 1):
+            shown = levels.get(at, own)
+            count = counts.setdefault(at, int(shown.get("start-value", 1)))
+            numbers.append(spell(count, _NUMERALS.get(shown.get("num-format", "")[:1], "decimal")))
+        before, after = (own.get(side, "")[:LONGEST_LABEL] for side in ("num-prefix", "num-suffix"))
+        return before + ".".join(filter(None, numbers)) + after
+
+    def _settings(self, family: str, name: str) -> dict[str, str]:
+        """With all that a style takes from those that it builds on."""
+        if (family, name) not in self._known:
+            self._known[family, name] = {}  # which also ends a circle of styles
+            if (style := self._written.get((family, name))) is not None:
+                settings = self._settings(family, style.get("parent-style-name", "")) | style.attrib
+                settings |= {key: text for group in style for key, text in group.items()}
+                self._known[family, name] = settings | ({name: ""} if name == "Title" else {})
+        return self._known[family, name]
 
 
 def read(package: Package, notes: list[str]) -> list[Passage]:
@@ -42,21 +141,16 @@ def read(package: Package, notes: list[str]) -> list[Passage]:
     common, events = package.xml("styles.xml"), package.events("content.xml")
     reader = _Reader(package, Styles(common))
     # Each file has automatic styles of its own, under the same names.
-    margins = {
-        part: [
-            block
-            for area in common.findall("master-styles/*/*")
-            if area.tag.startswith(part)
-            for block in reader.of(area)
-        ]
-        for part in ("header", "footer")
-        if b"opendocument.text" in package.read("mimetype")
-    }
+    margins = {}
+    for part in ("header", "footer"):
+        if b"opendocument.text" in package.read("mimetype"):
+            areas = (area for area in common.findall("master-styles/*/*") if area.tag.startswith(part))
+            margins[part] = without_repeats(block for area in areas for block in reader.of(area))
     passages: list[Passage] = []
     for element in within(events, ("font-face-decls", "automatic-styles", "text", "spreadsheet", "presentation")):
         if element.tag == "text":
             passages += under_headings(reader.blocks(events), "paragraph")
-            for name, blocks in (reader.extras | {part: without_repeats(margins[part]) for part in margins}).items():
+            for name, blocks in (reader.extras | margins).items():
                 passages += passages_at(name, blocks)
         elif element.tag == "spreadsheet":
             for table in within(events, ("table",), ("tracked-changes", "dde-links")):
@@ -65,29 +159,26 @@ def read(package: Package, notes: list[str]) -> list[Passage]:
             passages += _presentation(reader, events, common)
         else:
             reader.styles.add(whole(events, element))
-    if reader.uncalculated:
-        advice = "open it in a spreadsheet and save it"
-        notes.append(Unread(f"no result is stored for {reader.uncalculated} of its formulas; {advice}"))
     notes += reader.omissions.notes()
     return passages
 
 
 def _presentation(reader: "_Reader", events: Events, common: Element) -> list[Passage]:
     passages: list[Passage] = []
-    standing: list[Block] = []
+    master_text: list[Block] = []
     used, number = set(), 0
     for element in within(events, ("page", "footer-decl")):
         if element.tag == "page":
             used.add(element.get("master-page-name"))
             passages += reader.slide(number := number + 1, element, events)
         else:
-            standing.append((whole(events, element).text or "", ""))
+            master_text.append((whole(events, element).text or "", ""))
     # A master's frames that have a class hold only prompts, and its pictures are the design.
     masters = (master for master in common.findall("master-styles/master-page") if master.get("name") in used)
     for shape in (shape for master in masters for shape in master):
         if shape.tag in _SHAPES and not shape.get("class"):
-            standing += reader.of(shape)
-    return passages + passages_at("slide master", without_repeats(standing))
+            master_text += reader.of(shape)
+    return passages + passages_at("slide master", without_repeats(master_text))
 
 
 def _count(element: Element, what: str) -> int:
@@ -96,8 +187,8 @@ def _count(element: Element, what: str) -> int:
 
 class _Reader:
     def __init__(self, package: Package, styles: Styles) -> None:
-        self._package, self.styles, self._room = package, styles, Room()
-        self.omissions, self.uncalculated = Omissions(), 0
+        self._package, self.styles, self._budget = package, styles, CellBudget()
+        self.omissions = Omissions()
         self.extras: dict[str, list[Block]] = {}  # notes and comments, by their location
         self._deleted: dict[str, str] = {}  # by the id of a tracked change
         self._controls: dict[str, str] = {}
@@ -118,7 +209,7 @@ class _Reader:
         return blocks
 
     def sheet(self, table: Element, events: Events) -> Sheet:
-        sheet = Sheet(table.get("name", ""), self._room, self.styles.is_hidden(table.get("style-name", "")))
+        sheet = Sheet(table.get("name", ""), self._budget, self.styles.is_hidden(table.get("style-name", "")))
         self.omissions.place = f"sheet {sheet.name}"
         if table.get("name", "").startswith("'file:"):  # a copy of the cells that formulas take from another file
             whole(events, table)
@@ -131,7 +222,7 @@ class _Reader:
                 count = min(_count(element, "columns-repeated"), max(16384 - len(columns), 0))
                 if hidden:
                     sheet.hidden_columns.append((len(columns), len(columns) + count - 1))
-                self._room.take(count // 64, 0)
+                self._budget.take(count // 64, 0)
                 columns += [element.get("default-cell-style-name", "")] * count
             elif element.tag == "table-row":
                 count = _count(element, "rows-repeated")
@@ -166,14 +257,12 @@ class _Reader:
                 sheet.comments.append((cell_name(row, column), cell_content(comments)[0]))
             text = cell_content(lines)[0]
             if cell.find("p") is None or not text.strip("#"):  # some programs store only the value
-                text = next(
-                    (cell.attrib[key] for key in ("value", "date-value", "string-value") if key in cell.attrib), text
-                )
-                self.uncalculated += "formula" in cell.attrib and not text and cell.find("p") is None
+                text = next((cell.attrib[key] for key in _VALUES if key in cell.attrib), text)
+                self.omissions.uncalculated += "formula" in cell.attrib and not text and cell.find("p") is None
             if "date-value" in cell.attrib:
                 text = _AMBIGUOUS_DATE.sub(cell.attrib["date-value"][:10].replace("\\", ""), text, 1)
             if text and cell.tag == "table-cell":
-                self._room.take(count - 1, 0)
+                self._budget.take(count - 1, 0)
                 yield from ((at, text) for at in range(column, column + count))
                 rows, columns = _count(cell, "rows-spanned"), _count(cell, "columns-spanned")
                 if rows > 1 or columns > 1:
@@ -201,21 +290,17 @@ class _Reader:
                 return [(self._controls.pop(element.attrib["control"]), "")]
             case "control":
                 self.omissions.add("form control")
-            case tag if (
-                tag in _SHAPES and element.get("class") != "page-number" and element.get("placeholder") != "true"
-            ):
-                return self._shape(element)
+            case tag if tag in _SHAPES:
+                if element.get("class") != "page-number" and element.get("placeholder") != "true":
+                    return self._shape(element)
         return []
 
     def _shape(self, shape: Element) -> list[Block]:
         """A frame holds one thing, and then pictures of it for programs that cannot show it."""
         first = shape[0].tag if shape.tag == "frame" and len(shape) else ""
         if first == "object":
-            inner = (
-                self._package.xml(resolve("", f"{folder}/content.xml"))
-                if (folder := shape[0].get("href"))
-                else shape[0]
-            )
+            folder = shape[0].get("href")
+            inner = self._package.xml(resolve("", f"{folder}/content.xml")) if folder else shape[0]
             if (math := next(inner.iter("math"), None)) is not None:
                 return [(from_mathml(math), "")]
             if (chart := inner.find("body/chart/chart")) is not None and chart.find("table") is not None:
@@ -269,12 +354,14 @@ class _Reader:
             for cell in within(events, ("table-cell",), _CELLS):
                 text, tables = cell_content(self.blocks(events))
                 count = _count(cell, "columns-repeated")
-                self._room.take(count, count * len(text))
+                self._budget.take(count, count * len(text))
                 cells.append(Cell(text, _count(cell, "rows-spanned"), _count(cell, "columns-spanned"), tables))
                 cells += [cells[-1]._replace(tables=())] * (count - 1)
             more = _count(row, "rows-repeated") - 1
-            self._room.take(more * (len(cells) + 1), more * sum(len(cell.text) for cell in cells))
-            rows += [cells, *[[cell._replace(tables=()) for cell in cells] if more else []] * more]
+            self._budget.take(more * (len(cells) + 1), more * sum(len(cell.text) for cell in cells))
+            rows.append(cells)
+            if more:
+                rows += [[cell._replace(tables=()) for cell in cells]] * more
         return header_rows
 
     def _paragraph(self, paragraph: Element, look: Look, label: str) -> list[Block]:

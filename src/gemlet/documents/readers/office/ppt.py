@@ -19,10 +19,9 @@ from gemlet.documents.readers.office.compound import (
 )
 from gemlet.documents.readers.office.content import (
     ENCRYPTED,
-    Block,
     Omissions,
-    Place,
     Run,
+    StoredCell,
     grid,
     in_columns,
     passages_at,
@@ -30,8 +29,8 @@ from gemlet.documents.readers.office.content import (
     text_of,
     without_repeats,
 )
-from gemlet.documents.readers.symbols import as_drawn, is_symbolic
-from gemlet.documents.readers.tables import Table
+from gemlet.documents.readers.symbols import in_fonts, join_surrogates
+from gemlet.documents.readers.tables import Block, Table
 
 # Kinds of record.
 _EDIT, _LIST, _ENTRY, _FONT, _SLIDE, _SHOW, _OBJECT = 0x0FF5, 0x0FF0, 0x03F3, 0x0FB7, 0x03EF, 0x03F9, 0x0BC1
@@ -54,7 +53,7 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
         raise UnreadableError(ENCRYPTED)
     if "Header" in file and "PersistentStorage Directory" in file:
         raise UnreadableError("is from PowerPoint 95 or earlier; save it as PPTX")
-    show = _Show(stream, number(user, 16, 4))
+    show = _Presentation(stream, number(user, 16, 4))
     spoken = {number(entry.body, 12, 4): (entry, texts) for entry, texts in show.pages(2)}
     passages = []
     for count, (entry, texts) in enumerate(show.pages(0), 1):
@@ -71,10 +70,10 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
         comments: list[Block] = [(str(text.body, "utf-16-le", "replace"), "") for text in strings if text.instance == 1]
         passages += slide_passages(count, hidden, body, said, comments)
     notes += show.omissions.notes()
-    return passages + passages_at("slide master", without_repeats(show.standing()))
+    return passages + passages_at("slide master", without_repeats(show.master_text()))
 
 
-class _Show:
+class _Presentation:
     def __init__(self, stream: memoryview, edit_at: int) -> None:
         """Each save adds to the file, so only the places that the latest edits give are current."""
         self._stream, self.omissions = stream, Omissions()
@@ -131,7 +130,7 @@ class _Show:
         texts = (text.body[:510] for text in margins.children(_STRING) if text.instance == 2)  # the longest allowed
         return [(str(text, "utf-16-le", "replace"), "") for text in texts]
 
-    def standing(self) -> Iterator[Block]:
+    def master_text(self) -> Iterator[Block]:
         """The text that masters add to slides. Their placeholders hold only prompts."""
         for entry, _ in self.pages(1):
             for shape in self.take(entry).find(SHAPE):
@@ -173,11 +172,11 @@ class _Show:
         ]
         cells = sorted((box, text) for box, text in cells if box[2] > box[0] and box[3] > box[1])
         tops = sorted({box[1] for box, _ in cells})
-        rows: list[list[Place]] = [[] for _ in tops]
+        rows: list[list[StoredCell]] = [[] for _ in tops]
         for (left, top, right, bottom), text in cells:
             first = bisect_left(tops, top)
             for index in range(first, min(max(bisect_left(tops, bottom - 2), first + 1), first + 75)):  # its most rows
-                rows[index].append(Place(text, (), left, right, index > first))
+                rows[index].append(StoredCell(text, (), left, right, index > first))
         return grid(in_columns(rows, slack=8))
 
     def _lines(self, parts: list[Record]) -> list[str]:
@@ -187,13 +186,9 @@ class _Show:
         for count, look in _looks(bodies.get(_TEXT_STYLES, b""), len(text)):
             part, start = text[start : start + count].replace("\r", "\n").replace("\v", "\n"), start + count
             font, signs = (self._fonts.get(look.get(key, -1), "") for key in (_TYPEFACE, _SIGN_TYPEFACE))
-            if is_symbolic(font):
-                part = as_drawn(part, font)
-            else:
-                part = "".join(as_drawn(sign, signs) if sign > "\uf000" else sign for sign in part)
-            height = look.get(_HEIGHT, 0)
-            runs.append(Run(part, height=(height > 0) - (height < 0)))  # the format cannot strike text
-        shown = text_of(runs).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            height = look.get(_HEIGHT, 0)  # the format cannot strike text
+            runs.append(Run(in_fonts(part, font, signs), height=(height > 0) - (height < 0)))
+        shown = join_surrogates(text_of(runs))
         # A lone star stands for the slide's number or the date.
         return [line for line in map(str.strip, shown.split("\n")) if line not in ("", "*")]
 

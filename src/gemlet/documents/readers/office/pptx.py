@@ -4,8 +4,9 @@ from xml.etree.ElementTree import Element
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers.office.archive import Package, linked
-from gemlet.documents.readers.office.content import Block, Omissions, passages_at, slide_passages, without_repeats
+from gemlet.documents.readers.office.content import Omissions, passages_at, slide_passages, without_repeats
 from gemlet.documents.readers.office.drawings import Drawings, paragraphs
+from gemlet.documents.readers.tables import Block
 
 
 def read(package: Package, main: str, notes: list[str]) -> list[Passage]:
@@ -21,7 +22,7 @@ def read(package: Package, main: str, notes: list[str]) -> list[Passage]:
         shapes = sorted(slide.findall("cSld/spTree/*"), key=lambda shape: _role(shape) not in ("title", "ctrTitle"))
         shown = [shape for shape in [*shapes, *slide.findall("cSld/bg")] if _role(shape) != "sldNum"]
         body = [block for shape in shown for block in drawings.blocks(shape)]
-        spoken = [
+        speaker_notes = [
             block
             for page in linked(drawings.links, "notesSlide")
             for shape in package.xml(page).findall("cSld/spTree/sp")
@@ -29,11 +30,11 @@ def read(package: Package, main: str, notes: list[str]) -> list[Passage]:
             for block in drawings.blocks(shape)
         ]
         comments = [block for other in linked(drawings.links, "comments") for block in _comments(package.xml(other))]
-        passages += slide_passages(number, slide.get("show") in ("0", "false"), body, spoken, comments)
+        passages += slide_passages(number, slide.get("show") in ("0", "false"), body, speaker_notes, comments)
         layouts |= dict.fromkeys(linked(drawings.links, "slideLayout"))
     masters = dict.fromkeys(master for layout in layouts for master in linked(package.links(layout), "slideMaster"))
     # Their placeholders hold only prompts, and their pictures are the design.
-    standing = [
+    master_text = [
         block
         for part in [*layouts, *masters]
         for shape in package.xml(part).iter("sp")
@@ -42,7 +43,7 @@ def read(package: Package, main: str, notes: list[str]) -> list[Passage]:
         for block in paragraphs(body)
     ]
     notes += omissions.notes()
-    return passages + passages_at("slide master", without_repeats(standing))
+    return passages + passages_at("slide master", without_repeats(master_text))
 
 
 def _role(shape: Element) -> str:

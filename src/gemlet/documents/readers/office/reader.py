@@ -29,11 +29,11 @@ _STREAMS = {
 }
 
 
-class Opened:
+class OfficeFile:
     """An RTF file, a ZIP archive or a compound file. `suffix` is the usual one of its format."""
 
     def __init__(self, data: bytes) -> None:
-        with _one_sentence():
+        with _parser_errors():
             if data.startswith(b"PK"):
                 self.suffix, self._reader = _zipped(Package(data))
             elif data.startswith(b"\xd0"):
@@ -42,16 +42,16 @@ class Opened:
                 self.suffix, self._reader = ".rtf", partial(rtf.read, data)
 
     def read(self, notes: list[str]) -> list[Passage]:
-        with _one_sentence():
+        with _parser_errors():
             passages = self._reader(notes)
         unknown = sum(passage.text.count(UNKNOWN, passage.repeated) for passage in passages)
-        if unknown and self.suffix != ".epub":  # whose pages have said so
+        if unknown and self.suffix != ".epub":  # an EPUB's pages have their own note
             notes.append(Unread(f"{unknown} of its signs could not be read, and each appears as {UNKNOWN}"))
         return passages
 
 
 @contextmanager
-def _one_sentence() -> Iterator[None]:
+def _parser_errors() -> Iterator[None]:
     try:
         yield
     except (UnreadableError, MemoryError, ImportError):

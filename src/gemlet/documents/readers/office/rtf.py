@@ -11,7 +11,9 @@ from gemlet.documents.document import Passage
 from gemlet.documents.readers.office.content import (
     NOTE,
     OBJECT,
+    BlockBuilder,
     Omissions,
+    RowFormat,
     Run,
     moved_height,
     passages_at,
@@ -19,7 +21,6 @@ from gemlet.documents.readers.office.content import (
     without_repeats,
 )
 from gemlet.documents.readers.office.equations import from_field, from_office
-from gemlet.documents.readers.office.flow import Flow, Row
 from gemlet.documents.readers.office.numbering import bullet, note_mark
 from gemlet.documents.readers.passages import under_headings
 from gemlet.documents.readers.symbols import UNKNOWN, as_drawn, is_symbolic
@@ -49,9 +50,9 @@ _MATH = re.compile(
 
 @dataclass
 class _Story:
-    flow: Flow = field(default_factory=Flow)
+    builder: BlockBuilder = field(default_factory=BlockBuilder)
     runs: list[Run] = field(default_factory=list)
-    row: Row = field(default_factory=Row)
+    row: RowFormat = field(default_factory=RowFormat)
 
 
 @dataclass
@@ -67,7 +68,7 @@ class _Group:
     """A group starts with all that holds in the one around it."""
 
     story: _Story
-    row: Row
+    row: RowFormat
     opened: str = ""  # the word that gave this very group a purpose
     purpose: str = ""  # one of `_GATHERED`, or "unseen"
     gathered: list[str] = field(default_factory=list)
@@ -84,9 +85,9 @@ class _Group:
 def read(data: bytes, notes: list[str]) -> list[Passage]:
     reader = _Reader()
     reader.read(data)
-    passages = under_headings(reader.stories.pop("").flow.finished(), "paragraph")
+    passages = under_headings(reader.stories.pop("").builder.finished(), "paragraph")
     for name, story in reader.stories.items():
-        blocks = story.flow.finished()
+        blocks = story.builder.finished()
         passages += passages_at(name, without_repeats(blocks) if name in ("header", "footer") else blocks)
     notes += reader.omissions.notes()
     return passages
@@ -245,7 +246,7 @@ class _Reader:
         if word in ("f", "v", "strike", "striked", "deleted"):
             group.words = group.words | {word: count}
         elif word in ("super", "sub", "nosupersub"):
-            group.words = group.words | {"height": {"super": 1, "sub": -1}.get(word, 0) * bool(count)}
+            group.words = group.words | {"height": {"super": 1, "sub": -1}.get(word, 0) if count else 0}
         elif word in ("up", "dn"):
             group.words = group.words | {"moved": moved_height(count if word == "up" else -count)}
         elif word == "plain":
@@ -259,9 +260,7 @@ class _Reader:
         elif word == "deff":
             self._usual_font = count
         elif word in ("ansicpg", "mac"):
-            self._code_page = {"mac": "mac_roman"}.get(word) or {0: "cp1252", 10000: "mac_roman"}.get(
-                count, f"cp{count}"
-            )
+            self._code_page = "mac_roman" if word == "mac" or count == 10000 else f"cp{count or 1252}"
         else:
             return False
         return True
@@ -282,11 +281,11 @@ class _Reader:
             case "cell" | "nestcell":
                 depth = 1 if word == "cell" else max(group.depth, 2)
                 self._end_paragraph(depth)
-                group.story.flow.end_cell(depth)
+                group.story.builder.end_cell(depth)
             case "row" | "nestrow":
-                group.story.flow.end_row(1 if word == "row" else max(group.depth, 2), row)
+                group.story.builder.end_row(1 if word == "row" else max(group.depth, 2), row)
             case "nesttableprops":
-                group.row = Row()
+                group.row = RowFormat()
             case "trowd":
                 row.edges, row.joined_left, row.joined_above, row.is_header = [0], set(), set(), False
             case "trleft":
@@ -300,7 +299,7 @@ class _Reader:
 
     def _end_paragraph(self, depth: int) -> None:
         group = self._group
-        group.story.flow.add(depth, text_of(group.story.runs), group.is_heading or group.style in self._headings)
+        group.story.builder.add(depth, text_of(group.story.runs), group.is_heading or group.style in self._headings)
         group.story.runs.clear()
 
     def _close(self) -> bool:

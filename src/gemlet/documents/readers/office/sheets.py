@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import MOST_EXPANDED, UnreadableError
-from gemlet.documents.readers.office.content import Block, Run, passages_at
-from gemlet.documents.readers.passages import cut, struck
+from gemlet.documents.readers.lines import struck
+from gemlet.documents.readers.office.content import Run, passages_at
+from gemlet.documents.readers.passages import cut
 from gemlet.documents.readers.symbols import as_drawn
-from gemlet.documents.readers.tables import Table, table_lines
+from gemlet.documents.readers.tables import Block, Table, table_lines
 
 _MOST_CELLS = 10_000_000  # with the empty ones between, which take no room in the file
 
@@ -29,8 +30,8 @@ class Font(NamedTuple):
         return struck(text) if self.struck else text
 
 
-class Room:
-    """What is left for a workbook's cells. A file can use one long text in any number of them."""
+class CellBudget:
+    """Limits a workbook's cells and their text, since a small file can use one long text in any number of cells."""
 
     def __init__(self) -> None:
         self._cells, self._characters = _MOST_CELLS, MOST_EXPANDED
@@ -47,8 +48,8 @@ class Room:
 class Sheet:
     """Rows and columns count from 0, and ranges include both their ends."""
 
-    def __init__(self, name: str, room: Room, hidden: bool = False) -> None:
-        self.name, self._room, self._hidden = name, room, hidden
+    def __init__(self, name: str, budget: CellBudget, hidden: bool = False) -> None:
+        self.name, self._budget, self._hidden = name, budget, hidden
         self._rows: dict[int, list[str]] = {}
         self.merges: list[tuple[int, int, int, int]] = []  # top, left, bottom, right
         self.hidden_rows: set[int] = set()
@@ -61,7 +62,7 @@ class Sheet:
         if text and not text.isspace():
             cells = self._rows.setdefault(row, [])
             added = max(column + 1 - len(cells), 0)
-            self._room.take(added, len(text))
+            self._budget.take(added, len(text))
             cells += [""] * added
             cells[column] = text
 
@@ -112,7 +113,7 @@ class Sheet:
                 continue
             right = min(right, widest - 1)
             for row in _between(filled, top, bottom):
-                self._room.take(right - left + 1, 0)
+                self._budget.take(right - left + 1, 0)
                 self.put(row, left, origin[left])
                 self._rows[row][left + 1 : right + 1] = [""] * (right - left)  # they may keep values that are not shown
                 if right > left:

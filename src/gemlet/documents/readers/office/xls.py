@@ -11,9 +11,10 @@ import xlrd
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import UnreadableError
 from gemlet.documents.readers.office.compound import Compound, number
-from gemlet.documents.readers.office.content import ENCRYPTED, Block, Omissions, text_of
+from gemlet.documents.readers.office.content import ENCRYPTED, Omissions, text_of
 from gemlet.documents.readers.office.number_formats import BUILT_IN, shown_number, shown_text
-from gemlet.documents.readers.office.sheets import Font, Room, Sheet, cell_name
+from gemlet.documents.readers.office.sheets import CellBudget, Font, Sheet, cell_name
+from gemlet.documents.readers.tables import Block
 
 _PASSWORD, _OBJECT, _TEXT, _MORE, _SHEET = 0x002F, 0x005D, 0x01B6, 0x003C, 0x0085  # kinds of record
 _START, _END, _HEADER, _FOOTER = 0x0809, 0x000A, 0x0014, 0x0015
@@ -34,7 +35,7 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
     for form in book.xf_list:
         code = book.format_map[form.format_key].format_str or BUILT_IN.get(form.format_key, "General")
         styles.append((code, fonts[form.font_index] if form.font_index < len(fonts) else Font()))
-    passages, room, omissions = [], Room(), Omissions()
+    passages, budget, omissions = [], CellBudget(), Omissions()
     starts = [body for kind, body in _records(stream, 0) if kind == _SHEET]
     if len({number(start, 0, 4) for start in starts}) < len(starts):
         raise ValueError("sheets share their records")
@@ -44,7 +45,7 @@ def read(file: Compound, notes: list[str]) -> list[Passage]:
     places = [number(start, 0, 4) for start in starts if start[5] == 0]
     for index in range(book.nsheets):
         stored = book.sheet_by_index(index)
-        sheet = Sheet(stored.name, room, bool(stored.visibility))
+        sheet = Sheet(stored.name, budget, bool(stored.visibility))
         for row in range(stored.nrows):
             for column, cell in enumerate(stored.row(row)):
                 if cell.value != "":

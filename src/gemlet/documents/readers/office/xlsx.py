@@ -7,14 +7,12 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from gemlet.documents.document import Passage
-from gemlet.documents.readers import Unread
-from gemlet.documents.readers.office.archive import Package, is_on, linked, value, whole, within
-from gemlet.documents.readers.office.content import Omissions, Run, text_of
+from gemlet.documents.readers.office.archive import TRUE, Package, is_on, linked, value, whole, within
+from gemlet.documents.readers.office.content import SCRIPT_HEIGHTS, Omissions, text_of
 from gemlet.documents.readers.office.drawings import Drawings
 from gemlet.documents.readers.office.number_formats import BUILT_IN, shown_number, shown_text
-from gemlet.documents.readers.office.sheets import Font, Room, Sheet
+from gemlet.documents.readers.office.sheets import CellBudget, Font, Sheet
 
-_TRUE = ("1", "true")
 _ESCAPE = re.compile(r"_x([\da-fA-F]{4})_")
 _UNREAD = {"oleObject": "embedded object", "package": "embedded object", "ctrlProp": "form control"}
 _UNREAD["control"] = "form control"
@@ -30,20 +28,17 @@ class _Style(NamedTuple):
 def read(package: Package, main: str, notes: list[str]) -> list[Passage]:
     book = _Book(package, main)
     passages = [passage for entry in book.entries for passage in book.sheet(entry).passages()]
-    if book.uncalculated:
-        advice = "open it in a spreadsheet and save it"
-        notes.append(Unread(f"no result is stored for {book.uncalculated} of its formulas; {advice}"))
     notes += book.omissions.notes()
     return passages
 
 
 class _Book:
     def __init__(self, package: Package, main: str) -> None:
-        self._package, self._links, self._room = package, package.links(main), Room()
-        self.omissions, self.uncalculated = Omissions(), 0
+        self._package, self._links, self._budget = package, package.links(main), CellBudget()
+        self.omissions = Omissions()
         root = package.xml(main)
         self.entries = root.findall("sheets/sheet")
-        self._from_1904 = any(settings.get("date1904") in _TRUE for settings in root.findall("workbookPr"))
+        self._from_1904 = any(settings.get("date1904") in TRUE for settings in root.findall("workbookPr"))
         self._styles = [style for part in linked(self._links, "styles") for style in _styles(package.xml(part))]
         self._strings: list[_Text] = []
         for part in linked(self._links, "sharedStrings"):
@@ -51,7 +46,7 @@ class _Book:
             self._strings += (_text(whole(events, item)) for item in within(events, ("si",)))
 
     def sheet(self, entry: Element) -> Sheet:
-        sheet = Sheet(entry.get("name", ""), self._room, entry.get("state", "visible") != "visible")
+        sheet = Sheet(entry.get("name", ""), self._budget, entry.get("state", "visible") != "visible")
         self.omissions.place = f"sheet {sheet.name}"
         if not entry.get("r:id"):  # a module of macros
             return sheet
@@ -60,7 +55,7 @@ class _Book:
             self.omissions.add("missing sheet")
         events, row = self._package.events(part), -1
         for element in within(events, ("row", "mergeCell", "col", "headerFooter"), ("extLst", "AlternateContent")):
-            hidden = whole(events, element).get("hidden") in _TRUE
+            hidden = whole(events, element).get("hidden") in TRUE
             if element.tag == "row":
                 row, column = int(element.get("r", row + 2)) - 1, -1
                 if hidden:
@@ -93,7 +88,7 @@ class _Book:
         if (inline := cell.find("is")) is not None:
             return shown_text(_in_font(_text(inline), font), code)
         if not held.strip():
-            self.uncalculated += cell.find("f") is not None and (kind != "str" or cell.find("v") is None)
+            self.omissions.uncalculated += cell.find("f") is not None and (kind != "str" or cell.find("v") is None)
             return ""
         if kind in ("s", "str"):
             return shown_text(_in_font(self._strings[int(held)] if kind == "s" else _unescaped(held), font), code)
@@ -101,7 +96,7 @@ class _Book:
             self.omissions.add_picture()
             return ""
         if kind == "b":
-            held = "TRUE" if held in _TRUE else "FALSE"
+            held = "TRUE" if held in TRUE else "FALSE"
         elif kind == "d" and held[4:5] == "-":
             days = (datetime.fromisoformat(held).replace(tzinfo=None) - datetime(1899, 12, 30)) / timedelta(1)
             held = held if code == "General" else shown_number(days, code)
@@ -124,7 +119,7 @@ def _styles(styles: Element) -> list[_Style]:
 
 
 def _font(font: Element) -> Font:
-    height = {"superscript": 1, "subscript": -1}.get(value(font, "vertAlign"), 0)
+    height = SCRIPT_HEIGHTS.get(value(font, "vertAlign"), 0)
     return Font(value(font, "name") or value(font, "rFont"), is_on(font.find("strike")), height)
 
 
@@ -139,8 +134,7 @@ def _text(item: Element) -> _Text:
 def _in_font(text: _Text, font: Font) -> str:
     if isinstance(text, str):
         return font.show(text)
-    runs: list[Run] = [(own or font).run(part) for part, own in text]
-    return text_of(runs)
+    return text_of((own or font).run(part) for part, own in text)
 
 
 def _unescaped(text: str) -> str:

@@ -1,3 +1,4 @@
-"""PDF. `reading` opens the file, `page` takes each page's words from PDFium, `running` takes out headers and footers,
-`layout` finds columns and tables, `flow` joins what a page break parts, and `assembly` makes the passages.
+"""PDF. `reader` opens the file and makes the passages. On the way, `page` takes each page's words from PDFium,
+`running_heads` takes out headers and footers, `layout` finds columns and tables, and `page_breaks` rejoins sentences
+and tables that cross from one page to the next.
 """

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pypdfium2 import raw
 
-from gemlet.documents.readers.pdf.areas import Area
+from gemlet.documents.readers.pdf.geometry import Area
 
 # Those that may hold text, cover it or cross it out.
 _DRAWN = (

@@ -143,10 +143,8 @@ def _sides(band: Block, edge: float) -> list[Block] | None:
 
 
 def _has_paragraph(side: Block) -> bool:
-    return (
-        sum(len(line.phrases) < 3 and is_prose(one) and one.text[0].islower() for line in side for one in line.phrases)
-        > 5
-    )
+    phrases = (phrase for line in side if len(line.phrases) < 3 for phrase in line.phrases)
+    return sum(is_prose(phrase) and phrase.text[0].islower() for phrase in phrases) > 5
 
 
 def _is_filled(side: Block) -> bool:
@@ -202,7 +200,7 @@ def _is_stored_in_rows(stored: list[Phrase], edge: float) -> bool:
 
 
 def _is_independent(text: Block, other: Block, stored_apart: bool) -> bool:
-    """Whether the lines of `other` pay no heed to where the paragraphs beside them start, as a row's cells would."""
+    """Whether the lines of `other` ignore where the paragraphs beside them start, unlike the cells of a row."""
     if len(other) < 4 and all(is_figure(line.phrases[-1].text) for line in other):
         return False
     rows = sum(len(line.phrases) > 1 and is_figure(line.phrases[-1].text) for line in text)
@@ -210,12 +208,12 @@ def _is_independent(text: Block, other: Block, stored_apart: bool) -> bool:
         return False
     carried = _carried(text)
     tops = [line.top - 0.3 * line.height for line in text]
-    heedless = 0
+    unaligned = 0
     for line in other:
         at = max(bisect_right(tops, line.top) - 1, 0)
-        heedless += carried[at] or abs(line.top - text[at].top) > 0.3 * line.height
+        unaligned += carried[at] or abs(line.top - text[at].top) > 0.3 * line.height
     if stored_apart:
-        return heedless >= 0.4 * len(other) or len(other) <= 2 < len(text) - 1
+        return unaligned >= 0.4 * len(other) or len(other) <= 2 < len(text) - 1
     orders = [line.phrases[0].order for line in text]
     others = sorted(line.phrases[0].order for line in other)
     # Stored line by line across the page, as OCR gives it, a paragraph is interrupted by what lies beside it.
@@ -225,7 +223,7 @@ def _is_independent(text: Block, other: Block, stored_apart: bool) -> bool:
         if goes_on
     )
     dense = len(other) > 2 * carried.count(False) + 1 and len(text) > 4
-    return dense and heedless >= 0.6 * len(other) and cut >= 0.5 * min(len(other), sum(carried))
+    return dense and unaligned >= 0.6 * len(other) and cut >= 0.5 * min(len(other), sum(carried))
 
 
 def _inset(sides: list[Block]) -> list[Block]:

@@ -1,19 +1,25 @@
 """Takes out the text that a page holds but does not show, and the copies of text that is drawn twice."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from ctypes import c_float
-from itertools import pairwise, product
+from contextlib import closing
+from ctypes import c_double, c_float
+from itertools import islice, pairwise, product
 
 from pypdfium2 import raw
 
-from gemlet.documents.readers.pdf.areas import Area, Finder, Placed, around, centre, extent, grown, shared
-from gemlet.documents.readers.pdf.fragments import fragments
-from gemlet.documents.readers.pdf.objects import Colour, Contents, Drawn, Path, Run, without
+from gemlet.documents.readers.pdf.geometry import Area, Finder, Placed, around, centre, extent, grown, shared
+from gemlet.documents.readers.pdf.objects import Colour, Contents, Drawn, Path, Run, lightness, without
 
 WHITE = (255, 255, 255, 255)
 _PIXELS = 2000  # along the longer side of what is rendered, at most
 _CELL = 10  # points
 _ALIKE = 12  # of 255: tones that differ by no more cannot be told apart
+
+Glyph = tuple[int, float]  # its character, and the x at which it starts
+
+_LOOKS = 32  # runs that overlap one other
+_SHIFTS = 7  # more than the runs that PDFium looks back over for one that is repeated
 
 
 def remove_unseen(contents: Contents, pictures: list[Area]) -> list[Area]:
@@ -37,7 +43,7 @@ def remove_copies(contents: Contents) -> None:
     copies, copied = _copies(contents.runs)
     if not copies:
         return
-    if parts := fragments(contents):
+    if parts := _fragments(contents):
         contents.remove(parts)
         copies, copied = _copies(contents.runs)
     copies += [run for run, after in pairwise(contents.runs) if run in copied and _starts(run, after)]
@@ -54,10 +60,8 @@ def _copies(runs: list[Run]) -> tuple[list[Run], set[Run]]:
         left, top, size = run.left, run.top, run.size
         # No narrow letter is so near to the next.
         reach = min(size * (0.3 if run.right - left > size and run.bottom - top > 0.4 * size else 0.14), _CELL)
-        columns, rows = (
-            {(left - reach) // _CELL, left // _CELL, (left + reach) // _CELL},
-            {(top - reach) // _CELL, top // _CELL, (top + reach) // _CELL},
-        )
+        columns = {(left - reach) // _CELL, left // _CELL, (left + reach) // _CELL}
+        rows = {(top - reach) // _CELL, top // _CELL, (top + reach) // _CELL}
         near = [other for square in product(columns, rows) if square in kept for other in kept[square][-16:]]
         if near and (original := next((other for other in near if _is_copy(run, other, reach)), None)):
             copies.append(run)
@@ -67,7 +71,7 @@ def _copies(runs: list[Run]) -> tuple[list[Run], set[Run]]:
     return copies, copied
 
 
-def grounds(contents: Contents) -> dict[Run, Colour | None]:
+def backgrounds(contents: Contents) -> dict[Run, Colour | None]:
     """The colour that each run is written on, if that is not bare paper. A picture has None."""
     finder, found = Finder(contents.runs), dict[Run, Colour | None]()
     # The rectangle of a drawn watermark says little about where its ink is.
@@ -77,12 +81,6 @@ def grounds(contents: Contents) -> dict[Run, Colour | None]:
             if item.order < run.order and item.left < centre(run) < item.right:
                 found[run] = item.fill if isinstance(item, Path) else None
     return found
-
-
-def lightness(colour: Colour) -> float:
-    """On white, from 0 to 255."""
-    red, green, blue, opacity = colour
-    return 255 - (255 - 0.3 * red - 0.59 * green - 0.11 * blue) * opacity / 255
 
 
 def _amount(runs: list[Run]) -> float:
@@ -124,7 +122,7 @@ def _alike(one: Colour, other: Colour | None) -> bool:
 def _suspects(contents: Contents) -> Iterator[tuple[Run, Placed]]:
     """Each run that may not show, with where: under a box, on its own colour, or in a layer."""
     fills = _fills(contents)
-    under = grounds(contents) if fills or contents.images or contents.shadings else {}
+    under = backgrounds(contents) if fills or contents.images or contents.shadings else {}
     finder = Finder(run for run in contents.runs if fills and run.colour[3])
     for run in contents.runs:
         # A font that this machine lacks paints nothing, and would always seem hidden.
@@ -170,7 +168,56 @@ def _remove_covered(contents: Contents) -> None:
 
 
 def _nudge(run: Run) -> None:
-    """PDFium omits a glyph that lies on its like, and so would drop the 50 from a 650 that is typed over 950."""
+    """PDFium omits a glyph that lies on an identical one, and so would drop the 50 from a 650 typed over 950."""
     raw.FPDFTextObj_GetFontSize(run.handle, size := c_float())
     raw.FPDFPageObj_GetMatrix(run.handle, matrix := raw.FS_MATRIX())
     raw.FPDFPageObj_Transform(run.handle, 1, 0, 0, 1, 0.1 * size.value * matrix.c, 0.1 * size.value * matrix.d)
+
+
+def _fragments(contents: Contents) -> set[Run]:
+    """Upright runs whose every glyph a longer run has in the same place.
+
+    A printer driver that paints in bands draws again the glyphs that reach into the next band.
+    """
+    runs = [run for run in contents.runs if not run.angle and not run.covered]
+    wide = [run for run in runs if run.right - run.left > run.size]
+    finder = Finder(runs if wide else [])
+    pairs = [(run, whole) for whole in wide for run in islice(finder.within(whole), _LOOKS) if _lies_in(run, whole)]
+    if not pairs:
+        return set()
+    glyphs = _glyphs(contents, {run for pair in pairs for run in pair})
+    return {run for run, whole in pairs if _repeats(glyphs[run], glyphs[whole], 0.02 * run.size)}
+
+
+def _lies_in(run: Run, whole: Run) -> bool:
+    if run is whole or run.left < whole.left - 0.1 or (run.font, run.colour) != (whole.font, whole.colour):
+        return False
+    area = grown(whole, 0.1, 0.1)
+    return run.right < area.right and area.top < run.top and run.bottom < area.bottom
+
+
+def _repeats(part: list[Glyph], whole: list[Glyph], slack: float) -> bool:
+    rest = iter(whole)
+    return 0 < len(part) < len(whole) and all(
+        any(code == other and abs(x - at) < slack for other, at in rest) for code, x in part
+    )
+
+
+def _glyphs(contents: Contents, runs: set[Run]) -> dict[Run, list[Glyph]]:
+    """PDFium omits a glyph that lies on an identical one, so the runs are moved apart while it looks."""
+    matrices = {run: raw.FS_MATRIX() for run in sorted(runs, key=lambda run: run.order)}
+    for at, (run, matrix) in enumerate(matrices.items()):
+        raw.FPDFPageObj_GetMatrix(run.handle, matrix)
+        shift = 3 * (at % _SHIFTS) * (run.bottom - run.top + run.size)
+        raw.FPDFPageObj_Transform(run.handle, 1, 0, 0, 1, 0, shift)
+    owners, found = {bytes(run.handle): run for run in runs}, defaultdict[Run, list[Glyph]](list)
+    x, y = c_double(), c_double()
+    with closing(contents.page.get_textpage()) as layer:
+        for at in range(raw.FPDFText_CountChars(layer.raw)):
+            owner = owners.get(bytes(raw.FPDFText_GetTextObject(layer.raw, at)))
+            if owner and (code := raw.FPDFText_GetUnicode(layer.raw, at)) > 32:
+                raw.FPDFText_GetCharOrigin(layer.raw, at, x, y)
+                found[owner].append((code, x.value))
+    for run, matrix in matrices.items():
+        raw.FPDFPageObj_SetMatrix(run.handle, matrix)
+    return found

@@ -8,16 +8,15 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from gemlet.documents.readers.pdf import aligned, ruled
-from gemlet.documents.readers.pdf.cells import unfolded
 from gemlet.documents.readers.pdf.columns import blocks_of
-from gemlet.documents.readers.pdf.frames import REACH, Frame, Stroke, frames, strokes
-from gemlet.documents.readers.pdf.justified import unstretched
-from gemlet.documents.readers.pdf.phrases import Phrase, Strip, ends_sentence, phrases_of, strips_of
-from gemlet.documents.readers.pdf.pieces import Grid, Piece, Rule, TextLine
+from gemlet.documents.readers.pdf.geometry import Grid, Piece, Rule, TextLine, centre, middle
+from gemlet.documents.readers.pdf.phrases import Phrase, Strip, ends_sentence, phrases_of, strips_of, unstretched
+from gemlet.documents.readers.pdf.tables import aligned, ruled
+from gemlet.documents.readers.pdf.tables.frames import REACH, Frame, Stroke, frames, strokes
+from gemlet.documents.readers.pdf.tables.rows import unfolded
 
 _CAPTION_LINES = 5
-_LOOKS = 200  # at each word, by frames that may hold it: a page with more frames beside each other is a drawing
+_LOOKS = 200  # times that frames may examine each word; a page that needs more is a drawing
 
 
 def arrange(words: Iterable[Piece], rules: Sequence[Rule] = ()) -> list[TextLine | Grid]:
@@ -34,9 +33,8 @@ def arrange(words: Iterable[Piece], rules: Sequence[Rule] = ()) -> list[TextLine
     found = [item for block in blocks_of(lines) for item in aligned.read(block, drawn.across)] if lines else []
     for index, item in enumerate(found):
         if isinstance(item, Grid) and not item.table.caption:
-            item.table.caption = _caption(
-                item, found[max(0, index - _CAPTION_LINES) : index], found[index + 1 : index + 2]
-            )
+            before, after = found[max(0, index - _CAPTION_LINES) : index], found[index + 1 : index + 2]
+            item.table.caption = _caption(item, before, after)
     return [table for item in found for table in page.with_nested(item)]
 
 
@@ -56,11 +54,11 @@ class _Page:
 
     def within(self, left: float, top: float, right: float, bottom: float) -> list[Piece]:
         if not self.places:
-            self.places = sorted(((word.top + word.bottom) / 2, at) for at, word in enumerate(self.words))
+            self.places = sorted((middle(word), at) for at, word in enumerate(self.words))
         start, end = bisect_left(self.places, (top, 0)), bisect_right(self.places, (bottom, 0))
         self.looks -= end - start
         found = [self.words[at] for at in sorted(at for _, at in self.places[start:end])] if self.looks > 0 else []
-        return [word for word in found if left < (word.left + word.right) / 2 < right and id(word) not in self.taken]
+        return [word for word in found if left < centre(word) < right and id(word) not in self.taken]
 
     def take(self, frame: Frame, across: list[Stroke]) -> None:
         xs, ys = ruled.edges(frame)

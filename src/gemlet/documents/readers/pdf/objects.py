@@ -10,7 +10,7 @@ from typing import Any
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-from gemlet.documents.readers.pdf.areas import Area
+from gemlet.documents.readers.pdf.geometry import Area
 
 Colour = tuple[int, int, int, int]  # red, green, blue and opacity
 _UNSEEN_MODES = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
@@ -83,6 +83,17 @@ class Contents:
             return bitmap.to_numpy()[..., :3].copy()
 
 
+def lightness(colour: Colour) -> float:
+    """On white, from 0 to 255."""
+    red, green, blue, opacity = colour
+    return 255 - (255 - 0.3 * red - 0.59 * green - 0.11 * blue) * opacity / 255
+
+
+def is_grey(colour: Colour) -> bool:
+    """Grey or translucent, as watermarks are."""
+    return max(colour[:3]) - min(colour[:3]) < 30 or colour[3] < 255
+
+
 def switch(items: Iterable[Drawn], on: bool) -> None:
     for item in items:
         raw.FPDFPageObj_SetIsActive(item.handle, on)
@@ -100,34 +111,41 @@ def without(items: list[Drawn]) -> Iterator[None]:
 def contents_of(page: Any) -> Contents:
     left, bottom, right, top = page.get_bbox()
     contents = Contents(page, Area(left, -top, right, -bottom))
-    look = _Look()
-    items = _walk(page.raw, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, None)
-    for order, (item, kind, outer) in enumerate(items):
+    reader = _ObjectReader()
+    for order, (item, kind, outer) in enumerate(walk(page)):
         if kind == raw.FPDF_PAGEOBJ_TEXT:
-            if run := look.run(item, order, outer):
+            if run := reader.run(item, order, outer):
                 contents.runs.append(run)
         elif kind == raw.FPDF_PAGEOBJ_PATH:
-            contents.paths.append(look.path(item, order, outer))
+            contents.paths.append(reader.path(item, order, outer))
         else:
-            drawn = Drawn(item, order, *look.bounds(item, outer))
+            drawn = Drawn(item, order, *reader.bounds(item, outer))
             (contents.images if kind == raw.FPDF_PAGEOBJ_IMAGE else contents.shadings).append(drawn)
     return contents
 
 
+def walk(page: Any, outer: Any = None) -> Iterator[tuple[Any, int, Any]]:
+    """Each object with its kind, and the matrix of the forms that hold it, followed by `outer`."""
+    return _walk(page.raw, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, outer)
+
+
 def _walk(holder: Any, count: Any, get: Any, outer: Any) -> Iterator[tuple[Any, int, Any]]:
-    """Each object with its kind, and the matrix of the form that holds it. PDFium limits how deeply forms nest."""
+    """PDFium limits how deeply forms nest."""
     for index in range(count(holder)):
         item = get(holder, index)
         if (kind := raw.FPDFPageObj_GetType(item)) == raw.FPDF_PAGEOBJ_FORM:
-            raw.FPDFPageObj_GetMatrix(item, matrix := raw.FS_MATRIX())
-            own = pdfium.PdfMatrix.from_raw(matrix)
-            inner = own.multiply(outer) if outer else own
-            yield from _walk(item, raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject, inner)
+            yield from _walk(item, raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject, matrix_of(item, outer))
         else:
             yield item, kind, outer
 
 
-class _Look:
+def matrix_of(item: Any, outer: Any) -> Any:
+    raw.FPDFPageObj_GetMatrix(item, matrix := raw.FS_MATRIX())
+    own = pdfium.PdfMatrix.from_raw(matrix)
+    return own.multiply(outer) if outer else own
+
+
+class _ObjectReader:
     """Asks PDFium about objects, through buffers that are made once for thousands of them."""
 
     def __init__(self) -> None:

@@ -8,18 +8,15 @@ from typing import Any
 
 from gemlet.documents.document import Box
 from gemlet.documents.readers import Unread, ocr
-from gemlet.documents.readers.pdf import shapes
 from gemlet.documents.readers.pdf.annotations import Annotations, annotated_page
-from gemlet.documents.readers.pdf.areas import Area, Finder, Placed, around, middle
-from gemlet.documents.readers.pdf.checkboxes import with_check_boxes
+from gemlet.documents.readers.pdf.geometry import Area, Finder, Piece, Placed, Rule, around, middle, turned
 from gemlet.documents.readers.pdf.hidden import remove_copies, remove_unseen
 from gemlet.documents.readers.pdf.objects import Contents, contents_of
-from gemlet.documents.readers.pdf.pictures import Known, Picture, groups_of, picture_of, pictures_of
-from gemlet.documents.readers.pdf.pieces import Piece, Rule
-from gemlet.documents.readers.pdf.strokes import drawn_rules, turned
+from gemlet.documents.readers.pdf.paths import drawn_rules, has_chart, slanted_strokes, with_check_boxes
+from gemlet.documents.readers.pdf.pictures import Picture, PictureCache, groups_of, picture_of, pictures_of
 from gemlet.documents.readers.pdf.typography import spell
 from gemlet.documents.readers.pdf.watermarks import take_watermarks
-from gemlet.documents.readers.pdf.words import Layer
+from gemlet.documents.readers.pdf.words import TextLayer
 from gemlet.errors import needs_extra
 
 # Notes, with a place for the pages that they are about.
@@ -71,14 +68,13 @@ def _share(value: float) -> float:
     return 0.0 if value < 0 else 1.0 if value > 1 else (value * 1e4 + 0.5) // 1 / 1e4
 
 
-def take_page(document: Any, number: int, known: Known) -> Page:
+def take_page(document: Any, number: int, known: PictureCache) -> Page:
     """All that needs PDFium. `read_pictures` does the rest."""
     source, annotations = annotated_page(document, number - 1)
     with closing(source):
         contents = contents_of(source)
-        page = Page(
-            number, contents.area, -source.get_rotation() // 90 % 4, rules=drawn_rules(source) if contents.paths else []
-        )
+        rules = drawn_rules(source) if contents.paths else []
+        page = Page(number, contents.area, -source.get_rotation() // 90 % 4, rules=rules)
         groups = groups_of(contents)
         transcribed = set(remove_unseen(contents, list(map(around, groups))))
         remove_copies(contents)
@@ -87,7 +83,7 @@ def take_page(document: Any, number: int, known: Known) -> Page:
         turns = Counter(run.turn for run in contents.runs)
         source.set_rotation(-max(turns, key=turns.__getitem__, default=page.turn) % 4 * 90)
         with closing(source.get_textpage()) as text:
-            layer = Layer(text.raw, contents.runs)
+            layer = TextLayer(text.raw, contents.runs)
             page.texts = _texts(page, contents, layer, annotations)
         if page.texts:
             unread = [group for group in groups if around(group) not in transcribed]
@@ -98,7 +94,7 @@ def take_page(document: Any, number: int, known: Known) -> Page:
             page.notes.append(BLANK)
         if layer.has_unknown or (layer.garbled and page.texts and not ocr.installed()):
             page.notes.append(_UNKNOWN)
-        if shapes.has_chart(contents, [piece for text in page.texts if not text.turn for piece in text.pieces]):
+        if has_chart(contents, [piece for text in page.texts if not text.turn for piece in text.pieces]):
             page.notes.append(_CHARTS)
     return page
 
@@ -146,10 +142,10 @@ def _length(text: Words) -> int:
     return sum(len(piece.text) for piece in text.pieces)
 
 
-def _texts(page: Page, contents: Contents, layer: Layer, annotations: Annotations) -> list[Words]:
+def _texts(page: Page, contents: Contents, layer: TextLayer, annotations: Annotations) -> list[Words]:
     texts = []
     for turn, words in layer.words().items():
-        lines = [*turned(page.rules, turn), *shapes.slanted_strokes(contents, turn)]
+        lines = [*turned(page.rules, turn), *slanted_strokes(contents, turn)]
         pieces = spell(layer, words, turn, lines, turned(annotations.struck_out, turn))
         # The boxes of a form's fields are among its values.
         texts.append(Words(turn, pieces if turn or annotations.values else with_check_boxes(contents, pieces)))
@@ -161,7 +157,6 @@ def _texts(page: Page, contents: Contents, layer: Layer, annotations: Annotation
             (area,) = turned([area], texts[0].turn)
             height = min(area.bottom - area.top, 12)
             right = min(area.right, area.left + height * max(0.5 * len(value), 1.5))
-            texts[0].pieces.append(
-                Piece(value, area.left, middle(area) - height / 2, right, middle(area) + height / 2, order)
-            )
+            top, bottom = middle(area) - height / 2, middle(area) + height / 2
+            texts[0].pieces.append(Piece(value, area.left, top, right, bottom, order))
     return texts

@@ -9,11 +9,20 @@ from typing import Any
 from pypdfium2 import raw
 
 from gemlet.documents.readers import ocr
-from gemlet.documents.readers.pdf.areas import Area, Finder, around, clusters, extent, grown, middle, shared
+from gemlet.documents.readers.pdf.geometry import (
+    Area,
+    Finder,
+    Piece,
+    around,
+    clusters,
+    extent,
+    grown,
+    middle,
+    shared,
+    turned,
+)
 from gemlet.documents.readers.pdf.objects import Contents, Drawn, Path, Run, without
-from gemlet.documents.readers.pdf.pieces import Piece
-from gemlet.documents.readers.pdf.shapes import outlines
-from gemlet.documents.readers.pdf.strokes import turned
+from gemlet.documents.readers.pdf.paths import outlines
 
 _SCAN_PIXELS = 2000  # along a page's longer side
 _APART = 12  # pictures on a page that OCR reads one by one; more are read together
@@ -29,7 +38,7 @@ class Picture:
     pixels: Any  # until OCR has read them; None without OCR
     pieces: list[Piece] = field(default_factory=list)
     turn: int = 0  # of `pieces`
-    shows_more: bool = True  # than `pieces`
+    shows_more: bool = True  # whether it shows something that `pieces` lack
 
     def read(self, turn: int) -> None:
         """`turn` is the likeliest."""
@@ -44,7 +53,7 @@ class Picture:
             self.pieces.append(Piece(piece.text, left, top, right, bottom, piece.order))
 
 
-Known = dict[Hashable, Picture | None]  # so that a letterhead or a background is looked at once in a document
+PictureCache = dict[Hashable, Picture | None]  # so that a letterhead or a background is looked at once in a document
 
 
 def groups_of(contents: Contents) -> list[Group]:
@@ -54,7 +63,7 @@ def groups_of(contents: Contents) -> list[Group]:
     return [*clusters(large, 1, 1), *clusters(small, 1, 1), *outlines(contents)]
 
 
-def pictures_of(contents: Contents, groups: list[Group], garbled: list[Run], known: Known) -> list[Picture]:
+def pictures_of(contents: Contents, groups: list[Group], garbled: list[Run], known: PictureCache) -> list[Picture]:
     """Logos, icons and backgrounds are left out."""
     if not groups and not garbled:
         return []
@@ -70,7 +79,7 @@ def pictures_of(contents: Contents, groups: list[Group], garbled: list[Run], kno
             wanted.append(group)
     pictures: list[Picture] = []
     for group in _merged(wanted):
-        # Letters without curves, such as a last "l.", are not known for letters.
+        # Letters without curves, such as a final "l.", are not recognised as letters, so outlines get a wider margin.
         drawn = any(isinstance(item, Path) for item in group)
         if not (area := shared(grown(around(group), 12 if drawn else 2, 2), contents.area)):
             continue
@@ -143,7 +152,7 @@ def _has_detail(contents: Contents, area: Area, finder: Finder[Run]) -> bool:
         return False
     if len(over) < 5:
         return True
-    # A page that was photographed has no even ground, but the stamp on it takes few of its lines.
+    # A photographed page has no even background, but text that is stamped on it covers few of its lines.
     lines = {round(middle(run) / run.size): run.size for run in over}
     paper = np.mean(abs(grey - np.median(grey)) < 32) > 0.6
     return bool(grey.min() < 170 and (paper or sum(lines.values()) < 0.15 * (area.bottom - area.top)))

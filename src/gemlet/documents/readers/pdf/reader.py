@@ -1,9 +1,12 @@
-"""PDF, through PDFium."""
+"""Opens a PDF with PDFium, and makes passages of its pages."""
 
 import re
 import threading
 import zlib
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import pypdfium2 as pdfium
@@ -11,10 +14,14 @@ from pypdfium2 import raw
 
 from gemlet.documents.document import Passage
 from gemlet.documents.readers import MOST_EXPANDED, PRIVATE, LockedError, UnreadableError
-from gemlet.documents.readers.pdf.areas import Area
-from gemlet.documents.readers.pdf.assembly import passages_of
+from gemlet.documents.readers.clauses import Clauses
+from gemlet.documents.readers.lines import Line
+from gemlet.documents.readers.passages import cut
+from gemlet.documents.readers.pdf.geometry import Area, Piece
 from gemlet.documents.readers.pdf.page import DAMAGED, Page, read_pictures, take_page
-from gemlet.documents.readers.pdf.pictures import Known
+from gemlet.documents.readers.pdf.page_breaks import Body, body_of
+from gemlet.documents.readers.pdf.pictures import PictureCache
+from gemlet.documents.readers.pdf.running_heads import PageMargins, strip_margins
 
 _LOCK = threading.Lock()  # PDFium may be used by one thread at a time, whatever the document
 
@@ -25,14 +32,14 @@ def read(data: bytes, password: str | None, notes: list[str]) -> list[Passage]:
         document = _open(data, password, notes)
         count = len(document)
     try:
-        known: Known = {}
+        known: PictureCache = {}
         return passages_of((_read_page(document, number, known) for number in range(1, count + 1)), notes)
     finally:
         with _LOCK:
             document.close()
 
 
-def _read_page(document: Any, number: int, known: Known) -> Page:
+def _read_page(document: Any, number: int, known: PictureCache) -> Page:
     try:
         with _LOCK:
             page = take_page(document, number, known)
@@ -76,3 +83,55 @@ def _refuse_expansion(data: bytes) -> None:
                 stream = zlib.decompressobj().decompress(stream, MOST_EXPANDED + 1)
                 if len(stream) > MOST_EXPANDED:
                     raise UnreadableError(f"expands to more than the limit of {MOST_EXPANDED >> 20} MiB")
+
+
+def passages_of(pages: Iterable[Page], notes: list[str]) -> list[Passage]:
+    """Holds only a few pages at a time. Each note goes into `notes` once, with all the pages that it is about."""
+    pages_by_note: dict[str, list[int]] = defaultdict(list)
+    writer = _Writer()
+    waiting: tuple[PageMargins, Body] | None = None  # the next page may end its last sentence
+    for current in strip_margins(pages):
+        for note in dict.fromkeys(current.page.notes):
+            pages_by_note[note].append(current.page.number)
+        body = body_of(current.page, waiting[1] if waiting else None)
+        if waiting:
+            writer.add(*waiting)
+        waiting = current, body
+    if waiting:
+        writer.add(*waiting)
+    notes += [type(note)(note.format(_name_pages(numbers))) for note, numbers in pages_by_note.items()]
+    return writer.passages
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.passages: list[Passage] = []
+        self._clause = ""
+        self._watermarks: set[frozenset[str]] = set()
+
+    def add(self, margins: PageMargins, body: Body) -> None:
+        page, (header, footer) = margins.page, margins.kept
+        turn = page.texts[0].turn if page.texts else 0
+        lines = [entry.line._replace(number=at) for at, entry in enumerate(body.entries) if entry.line.text]
+        clauses = Clauses(((line.number, line.text) for line in lines if not line.separator), self._clause)
+        self._clause = clauses.last
+
+        def locate(first: int, last: int) -> str:
+            return ", ".join(filter(None, (f"page {page.number}", clauses.between(first, last))))
+
+        self._add_apart(page, header, turn, "header")
+        self.passages += cut(lines, locate, page.number)
+        self._add_apart(page, footer, turn, "footer")
+        if (watermarks := frozenset(piece.text for piece in page.watermarks)) not in self._watermarks:
+            self._watermarks.add(watermarks)
+            self._add_apart(page, page.watermarks, 0, "watermark or slanted text")
+
+    def _add_apart(self, page: Page, pieces: list[Piece], turn: int, name: str) -> None:
+        if lines := [Line(0, piece.text, boxes=(page.box(piece, turn, 0, len(piece.text)),)) for piece in pieces]:
+            self.passages += cut(lines, lambda first, last: f"page {page.number}, {name}", page.number)
+
+
+def _name_pages(pages: list[int]) -> str:
+    runs = [[page for _, page in run] for _, run in groupby(enumerate(pages), lambda pair: pair[1] - pair[0])]
+    named = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"pages {named}" if len(pages) > 1 else f"page {named}"

@@ -6,10 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 
-from gemlet.documents.readers.pdf.areas import Area, around, middle
+from gemlet.documents.readers.pdf.geometry import Area, Piece, around, level, middle, split_cells, turned
 from gemlet.documents.readers.pdf.page import Page
-from gemlet.documents.readers.pdf.pieces import CELL_GAP, Piece, level
-from gemlet.documents.readers.pdf.strokes import turned
 
 _NEAR = 4  # pages to either side: left and right pages may differ, and a chapter's first may have no header
 _MARGIN = 0.14  # of the page's height
@@ -41,19 +39,19 @@ class Margin:
 
 
 @dataclass
-class Framed:
+class PageMargins:
     page: Page
     edges: tuple[list[Margin], list[Margin]]  # from the top and from the bottom inwards
     kept: tuple[list[Piece], list[Piece]] = field(default_factory=lambda: ([], []))  # to give above and below the body
 
 
-def framed(pages: Iterable[Page]) -> Iterator[Framed]:
+def strip_margins(pages: Iterable[Page]) -> Iterator[PageMargins]:
     """Takes the running lines out of each page's words. They are `kept` unless they say what an earlier page's did."""
-    behind: deque[Framed] = deque(maxlen=_NEAR)
-    ahead: deque[Framed] = deque()
+    behind: deque[PageMargins] = deque(maxlen=_NEAR)
+    ahead: deque[PageMargins] = deque()
     for page in chain(pages, [None]):
         if page:
-            ahead.append(Framed(page, (_margins(page, 1), _margins(page, -1))))
+            ahead.append(PageMargins(page, (_margins(page, 1), _margins(page, -1))))
         while len(ahead) > (_NEAR if page else 0):
             _strip(current := ahead.popleft(), [*behind, *ahead])
             behind.append(current)
@@ -86,16 +84,12 @@ def _margins(page: Page, way: int) -> list[Margin]:
 
 
 def _margin(words: list[Piece], edge: float) -> Margin:
-    cells = [[words[0]]]
-    for word in words[1:]:
-        if word.left - cells[-1][-1].right > CELL_GAP * (word.bottom - word.top):
-            cells.append([])
-        cells[-1].append(word)
+    cells = split_cells(words)
     text = "\t".join(" ".join(word.text for word in cell) for cell in cells)
     return Margin(words, list(map(around, cells)), text, around(words), abs(middle(words[0]) - edge), float("inf"))
 
 
-def _strip(current: Framed, others: list[Framed]) -> None:
+def _strip(current: PageMargins, others: list[PageMargins]) -> None:
     number, found = current.page.number, []
     for side, margins in enumerate(current.edges):
         running: list[tuple[Margin, str]] = []
@@ -106,7 +100,7 @@ def _strip(current: Framed, others: list[Framed]) -> None:
                 for twin in other.edges[side]
                 if abs(twin.depth - margin.depth) < 0.6 * margin.words[0].height
             ]
-            if (new := _news(margin, number, twins)) is None:
+            if (new := _new_text(margin, number, twins)) is None:
                 break
             running.append((margin, new))
         # The innermost stands clear of the body, as a table's repeated header row or a wrapped line does not.
@@ -122,7 +116,7 @@ def _strip(current: Framed, others: list[Framed]) -> None:
         kept.extend(Piece(new, *margin.area[:4], 0) for margin, new in running if new)
 
 
-def _news(margin: Margin, number: int, twins: list[tuple[Margin, int]]) -> str | None:
+def _new_text(margin: Margin, number: int, twins: list[tuple[Margin, int]]) -> str | None:
     """What a running line says that no earlier page did, or None if it is not one. `twins` are so many pages on."""
     text, numbered = margin.text, False
     for match in _PAGE_NUMBER.finditer(margin.text):

@@ -8,17 +8,28 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 from statistics import median
 
-from gemlet.documents.readers.marks import joined_runs, raised
-from gemlet.documents.readers.pdf.areas import Area, Finder, around, centre, grown, middle
-from gemlet.documents.readers.pdf.pieces import CELL_GAP, Piece, Rule, is_above, level
-from gemlet.documents.readers.pdf.words import Layer, repaired
+from gemlet.documents.readers.lines import joined_runs, raised
+from gemlet.documents.readers.pdf.geometry import (
+    CELL_GAP,
+    Area,
+    Finder,
+    Piece,
+    Rule,
+    around,
+    centre,
+    grown,
+    is_above,
+    level,
+    middle,
+)
+from gemlet.documents.readers.pdf.words import TextLayer, repaired
 
 Word = list[Piece]  # one piece, or its glyphs
 
 _FIGURE = re.compile(r"\w{1,6}")
 
 
-def spell(layer: Layer, words: list[Word], turn: int, rules: list[Rule], struck_out: list[Area]) -> list[Piece]:
+def spell(layer: TextLayer, words: list[Word], turn: int, rules: list[Rule], struck_out: list[Area]) -> list[Piece]:
     """`struck_out` are the areas of StrikeOut annotations."""
     words = _closed_up(layer, _unbroken(layer, words, turn), turn)
     lines = [rule for rule in rules if not rule.faint and rule.right - rule.left > rule.bottom - rule.top]
@@ -70,7 +81,7 @@ def _written(glyphs: list[Piece], struck: set[int]) -> Piece:
     )
 
 
-def _unbroken(layer: Layer, words: list[Word], turn: int) -> list[Word]:
+def _unbroken(layer: TextLayer, words: list[Word], turn: int) -> list[Word]:
     """PDFium may end a line between glyphs that touch, if one is raised or it takes the writing for vertical."""
     whole = words[:1]
     for word in words[1:]:
@@ -84,7 +95,7 @@ def _unbroken(layer: Layer, words: list[Word], turn: int) -> list[Word]:
     return whole
 
 
-def _closed_up(layer: Layer, words: list[Word], turn: int) -> list[Word]:
+def _closed_up(layer: TextLayer, words: list[Word], turn: int) -> list[Word]:
     """Takes out the spaces that PDFium guessed between glyphs that are evenly spread."""
     loose = layer.loose(words)
     chains: list[list[Word]] = []
@@ -96,7 +107,7 @@ def _closed_up(layer: Layer, words: list[Word], turn: int) -> list[Word]:
     long = [chain for chain in chains if len(chain) > 1 and any(_gaps(layer, chain))]
     if not long:
         return words
-    # In line heights, of a page that has no spaces of its own, as TeX writes it.
+    # The usual space, in line heights, on a page that stores no space characters, as TeX's do not.
     spaces = [
         (after.left - before.right) / after.height
         for (*_, before), (after, *_) in pairwise(words[:200])
@@ -112,18 +123,18 @@ def _is_near(before: Piece, after: Piece) -> bool:
     return -before.height < after.left - before.right < 1.6 * before.height and level(before, after)
 
 
-def _gaps(layer: Layer, chain: list[Word]) -> Iterator[bool]:
+def _gaps(layer: TextLayer, chain: list[Word]) -> Iterator[bool]:
     return (_is_gap(layer, before[-1], after[0]) for before, after in pairwise(chain))
 
 
-def _is_gap(layer: Layer, before: Piece, after: Piece) -> bool:
+def _is_gap(layer: TextLayer, before: Piece, after: Piece) -> bool:
     """Whether the two are parted by a narrow gap, and by no space in the file."""
     if layer.text[after.order - 1] not in " \n" or not layer.is_guessed(after.order - 1):
         return False
     return _follows(before, after) and abs(after.height - before.height) < 0.1 * after.height
 
 
-def _close_up(layer: Layer, chain: list[Word], turn: int, space: float, tabular: bool) -> list[Word]:
+def _close_up(layer: TextLayer, chain: list[Word], turn: int, space: float, tabular: bool) -> list[Word]:
     if len(chain) == 1 or not any(gaps := list(_gaps(layer, chain))):
         return chain
     words = [layer.glyphs(word, turn) for word in chain]
@@ -151,7 +162,7 @@ def _close_up(layer: Layer, chain: list[Word], turn: int, space: float, tabular:
     return closed
 
 
-def _struck(layer: Layer, words: list[Word], turn: int, lines: list[Rule], struck_out: list[Area]) -> set[int]:
+def _struck(layer: TextLayer, words: list[Word], turn: int, lines: list[Rule], struck_out: list[Area]) -> set[int]:
     """The indexes of the glyphs that are struck out."""
     pieces = [piece for word in words for piece in word]
     finder, struck = Finder(pieces if struck_out else []), set[int]()
@@ -177,7 +188,7 @@ def _struck(layer: Layer, words: list[Word], turn: int, lines: list[Rule], struc
     return struck
 
 
-def _along(layer: Layer, piece: Piece, turn: int, area: Area) -> list[Piece]:
+def _along(layer: TextLayer, piece: Piece, turn: int, area: Area) -> list[Piece]:
     return [glyph for glyph in layer.glyphs([piece], turn) if area.left <= centre(glyph) <= area.right]
 
 

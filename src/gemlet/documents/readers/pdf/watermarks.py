@@ -6,10 +6,9 @@ from itertools import groupby
 
 from pypdfium2 import raw
 
-from gemlet.documents.readers.pdf.areas import Finder, around, extent, grown, shared
-from gemlet.documents.readers.pdf.hidden import WHITE, grounds, lightness
-from gemlet.documents.readers.pdf.objects import Colour, Contents, Drawn, Run, without
-from gemlet.documents.readers.pdf.pieces import Piece
+from gemlet.documents.readers.pdf.geometry import Finder, Piece, around, extent, grown, shared
+from gemlet.documents.readers.pdf.hidden import WHITE, backgrounds
+from gemlet.documents.readers.pdf.objects import Colour, Contents, Drawn, Run, is_grey, lightness, without
 from gemlet.documents.readers.pdf.words import characters, repaired
 
 _SLANT = 9  # degrees from a quarter turn; the text of a crooked scan is nearer
@@ -60,14 +59,13 @@ def _pale_marks(contents: Contents, runs: list[Run]) -> list[Run]:
             plain.append(run)
     if not looks or not plain:
         return []
-    finder, under = Finder(plain), grounds(contents)
+    finder, under = Finder(plain), backgrounds(contents)
     marks = []
     for (colour, size), group in looks.items():
         # A light title is often large, but then it has a dark ground, or a colour.
-        grey = max(colour[:3]) - min(colour[:3]) < 30 or colour[3] < 255
         bare = all(under.get(run, WHITE) == WHITE for run in group)
         crossing = sum(any(_crosses(run, other) for other in finder.within(run)) for run in group)
-        if crossing > len(group) / 12 or (size >= _LARGE and grey and bare and lightness(colour) > 170):
+        if crossing > len(group) / 12 or (size >= _LARGE and is_grey(colour) and bare and lightness(colour) > 170):
             marks += group
     return marks
 

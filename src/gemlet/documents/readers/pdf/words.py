@@ -6,18 +6,16 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from ctypes import PYFUNCTYPE, addressof, c_double, c_int, c_ushort, c_void_p, cast
-from functools import partial
+from functools import lru_cache, partial
 from itertools import compress, repeat
 from operator import neg
 from typing import Any
 
 from pypdfium2 import raw
 
-from gemlet.documents.readers.pdf.areas import Area, centre, middle
-from gemlet.documents.readers.pdf.glyphs import family, shown, with_usual_signs
+from gemlet.documents.readers.pdf.geometry import Area, Piece, centre, middle
 from gemlet.documents.readers.pdf.objects import Run
-from gemlet.documents.readers.pdf.pieces import Piece
-from gemlet.documents.readers.symbols import UNKNOWN
+from gemlet.documents.readers.symbols import UNKNOWN, as_drawn, join_surrogates
 from gemlet.documents.retrieval.terms import RADICALS
 
 # Fonts often map a glyph to the radical or ligature that looks the same. PDFium gives 2 for a hyphen at a line's end,
@@ -36,9 +34,18 @@ _UNMAPPED = cast(raw.FPDFText_HasUnicodeMapError, PYFUNCTYPE(c_int, c_void_p, c_
 
 Sides = tuple[float, float, float, float]
 
+_FAMILY = re.compile(r"(?i)wingdings ?[23]?|webdings|zapfdingbats|symbol(?=mt|\W|$)")
+_NAMED_IN_SYMBOL = "×÷µ¬®©·"  # it has these, at other codes
+# Printer drivers rename fonts, and LibreOffice replaces them. Then only the code is left, with what stands around it.
+_USUAL = {
+    "Symbol": re.compile(r"[\uf02d\uf0b0\uf0b1\uf0b3\uf0b4\uf0b7]|\uf06d(?=[A-Za-z]{1,3}\b)|\uf0a3(?= ?[-−]?\d)"),
+    "Wingdings": re.compile(r"[\uf0a7\uf0a8\uf0d8\uf0fb-\uf0fe]"),
+    "Wingdings 2": re.compile(r"[\uf052\uf0a3]"),
+}
+
 
 def characters(layer: Any) -> str:
-    """With each at the index by which PDFium knows it."""
+    """A page's text, with each character at the index by which PDFium knows it."""
     count = max(raw.FPDFText_CountChars(layer), 0)
     units = (c_ushort * (count + 1))()
     if count and raw.FPDFText_GetText(layer, 0, count, units) == count + 1:
@@ -51,9 +58,7 @@ def characters(layer: Any) -> str:
 
 
 def repaired(text: str) -> str:
-    if _HALVES.search(text):  # of characters beyond the first plane
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text.translate(_REPAIRS)
+    return (join_surrogates(text) if _HALVES.search(text) else text).translate(_REPAIRS)
 
 
 def _turned(box: Sides, turn: int) -> Sides:
@@ -62,7 +67,7 @@ def _turned(box: Sides, turn: int) -> Sides:
     return box
 
 
-class Layer:
+class TextLayer:
     """A page's characters. Those that cannot be seen or have no known meaning are spaces in `text`."""
 
     def __init__(self, layer: Any, runs: list[Run]) -> None:
@@ -70,8 +75,8 @@ class Layer:
         self._runs = {addressof(run.handle.contents): run for run in runs}
         self.text = characters(layer)
         self.garbled: list[Run] = []
-        self._read_symbols({run for run in runs if run.covered or family(run.font)})
-        self.text = with_usual_signs(self.text)
+        self._read_symbols({run for run in runs if run.covered or _symbol_font(run.font)})
+        self.text = _with_usual_signs(self.text)
         self._drop_garbled()
         self.text = _CONTROLS.sub(UNKNOWN, self.text)
 
@@ -86,7 +91,7 @@ class Layer:
         ends = [start + len(word) - 1 for start, word in zip(starts, texts, strict=True)]
         firsts, lasts = self._boxes(starts, directions), self._boxes(ends, directions)
         found: dict[int, list[list[Piece]]] = defaultdict(list)
-        seen = set()  # of hashes, which unlike tuples give the garbage collector no work
+        seen = set()  # holds hashes, which unlike tuples give the garbage collector no work
         for word, start, turn, first, last in zip(texts, starts, directions, firsts, lasts, strict=True):
             left, top, right, bottom = first
             last_left, last_top, last_right, last_bottom = last
@@ -119,7 +124,7 @@ class Layer:
         return [Piece(self.text[at], *box, at) for at, box in zip(places, boxes, strict=True)]
 
     def _boxes(self, places: Sequence[int], turns: list[int]) -> Iterator[Sides]:
-        """Of so many characters at once, which takes a third of the time of a loop in Python."""
+        """The boxes of many characters at once, which takes a third of the time of a loop in Python."""
         sides = array("f", bytes(16 * len(places)))
         start = sides.buffer_info()[0]
         sum(map(_LOOSE_BOX, repeat(self._address), places, range(start, start + 16 * len(places), 16)))
@@ -156,7 +161,7 @@ class Layer:
         letters = list(self.text)
         for at in compress(range(len(letters)), map(special.__contains__, self.runs(range(len(letters))))):
             if not letters[at].isspace() and (run := self.run(at)):
-                letters[at] = " " if run.covered and self._is_under(at, run.covered) else shown(run.font, letters[at])
+                letters[at] = " " if run.covered and self._is_under(at, run.covered) else _shown(run.font, letters[at])
         self.text = "".join(letters)
 
     def _is_under(self, at: int, covers: tuple[Area, ...]) -> bool:
@@ -171,7 +176,9 @@ class Layer:
             return
         owners = list(self.runs(range(len(text))))
         unmapped = compress(range(len(text)), map(_UNMAPPED, repeat(self._address), range(len(text))))
-        doubtful = {at for at in unmapped if not text[at].isspace() and (run := owners[at]) and not family(run.font)}
+        doubtful = {
+            at for at in unmapped if not text[at].isspace() and (run := owners[at]) and not _symbol_font(run.font)
+        }
         bad: dict[str, list[str]] = defaultdict(list)
         for at in doubtful.union(found.start() for found in _NONSENSE.finditer(text)):
             if run := owners[at]:
@@ -191,3 +198,30 @@ class Layer:
         """Whether a glyph with no known meaning is left, other than the bullet of a list."""
         places = (found.start() for found in _NONSENSE.finditer(self.text))
         return any(self.text[at - 1 : at] not in "\n" or self.text[at + 1 : at + 2].isalnum() for at in places)
+
+
+@lru_cache(maxsize=256)
+def _symbol_font(font: str) -> str:
+    """The name of the symbol font that `font` is, or "" for an ordinary font."""
+    return found[0].lower() if (found := _FAMILY.match(font)) else ""
+
+
+def _shown(font: str, letter: str) -> str:
+    """What a glyph looks like. PDFium gives its character if the file names it, and otherwise its code."""
+    name = _symbol_font(font)
+    if name == "symbol" and letter in _NAMED_IN_SYMBOL:
+        return letter
+    # With no encoding in the file, PDFium reads code A8, the empty box, by the standard one.
+    return as_drawn("\xa8" if name == "wingdings" and letter == "¤" else letter, name) if name else letter
+
+
+def _with_usual_signs(text: str) -> str:
+    if text.isascii():
+        return text
+    for font, codes in _USUAL.items():
+        text = codes.sub(partial(_drawn, font), text)
+    return as_drawn(text, "")
+
+
+def _drawn(font: str, found: re.Match[str]) -> str:
+    return as_drawn(found[0], font)

@@ -4,9 +4,10 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from itertools import pairwise
 
-from gemlet.documents.readers.pdf.cells import Span, Tier, is_ruled_off, is_value, rows_of
-from gemlet.documents.readers.pdf.frames import Stroke, between
+from gemlet.documents.readers.pdf.geometry import centre
 from gemlet.documents.readers.pdf.phrases import Phrase, is_figure, unwrapped
+from gemlet.documents.readers.pdf.tables.frames import Stroke, between
+from gemlet.documents.readers.pdf.tables.rows import Span, Tier, is_ruled_off, is_value, rows_of
 
 _DEPTH = 10  # lines that a header can have
 _WIDTH = 40  # headings on a line, above which none is taken to stand over several columns
@@ -113,7 +114,7 @@ def _underlined(tiers: list[Tier], at: int, columns: list[Span], across: list[St
     for column, cell in tier.cells.items() if len(tier.cells) < _WIDTH else ():
         lowest = min(cell.bottom + 1.2 * cell.height, tiers[-1].top + 0.3 * cell.height)
         for height, start, end in between(across, cell.bottom - 0.25 * cell.height, lowest):
-            if not start < (cell.left + cell.right) / 2 < end:
+            if not start < centre(cell) < end:
                 continue
             span = range(bisect_left(middles, start), bisect_right(middles, end))
             over = [other for line in tiers[at:] for key, other in line.cells.items() if key in span]
@@ -136,7 +137,7 @@ def _centred(tier: Tier, below: Tier, columns: list[Span], spans: dict[int, rang
         under = below.cells.get(column)
         wraps = under and column not in spans and not (loose or repeats) and under.top - cell.bottom < 0.3 * cell.height
         if column and least < after and not wraps:
-            middle = (cell.left + cell.right) / 2
+            middle = centre(cell)
             options = [
                 (abs(columns[first][0] + columns[last][1] - 2 * middle) / 2, range(first, last + 1))
                 for first in range(max(free, column - 12), column + 1)
@@ -144,7 +145,7 @@ def _centred(tier: Tier, below: Tier, columns: list[Span], spans: dict[int, rang
             ]
             slack = max(1.2 * tier.height, 0.25 * (middles[column] - middles[column - 1]))
             centred = [span for miss, span in options if miss < slack and len(span) > 1]
-            limit = middle + (tier.cells[after].left + tier.cells[after].right) / 2 if after in tier.cells else None
+            limit = middle + centre(tier.cells[after]) if after in tier.cells else None
             fair = [span for span in centred if limit is None or 2 * middles[span[-1]] < limit] or centred
             if abs(cell.left - columns[column][0]) < 0.1 * tier.height and (column in spans or not fair):
                 spans[column] = range(column, after)

@@ -8,13 +8,13 @@ from itertools import pairwise
 from math import inf
 from statistics import median_low
 
-from gemlet.documents.readers.pdf.frames import Stroke, between
+from gemlet.documents.readers.pdf.geometry import Grid, Piece, centre
 from gemlet.documents.readers.pdf.phrases import Phrase, is_figure, phrase_of, unwrapped
-from gemlet.documents.readers.pdf.pieces import Grid, Piece
+from gemlet.documents.readers.pdf.tables.frames import Stroke, between
 
 Span = tuple[float, float]  # left and right
 
-_FOLDED = 10  # rows: a shorter table has no need to be set in parts
+_FOLDED = 10  # the fewest rows of a table that may be set in parts side by side
 _UNFINISHED = re.compile(r"(?:\w[-/\x02]|[,，、&]|\b(?:and|or|of|the|for|to|in|with|by|from|on|per))$")
 _LEADER = re.compile(r"(?<![ .·…])(?: ?[.·…]){4,}$|(?<![ …]) ?…+$")
 _PERIOD = re.compile(r"(?:FY ?|[QH]\d ?)?(?:19|20)\d\d(?:[-–/]\d{2,4})?\W?\w?|[A-Z]{1,2}\d{1,2}|\D+")
@@ -96,7 +96,7 @@ def unfolded(grid: Grid) -> Grid:
     rows, pieces = [row[:width] for row in header], grid.pieces[:head]
     for part, start in enumerate(starts):
         for row, words in zip(body, grid.pieces[head:], strict=True):
-            own = [word for word in words if bisect_left(edges, (word.left + word.right) / 2) == part]
+            own = [word for word in words if bisect_left(edges, centre(word)) == part]
             if own:
                 rows.append(row[start : start + width])
                 pieces.append(own)
@@ -244,7 +244,7 @@ def _continues(
     above, below, column = pairs[0]
     slack = 0.2 * tier.height
     outdented = above.left - below.left > slack and abs(above.right - below.right) > slack
-    if not column and outdented and not below.text[0].islower() and abs(_middle(above) - _middle(below)) > slack:
+    if not column and outdented and not below.text[0].islower() and abs(centre(above) - centre(below)) > slack:
         return False
     if closer and closer > 0.3:
         return True
@@ -268,10 +268,6 @@ def _continues(
         return 0 not in tier.cells and not tier.figures and (bool(figures) or (full and several))
     indented = 0.2 * below.height < below.left - above.left < 2 * below.height
     return full and several and indented and len(tier.cells) == 1 and len(held) > 1
-
-
-def _middle(phrase: Phrase) -> float:
-    return (phrase.left + phrase.right) / 2
 
 
 def is_full(above: Phrase, below: Phrase, column: Span) -> bool:

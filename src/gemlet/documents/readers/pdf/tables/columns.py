@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from gemlet.documents.readers.pdf.cells import Span, Tier, is_unfinished, is_value, tier_of
+from gemlet.documents.readers.pdf.geometry import Piece
 from gemlet.documents.readers.pdf.phrases import CURRENCY, Phrase, Strip, is_figure, is_justified, phrase_of
-from gemlet.documents.readers.pdf.pieces import Piece
+from gemlet.documents.readers.pdf.tables.rows import Span, Tier, is_unfinished, is_value, tier_of
 
 _SIGN = re.compile(rf"[-(]?[A-Z]{{0,3}}[{CURRENCY}]\(?")
 _LEADER = re.compile(r"[ .·…]{2,}")
@@ -55,7 +55,7 @@ def _belong(run: list[Piece], word: Piece) -> bool:
     last = run[-1]
     if len(run) == 1 and _SIGN.fullmatch(last.text):
         return is_figure(word.text) and not _SIGN.match(word.text)
-    if word.text in (")", "%", ")%", "%)") or word.text in CURRENCY[1:2]:
+    if word.text in (")", "%", ")%", "%)", "€"):
         return word.left - last.right < 0.8 * word.height and last.text[-1].isdecimal()
     return word.text == "." or bool(_LEADER.fullmatch(word.text))
 
@@ -184,7 +184,10 @@ class Ruler:
             # Narrower than they may be, so that each is in one column.
             left, right = piece.left + step * (start + 1), piece.left + step * end
             margin = min(0.8 * piece.height, (right - left) / 3)
-            left, right = left + margin * (start >= 0), right - margin * (end < len(piece.text))
+            if start >= 0:
+                left += margin
+            if end < len(piece.text):
+                right -= margin
             found.append(replace(piece, text=piece.text[start + 1 : end], left=left, right=right))
         return [one for one in found if one.text]
 

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from gemlet.documents.readers.pdf import aligned
-from gemlet.documents.readers.pdf.alignment import parts
-from gemlet.documents.readers.pdf.cells import Tier, is_full, is_value, rows_of, tier_of, without_leader
-from gemlet.documents.readers.pdf.frames import REACH, Frame, Groups, Stroke, between
+from gemlet.documents.readers.pdf.geometry import Grid, Piece
 from gemlet.documents.readers.pdf.phrases import Strip, is_figure, is_prose, phrase_of, phrases_of, strips_of, unwrapped
-from gemlet.documents.readers.pdf.pieces import Grid, Piece
+from gemlet.documents.readers.pdf.tables import aligned
+from gemlet.documents.readers.pdf.tables.columns import parts
+from gemlet.documents.readers.pdf.tables.frames import REACH, DisjointSets, Frame, Stroke, between
+from gemlet.documents.readers.pdf.tables.rows import Tier, is_full, is_value, rows_of, tier_of, without_leader
 from gemlet.documents.readers.tables import Table
 
 
@@ -32,7 +32,11 @@ def edges(frame: Frame) -> tuple[list[float], list[float]]:
     def places(lines: list[Stroke], others: list[Stroke]) -> list[float]:
         found = sorted({line.at for line in lines})
         first, last = min(line.start for line in others), max(line.end for line in others)
-        return [first] * (first < found[0] - 2 * REACH) + found + [last] * (last > found[-1] + 2 * REACH)
+        if first < found[0] - 2 * REACH:
+            found.insert(0, first)
+        if last > found[-1] + 2 * REACH:
+            found.append(last)
+        return found
 
     return places(frame.down, frame.across), places(frame.across, frame.down)
 
@@ -82,7 +86,7 @@ def _cells(frame: Frame, xs: list[float], ys: list[float], words: list[Piece]) -
     """Those that hold text, in reading order. Boxes of the lattice are one cell where no line parts them."""
     width, depth = len(xs) - 1, len(ys) - 1
     walls, floors = _drawn(frame.down, xs, ys), _drawn(frame.across, ys, xs)
-    groups = Groups(width * depth)
+    groups = DisjointSets(width * depth)
     first = list(range(width * depth))  # of the boxes that are joined side by side
     for row in range(depth):
         runs = [0, *(column for column in range(1, width) if (column, row) in walls), width]
@@ -294,7 +298,7 @@ def _assembled(cells: list[_Cell], xs: list[float], across: list[Stroke]) -> Gri
 
 
 def _words(cell: _Cell) -> list[Piece]:
-    return [word for line in cell.lines for phrase in line.phrases for word in phrase.words]
+    return [word for line in cell.lines for word in line.words]
 
 
 def _under_one_heading(cells: list[_Cell], xs: list[float], height: float) -> set[int]:

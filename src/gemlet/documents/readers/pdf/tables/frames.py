@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gemlet.documents.readers.pdf.pieces import Rule
+from gemlet.documents.readers.pdf.geometry import Rule
 
 REACH = 2.5  # points by which lines may miss each other and still meet
-_CROSSINGS = 200_000  # more than a page of cells that hold text can have: the rules are then a drawing
+_CROSSINGS = 200_000  # more than a page of text cells can have, so the rules must be a drawing
 _PADDING = 15  # points between the wall of a cell and a table within it
 _NESTING = 5_000  # boxes in a frame, above which it is not searched for a table within it
 
@@ -61,7 +61,7 @@ def frames(page: Frame) -> list[Frame]:
     across, down = page
     if not across or not down:
         return []
-    groups = Groups(len(across) + len(down))
+    groups = DisjointSets(len(across) + len(down))
     # A sweep from the left, in which the strokes across are open from their start to their end.
     events = [(stroke.start - REACH, 0, index) for index, stroke in enumerate(across)]
     events += [(stroke.at, 1, index) for index, stroke in enumerate(down)]
@@ -108,7 +108,7 @@ def _unnested(frame: Frame) -> list[Frame]:
     return [frame]
 
 
-class Groups:
+class DisjointSets:
     """Disjoint sets of numbers, each known by its least."""
 
     def __init__(self, count: int) -> None:

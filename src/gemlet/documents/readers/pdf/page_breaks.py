@@ -7,15 +7,22 @@ from statistics import median
 
 from gemlet.documents.readers.clauses import clause
 from gemlet.documents.readers.lines import Line, moved
-from gemlet.documents.readers.pdf.areas import Area, around, centre
+from gemlet.documents.readers.pdf.geometry import (
+    Area,
+    Grid,
+    Piece,
+    TextLine,
+    around,
+    centre,
+    split_cells,
+    turned,
+)
 from gemlet.documents.readers.pdf.layout import arrange
 from gemlet.documents.readers.pdf.page import Page
-from gemlet.documents.readers.pdf.pieces import CELL_GAP, Grid, Piece, TextLine
-from gemlet.documents.readers.pdf.strokes import turned
 from gemlet.documents.readers.tables import Table, table_lines
 from gemlet.documents.retrieval.terms import UNSPACED
 
-_SENTENCE_BYTES = 1150  # a line of no more is never cut in two
+_SENTENCE_BYTES = 1150  # a line of up to this size is never cut between passages
 _TOUCHING = re.compile(r"(?<=[^~\s])~~ ~~(?=[^~\s])")
 _PAUSES = (";", ":", "；", "：")
 _CLOSERS = "\"'”’)]」』）~"
@@ -169,11 +176,7 @@ def _spread(row: list[str], places: list[int], width: int) -> list[str]:
 
 def _as_row(line: TextLine, table: Part) -> Grid | None:
     """A row or two that are left over for the next page are too few to show that they are a table."""
-    cells: list[list[Piece]] = []
-    for word in sorted(line.pieces, key=lambda word: word.left):
-        if not cells or word.left - cells[-1][-1].right > CELL_GAP * word.height:
-            cells.append([])
-        cells[-1].append(word)
+    cells = split_cells(sorted(line.pieces, key=lambda word: word.left))
     texts, columns = line.text.split("\t"), [(area.left, area.right) for area in map(around, cells)]
     if len(texts) == len(cells) > 1 and _places(columns, table.columns):
         return Grid(Table([texts], 0), [line.pieces], columns)

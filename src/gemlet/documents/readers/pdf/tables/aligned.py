@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from gemlet.documents.readers.pdf.alignment import Ruler, columns_of, parts
-from gemlet.documents.readers.pdf.cells import Span, Tier, is_ruled_off, is_value, rows_of, texts_of, words_of
-from gemlet.documents.readers.pdf.frames import Stroke, between
-from gemlet.documents.readers.pdf.headings import header_lines, header_rows
+from gemlet.documents.readers.pdf.geometry import CELL_GAP, Grid, Piece, TextLine
 from gemlet.documents.readers.pdf.phrases import (
     Phrase,
     Strip,
@@ -19,7 +16,10 @@ from gemlet.documents.readers.pdf.phrases import (
     is_wordy,
     phrase_of,
 )
-from gemlet.documents.readers.pdf.pieces import CELL_GAP, Grid, Piece, TextLine
+from gemlet.documents.readers.pdf.tables.columns import Ruler, columns_of, parts
+from gemlet.documents.readers.pdf.tables.frames import Stroke, between
+from gemlet.documents.readers.pdf.tables.header import header_lines, header_rows
+from gemlet.documents.readers.pdf.tables.rows import Span, Tier, is_ruled_off, is_value, rows_of, texts_of, words_of
 from gemlet.documents.readers.tables import Table
 
 CAPTION = re.compile(
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 def read(lines: list[Strip], across: list[Stroke]) -> Iterator[TextLine | Grid]:
     """The lines of one column of a page, with its tables as grids."""
     done = 0
-    lines = [_mended(lines, index) for index in range(len(lines))]
+    lines = [_as_one_phrase(lines, index) for index in range(len(lines))]
     runs = _runs(lines)
     for run, after in zip(runs, [*runs[1:], range(len(lines), 0)], strict=False):
         some = lines[run.start : run.stop]
@@ -63,7 +63,7 @@ def read(lines: list[Strip], across: list[Stroke]) -> Iterator[TextLine | Grid]:
     yield from _as_text(lines[done:])
 
 
-def _mended(lines: list[Strip], index: int) -> Strip:
+def _as_one_phrase(lines: list[Strip], index: int) -> Strip:
     """A line of a paragraph is one phrase, however wide its spaces are."""
     line = lines[index]
     if len(line.phrases) < 2 or any(phrase.grid for phrase in line.phrases):
@@ -366,7 +366,7 @@ def _is_list(lines: list[Strip], above: list[Strip]) -> bool:
     entries = [
         row
         for row in rows
-        if _PAGE.fullmatch(row[-1].words[-1].text) and sum(not is_figure(phrase.text) for phrase in row[1:-1]) < 3
+        if _PAGE.fullmatch(row[-1].words[-1].text) and len(row[1:-1]) < 3
         if not any(is_figure(phrase.text) for phrase in row[1:-1]) and any(is_wordy(one.words[0].text) for one in row)
     ]
     pages = [int(text) for row in entries if (text := row[-1].words[-1].text).isdecimal()]

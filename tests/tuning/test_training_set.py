@@ -4,6 +4,7 @@ import torch
 import transformers
 
 from gemlet.datasets import Row, encode_rows
+from gemlet.model.family import FAMILIES
 from gemlet.tuning.settings import Recipe
 from gemlet.tuning.training_set import hold_out, plan_steps, shard_for_process
 from tests.datasets.samples import say
@@ -46,7 +47,7 @@ def test_few_examples_are_all_trained_on_and_many_give_200():
 
 def test_a_conversation_is_held_out_whole_and_a_text_in_pieces(gemma4_vocab):
     def held(rows):
-        examples = encode_rows(rows, from_gguf(gemma4_vocab), "gemma4", max_length=100)
+        examples = encode_rows(rows, from_gguf(gemma4_vocab), FAMILIES["gemma4"], max_length=100)
         return len(examples), sorted(hold_out(examples, Recipe(holdout=0.5)))
 
     # Each thought leaves the history, so each reply is an example of its own.

@@ -12,9 +12,9 @@ from reportlab.lib.styles import ParagraphStyle
 from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 from gemlet.documents import read_bytes
+from gemlet.documents.readers.pdf.geometry import Grid, Piece, Rule, turned
 from gemlet.documents.readers.pdf.layout import arrange
-from gemlet.documents.readers.pdf.pieces import Grid, Piece, Rule
-from gemlet.documents.readers.pdf.strokes import drawn_rules, turned
+from gemlet.documents.readers.pdf.paths import drawn_rules
 from tests.documents.readers.pdfs import pdf
 
 PROSE = (
