@@ -24,9 +24,10 @@ from gemlet.formats import open_checkpoint
 from gemlet.formats.gguf.container import read_gguf
 from gemlet.model.adapter import Adapter
 from gemlet.tokenizer import load_tokenizer
-from gemlet.tokenizer.hf_writer import tokenizer_files
+from gemlet.tokenizer.gguf import gguf_vocabulary
+from gemlet.tokenizer.hf import tokenizer_files
+from gemlet.tokenizer.loader import read_vocabulary
 from gemlet.tokenizer.terms import place_terms
-from gemlet.tokenizer.vocabulary import gguf_vocabulary, read_vocabulary
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.backends.steps import log_softmax
@@ -49,6 +50,7 @@ GEMMA3N = {
 }
 # It also takes the last layer with keys of its own to be a global one, as it is in the real models.
 CHANGES = {
+    "mistral": {"sliding_window": None},  # llama.cpp gives it none
     "gemma3n": GEMMA3N,
     "gemma4-e": {
         "layer_types": [f"{kind}_attention" for kind in ["sliding"] * 3 + ["full", "sliding", "sliding", "full"]]

@@ -23,7 +23,7 @@ from gemlet.chat.tools import find_markers, read_tools
 from gemlet.formats.gguf.container import read_gguf
 from gemlet.model.family import FAMILIES
 from gemlet.tokenizer import Tokenizer
-from gemlet.tokenizer.vocabulary import gguf_vocabulary
+from gemlet.tokenizer.gguf import gguf_vocabulary
 
 
 def say(role: str, parts: str | list[str | None], **fields: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gemlet.formats.gguf.container import read_gguf
 from gemlet.tokenizer import Tokenizer
-from gemlet.tokenizer.vocabulary import gguf_vocabulary
+from gemlet.tokenizer.gguf import gguf_vocabulary
 
 
 def load(path: Path) -> Tokenizer:

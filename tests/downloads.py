@@ -28,7 +28,9 @@ LLAMA_CPP_WANTED = (
     "convert_hf_to_gguf.py",
     "conversion/",
     "gguf-py/gguf/",
-    *(f"models/ggml-vocab-{name}.gguf" for name in ("gemma-4", "gpt-2", "llama-bpe", "llama-spm")),
+    *(f"models/ggml-vocab-{name}.gguf" for name in ("gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2")),
+    "models/templates/",
+    "src/llama-vocab.cpp",
     "LICENSE",
 )
 
@@ -62,8 +64,9 @@ def gemma_270m() -> Path:
 
 
 def llama_cpp_source() -> Path:
-    """llama.cpp's converter, its own `gguf` package, and four vocabularies with their test cases."""
-    target = _folder() / f"llama.cpp-{LLAMA_CPP_VERSION}-converter"
+    """llama.cpp's converter, its own `gguf` package, five vocabularies with their test cases, and chat templates."""
+    wanted = hashlib.sha256(repr(LLAMA_CPP_WANTED).encode()).hexdigest()[:8]  # so that a changed list is fetched again
+    target = _folder() / f"llama.cpp-{LLAMA_CPP_VERSION}-{wanted}"
     if not target.exists():
         with _staged(target) as staged:
             archive = staged.with_name("source.tar.gz")

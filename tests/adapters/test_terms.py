@@ -14,8 +14,10 @@ from gemlet.formats.gguf.container import read_gguf
 from gemlet.grammar.matcher import Grammars, Matcher
 from gemlet.model.adapter import Adapter
 from gemlet.tokenizer import Tokenizer, load_tokenizer
+from gemlet.tokenizer.hf import folder_vocabulary
+from gemlet.tokenizer.loader import read_vocabulary
 from gemlet.tokenizer.terms import place_terms
-from gemlet.tokenizer.vocabulary import Merges, folder_vocabulary, read_vocabulary
+from gemlet.tokenizer.vocabulary import Merges
 from tests.formats.helpers import refused
 from tests.tokenizer.vocabularies import show
 

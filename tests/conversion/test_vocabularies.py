@@ -12,10 +12,10 @@ from gemlet.errors import CheckpointError
 from gemlet.formats import open_checkpoint
 from gemlet.formats.gguf.container import StringArray, read_gguf, write_gguf
 from gemlet.tokenizer import Tokenizer
-from gemlet.tokenizer.gguf_writer import tokenizer_keys
-from gemlet.tokenizer.hf_writer import tokenizer_files
-from gemlet.tokenizer.merge_scores import merge_scores
-from gemlet.tokenizer.vocabulary import CONTROL, Merges, folder_vocabulary, gguf_vocabulary, read_vocabulary
+from gemlet.tokenizer.gguf import gguf_vocabulary, tokenizer_keys
+from gemlet.tokenizer.hf import folder_vocabulary, tokenizer_files
+from gemlet.tokenizer.loader import read_vocabulary
+from gemlet.tokenizer.vocabulary import CONTROL, Merges
 from tests.tiny import _import_converter
 
 _PARTS = [
@@ -53,7 +53,7 @@ def saved(vocabulary, folder):
 def keys_for(tiny, layout, vocabulary, path, rows=None, eos_ids=()):
     checkpoint = open_checkpoint(tiny.folder(layout))
     spec = replace(checkpoint.spec, vocab_size=rows or len(vocabulary.names))
-    write_gguf(path, [], tokenizer_keys(replace(checkpoint, spec=spec, eos_ids=eos_ids), vocabulary, merge_scores))
+    write_gguf(path, [], tokenizer_keys(replace(checkpoint, spec=spec, eos_ids=eos_ids), vocabulary))
     return read_gguf(path).metadata
 
 

@@ -1,3 +1,3 @@
-from tests.tokenizer.conftest import gemma3, gemma4, reference4, smol
+from tests.tokenizer.conftest import gemma3, gemma4, reference4, samples, smol
 
-__all__ = ["gemma3", "gemma4", "reference4", "smol"]
+__all__ = ["gemma3", "gemma4", "reference4", "samples", "smol"]

@@ -13,7 +13,7 @@ from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats import open_checkpoint
 from gemlet.model.family import FAMILIES
 from gemlet.tokenizer import Tokenizer
-from gemlet.tokenizer.vocabulary import read_vocabulary
+from gemlet.tokenizer.loader import read_vocabulary
 from tests.chat.test_format import PARTS, STRICT, with_template
 from tests.datasets.samples import TOOL_TALK, WEATHER, call, say
 from tests.tokenizer.vocabularies import from_gguf, letters, show, write_vocabulary

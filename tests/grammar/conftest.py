@@ -5,9 +5,12 @@ import pytest
 import gemlet
 from gemlet.formats import open_checkpoint
 from gemlet.tokenizer import Tokenizer
-from gemlet.tokenizer.vocabulary import read_vocabulary
+from gemlet.tokenizer.loader import read_vocabulary
 from tests.grammar.wishful import Wishful
+from tests.tokenizer.conftest import samples
 from tests.tokenizer.vocabularies import from_gguf
+
+__all__ = ["samples"]
 
 # As much of FunctionGemma's template as shows its syntax. Like the original, it skips parameters named as keywords.
 FUNCTION_TEMPLATE = """{{ bos_token }}

@@ -16,7 +16,7 @@ from gemlet.errors import CheckpointError, GemletError, NumericalError
 from gemlet.formats import open_checkpoint
 from gemlet.formats.gguf.container import read_gguf
 from gemlet.media.encoder import open_vision
-from gemlet.tokenizer.tokenizer import load_tokenizer
+from gemlet.tokenizer.loader import load_tokenizer
 from tests.media import downloads, models
 from tests.media.models import BUDGET, GEMMA3, LAYOUTS, distance, features_of, part, picture, processed, saved
 from tests.tokenizer.vocabularies import from_gguf

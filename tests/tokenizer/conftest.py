@@ -5,7 +5,8 @@ import pytest
 from gemlet.formats import open_checkpoint
 from gemlet.formats.gguf.container import read_gguf
 from gemlet.tokenizer import Tokenizer, load_tokenizer
-from gemlet.tokenizer.vocabulary import folder_vocabulary
+from gemlet.tokenizer.hf import folder_vocabulary
+from tests.tokenizer.families import Samples
 from tests.tokenizer.vocabularies import from_gguf
 
 
@@ -46,3 +47,8 @@ def gemma4_json(reference4, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gemma4-tokenizer")
     reference4.save_pretrained(folder)
     return Tokenizer(folder_vocabulary(folder, gemma=True))
+
+
+@pytest.fixture(scope="session")
+def samples(llama_cpp_source, tmp_path_factory):
+    return Samples(llama_cpp_source, tmp_path_factory.mktemp("tokenizers"))

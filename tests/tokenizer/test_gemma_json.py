@@ -6,7 +6,8 @@ import random
 import tokenizers
 
 from gemlet.tokenizer import Tokenizer
-from gemlet.tokenizer.vocabulary import Merges, folder_vocabulary
+from gemlet.tokenizer.hf import folder_vocabulary
+from gemlet.tokenizer.vocabulary import Merges
 
 
 def test_added_tokens_split_as_in_the_library(reference4, tmp_path):

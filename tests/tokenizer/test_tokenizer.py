@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from gemlet.errors import GemletError
-from gemlet.tokenizer import scored
+from gemlet.tokenizer import encoders
 from tests.tokenizer.vocabularies import from_gguf, write_vocabulary
 
 RUNS = [blank * count + "x" for blank in "\t \n" for count in range(1, 41)] + [" " * 100, "\n" * 63, "你好，world"]
@@ -62,8 +62,8 @@ def test_ids_equal_transformers(source, reference4, request):
 @pytest.mark.parametrize("source", ["gemma3", "gemma4"])
 def test_short_texts_need_only_a_part_of_the_vocabulary(source, gemma_270m, gemma4_vocab, reference4, monkeypatch):
     """A fresh tokenizer splits its first texts with models made for them."""
-    monkeypatch.setattr(scored, "_SHORT_TEXTS", 10**6)
-    monkeypatch.delattr(scored.ScoredEncoder, "_whole")
+    monkeypatch.setattr(encoders, "_SHORT_TEXTS", 10**6)
+    monkeypatch.delattr(encoders.ScoredEncoder, "_whole")
     tokenizer = from_gguf(gemma_270m if source == "gemma3" else gemma4_vocab)
     for text in [*RUNS[::7], *mixtures(100), "\0", "internationalization", "中华人民共和国民法典" * 200]:
         assert tokenizer.encode(text) == reference4.encode(text, add_special_tokens=False), text

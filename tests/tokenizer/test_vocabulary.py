@@ -13,7 +13,8 @@ from gemlet.errors import CheckpointError
 from gemlet.formats.gguf.container import read_gguf
 from gemlet.model.family import FAMILIES
 from gemlet.tokenizer import Tokenizer, merge_scores
-from gemlet.tokenizer.vocabulary import folder_vocabulary, gguf_vocabulary
+from gemlet.tokenizer.gguf import gguf_vocabulary
+from gemlet.tokenizer.hf import folder_vocabulary
 from tests.tokenizer.vocabularies import BYTES, from_gguf, letters, write_vocabulary
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dogs", "then", "there", "2024", "it's", "<mask>"]
@@ -174,7 +175,7 @@ def assert_one_sentence(error, reason):
     ("keys", "reason"),
     [
         (letters() | {"model": "bert"}, "'bert'"),
-        ({"model": "gpt2", "pre": "qwen2", "tokens": ["a"], "merges": ["a a"]}, "'qwen2'"),
+        ({"model": "gpt2", "pre": "falcon", "tokens": ["a"], "merges": ["a a"]}, "'falcon'"),
         ({"model": "llama"}, "tokenizer.ggml.tokens"),
         (letters() | {"tokens": [1, 2]}, "not a list of strings"),
         (letters() | {"scores": [0.0]}, "score"),

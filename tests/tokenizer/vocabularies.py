@@ -6,7 +6,7 @@ import gguf
 
 from gemlet.formats.gguf.container import read_gguf
 from gemlet.tokenizer import Tokenizer
-from gemlet.tokenizer.vocabulary import gguf_vocabulary
+from gemlet.tokenizer.gguf import gguf_vocabulary
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 

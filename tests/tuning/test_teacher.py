@@ -13,7 +13,7 @@ from gemlet.datasets import Example
 from gemlet.errors import ContextError, GemletError
 from gemlet.formats import open_checkpoint
 from gemlet.tokenizer import Tokenizer
-from gemlet.tokenizer.vocabulary import read_vocabulary
+from gemlet.tokenizer.loader import read_vocabulary
 from gemlet.tuning import soft_targets, teacher
 from gemlet.tuning.soft_targets import Span, StoredTargets, is_valid_shard, write_shard
 from tests.tiny import VOCAB, build

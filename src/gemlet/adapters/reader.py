@@ -17,7 +17,8 @@ from gemlet.formats.files import names_in, open_file, quoted, read_json
 from gemlet.formats.hf.safetensors import read_safetensors_file
 from gemlet.formats.weights import PREFIXES
 from gemlet.model.adapter import Adapter, LowRank
-from gemlet.tokenizer.vocabulary import folder_template, folder_vocabulary, own_template, read_vocabulary
+from gemlet.tokenizer.hf import folder_template, folder_vocabulary
+from gemlet.tokenizer.loader import own_template, read_vocabulary
 
 Values = NDArray[np.float32]
 

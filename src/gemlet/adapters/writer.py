@@ -17,8 +17,8 @@ from gemlet.formats.tensors import Entry
 from gemlet.model.adapter import Adapter, LowRank
 from gemlet.model.spec import ModelSpec
 from gemlet.storage import write_atomically
-from gemlet.tokenizer.hf_writer import tokenizer_files
-from gemlet.tokenizer.vocabulary import read_vocabulary
+from gemlet.tokenizer.hf import tokenizer_files
+from gemlet.tokenizer.loader import read_vocabulary
 
 _TEMPLATE = "chat_template.jinja"
 # Beside an adapter these count as its own, so none may be left from an earlier one.

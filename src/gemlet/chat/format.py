@@ -1,6 +1,6 @@
 """A conversation to the token ids of its prompt.
 
-The template sees the messages' text with the first character of every control token's name ("<", in Gemma) swapped
+The template sees the messages' text with the first character of every control token's name ("<" or "[") swapped
 for a lone surrogate, which valid text never holds. So any name in its output is the template's own, however the
 parts were trimmed and joined. The swap is undone before the text between the names is tokenised.
 """
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemlet.chat.family_template import family_template
 from gemlet.chat.messages import Message, Part, Turn, join_runs, join_turns, read_turns
-from gemlet.chat.thoughts import thought_markers
+from gemlet.chat.thoughts import thought_syntax
 from gemlet.chat.tools import MARK, Tool, call_text, declaration, find_markers, instructions, result_text
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.model.family import Family
@@ -29,13 +29,13 @@ Image = Sequence[int | str]  # ids, and text to be tokenised together with its n
 
 _IMAGE = "\udfff"  # holds an image's place in templates that have no marker for one
 _IMAGE_MARKERS = ("<start_of_image>", "<image_soft_token>", "<|image|>")  # what the templates of 3, 3n and 4 write
-_THOUGHT, _THOUGHT_END = "<|channel>thought\n", "<channel|>"
 
 
 class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, family: Family) -> None:
         self._tokenizer = tokenizer
         self._family = family
+        self._thought = thought_syntax(tokenizer)
         names = {*tokenizer.controls, *_IMAGE_MARKERS, _IMAGE}
         initials = sorted({name[0] for name in names} - {_IMAGE})
         self._swaps = list(zip(initials, map(chr, range(0xD800, ord(MARK))), strict=False))
@@ -60,14 +60,16 @@ class ChatFormat:
         if wanted != len(images):
             raise GemletError(f"The messages have {wanted} image parts, but {len(images)} images were given.")
         if thinking and not self.can_think:
-            raise GemletError("This model has no thinking mode; among Gemma models, only Gemma 4 has one.")
+            raise GemletError("This model has no thinking mode; Gemma 4 and Qwen3 have one.")
         begun = turns.pop() if continue_last else None
         if begun and (begun.role != "assistant" or begun.calls or not turns):
             raise GemletError("continue_last needs a last message from the assistant, after another and without calls.")
         text = self._text(turns, thinking, tools)
         if begun:
-            text += _THOUGHT_END * text.endswith(_THOUGHT) + "".join(map(self._hide, begun.parts))
-        return self._with_bos(self._ids(text, images, self._tokenizer.encode))
+            text = self._close_thought(text)
+            if said := "".join(map(self._hide, begun.parts)):
+                text += self._reply_space + said
+        return self._with_bos(self._ids(text, images, self._tokenizer.encode_between_controls))
 
     def exchange(self, turns: Sequence[Turn], thinking: bool, tools: Sequence[Tool]) -> tuple[list[int], list[int]]:
         """The prompt that `render` gives for all but the last turn, and what the model writes to give that one.
@@ -79,24 +81,28 @@ class ChatFormat:
             before = [replace(before[0], role="user")]  # as `read_turns` takes it when nothing follows
         text = self._text(before, thinking, tools)
         prompt = self._with_bos(self._ids(text, (), self._encode_repeated))
-        written = _THOUGHT_END if text.endswith(_THOUGHT) else ""
-        if thinking and last.reasoning:
-            written = f"{'' if written else _THOUGHT}{self._hide(last.reasoning)}\n{_THOUGHT_END}"
+        written = ""
+        if thinking and (thought := self._thought):
+            if self._opens_thought(text):
+                written = thought.rest(self._hide(last.reasoning))
+            elif last.reasoning or thought.gap:  # Qwen3 writes an empty thought where Gemma writes none
+                written = thought.start + thought.rest(self._hide(last.reasoning))
         if self._plain_reply and len(last.parts) == 1 and last.as_string and not last.calls:
             written += self._plain_reply(self._hide(last.parts[0]))
         else:
             written += self._written(replace(last, reasoning=""))
-        # Tokenised after the prompt's last text, the reply gains no leading space. But a prompt cannot be re-split.
+        # The reply is tokenised after the end of the prompt, so that it gains no leading space. If that would change
+        # the prompt's own tokens, it is tokenised alone.
         tail = text[text.rfind(">") + 1 :]
         lead, both = (self._ids(part, (), self._encode_repeated) for part in (tail, tail + written))
         return prompt, both[len(lead) :] if both[: len(lead)] == lead else self._ids(written, (), self._encode_repeated)
 
     def _written(self, turn: Turn) -> str:
-        """An assistant's turn in the template's words, from a conversation too short for them to be rewritten."""
+        """An assistant's turn as the template writes it when it is the latest, since templates rewrite earlier ones."""
         results: list[Turn] = []
         lead = ""
-        if turn.calls and find_markers(self._tokenizer):
-            # A model writes its text before its calls, wherever the template puts it. Results bring out the stop token.
+        if turn.calls and (markers := find_markers(self._tokenizer)) and markers.quote is not None:
+            # Gemma writes its text before its calls, wherever the template puts it. The stop token comes with results.
             lead = "".join(map(self._hide, turn.parts)).strip()
             turn, results = replace(turn, parts=()), [Turn("tool", ("?",), calls=(call,)) for call in turn.calls]
         text, start = self._text([Turn("user", ("?",)), turn, *results], False, ()), len(self._before_reply)
@@ -116,7 +122,24 @@ class ChatFormat:
     @cached_property
     def _before_reply(self) -> str:
         prompt, answered = self._probe(("user", "?")), self._probe(("user", "?"), ("assistant", "①"))
-        return prompt if answered.startswith(prompt) else answered.partition("①")[0]
+        return prompt if answered.startswith(prompt) and not self._opens_thought(prompt) else answered.partition("①")[0]
+
+    @cached_property
+    def _reply_space(self) -> str:
+        """The space that Mistral's templates put between the prompt and a reply."""
+        prompt, answered = self._probe(("user", "?")), self._probe(("user", "?"), ("assistant", "①"))
+        return " " if answered.startswith(prompt + " ①") else ""
+
+    def _opens_thought(self, text: str) -> bool:
+        return self._thought is not None and text.endswith((self._thought.start, self._thought.opening))
+
+    def _close_thought(self, text: str) -> str:
+        """Makes a prompt end where the answer begins, even if its template opens a thought for every reply."""
+        if self._thought is None:
+            return text
+        if self._opens_thought(text):
+            return text + self._thought.rest("")
+        return text + self._thought.gap if text.endswith(self._thought.closing) else text
 
     @cached_property
     def _reply_end(self) -> re.Pattern[str]:
@@ -126,7 +149,7 @@ class ChatFormat:
     @cached_property
     def _encode_repeated(self) -> Callable[[str], list[int]]:
         """Each prompt of a conversation repeats the texts of the one before."""
-        return lru_cache(maxsize=1 << 12)(self._tokenizer.encode)
+        return lru_cache(maxsize=1 << 12)(self._tokenizer.encode_between_controls)
 
     def _ids(self, text: str, images: Sequence[Image], encode: Callable[[str], list[int]]) -> list[int]:
         ids: list[int] = []
@@ -156,17 +179,19 @@ class ChatFormat:
             messages = _nest_results(messages)
         text = self._template.render(messages, thinking=thinking, tools=declared)
         # Gemma 4's templates close a turn that has both text and results, and then open none.
-        return text + "<|turn>model\n" * (turns[-1].role == "tool" and text.endswith("<turn|>\n"))
+        if turns[-1].role == "tool" and text.endswith("<turn|>\n"):
+            text += "<|turn>model\n"
+        return text if thinking else self._close_thought(text)
 
     def _fit_calls(self, turn: Turn, following: Turn | None) -> list[Turn]:
-        gemma4 = self._family.chat.tool_dialect == "gemma4"
+        dialect = self._family.chat.tool_dialect
         # The template would put the text after the results. It stays before them if it can be a message of its own.
-        mixed = gemma4 and turn.role == "assistant" and turn.calls and turn.parts
+        mixed = dialect == "gemma4" and turn.role == "assistant" and turn.calls and turn.parts
         if mixed and (
             self._nests_results or "①②" in self._probe(("user", "?"), ("assistant", "①"), ("assistant", "②"))
         ):
             return [replace(turn, calls=()), Turn("assistant", calls=turn.calls)]
-        if not gemma4 and turn.role == "tool" and following and following.role == "user":
+        if dialect == "functiongemma" and turn.role == "tool" and following and following.role == "user":
             return [turn, Turn("assistant")]  # or FunctionGemma's template leaves the user inside the model's turn
         return [turn]
 
@@ -177,7 +202,10 @@ class ChatFormat:
 
     @property
     def can_think(self) -> bool:
-        return thought_markers(self._tokenizer) is not None and "enable_thinking" in self.source
+        """Whether the template has a switch for thinking, or opens a thought for every reply."""
+        if self._thought is None:
+            return False
+        return "enable_thinking" in self.source or self._opens_thought(self._probe(("user", "?")))
 
     @cached_property
     def source(self) -> str:
@@ -193,7 +221,7 @@ class ChatFormat:
         return Template(self.source, **names)
 
     def _probe(self, *messages: tuple[str, object]) -> str:
-        """What the template makes of a sample conversation, "" if it fails. Templates declare nothing."""
+        """The template's output for a sample conversation, or "" if it fails. Nothing else shows what it supports."""
         template, key = self._template, repr(messages)
         if key not in self._probed:
             try:
@@ -222,7 +250,9 @@ class ChatFormat:
             turns.append(Turn("user"))
         if turns[first].role == "assistant" and "①" not in self._probe(("assistant", "①"), ("user", "?")):
             turns.insert(first, Turn("user"))
-        if first and "①" not in self._probe_content("system", "①"):
+        # Mistral's later templates write the system prompt only if the user has the last word.
+        ending = [("assistant", "?")] if turns[-1].role == "assistant" else []
+        if first and "①" not in self._probe(("system", "①"), ("user", "?"), *ending):
             opening = 2 if turns[1].role == "user" else 1
             system = Turn("system", ("\n\n".join(map(str, turns[0].parts)),))
             turns[:opening] = [join_turns("user", [system, *turns[1:opening]])]
@@ -244,7 +274,7 @@ class ChatFormat:
             message["reasoning"] = message["reasoning_content"] = self._hide(turn.reasoning)
         if turn.role == "tool":
             message |= {"tool_call_id": turn.calls[0].id, "name": turn.calls[0].name}
-            if not message["content"] and self._family.chat.tool_dialect != "gemma4":
+            if not message["content"] and self._family.chat.tool_dialect == "functiongemma":
                 message["content"] = {"value": ""}  # FunctionGemma's template leaves out an empty string
         elif turn.calls:
             message["tool_calls"] = [

@@ -21,9 +21,10 @@ from gemlet.formats.tensors import Entry, OpenFile, StoredTensor, held
 from gemlet.formats.weights import HEADS, PlannedTensor
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
-from gemlet.tokenizer.gguf_writer import ScoresOf, tokenizer_keys
-from gemlet.tokenizer.hf_writer import tokenizer_files
-from gemlet.tokenizer.vocabulary import Vocabulary, read_vocabulary
+from gemlet.tokenizer.gguf import tokenizer_keys
+from gemlet.tokenizer.hf import tokenizer_files
+from gemlet.tokenizer.loader import read_vocabulary
+from gemlet.tokenizer.vocabulary import Vocabulary
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _TOKENIZER_FILES = (
@@ -48,7 +49,6 @@ def describe_gguf(
     tensors: Sequence[PlannedTensor],
     name: str,
     file_type: str | None,
-    scores_of: ScoresOf,
 ) -> Description:
     spec = checkpoint.spec
     if not spec.tied_head and not spec.family.gguf.allows_untied_head:
@@ -74,7 +74,7 @@ def describe_gguf(
             f"{spec.family.title}, and will answer longer prompts differently.",
             stacklevel=2,
         )
-    keys |= tokenizer_keys(checkpoint, read_vocabulary(checkpoint, adapter), scores_of)
+    keys |= tokenizer_keys(checkpoint, read_vocabulary(checkpoint, adapter))
     if checkpoint.suppressed_ids:
         keys[SUPPRESS_KEY] = np.array(checkpoint.suppressed_ids, np.int32)  # llama.cpp refuses any other type
     return Description(keys, extra, {})

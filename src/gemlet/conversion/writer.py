@@ -27,7 +27,6 @@ from gemlet.model.adapter import Adapter
 from gemlet.planning.sizes import MIB, format_size
 from gemlet.storage import atomic_folder
 from gemlet.system import usable_cores
-from gemlet.tokenizer.merge_scores import merge_scores
 
 OnProgress = Callable[[str, int, int], None]  # a stage, and how much of it is done, of how much
 
@@ -77,7 +76,7 @@ def write_model(
             on_grid = _on_grid(tensors, kinds, source, streamer, on_progress)
             kinds |= dict.fromkeys(on_grid, "Q4_0")
         file_type = _file_type(tensors, kinds, asked)
-        description = describe_gguf(checkpoint, adapter, tensors, out.stem, file_type, merge_scores)
+        description = describe_gguf(checkpoint, adapter, tensors, out.stem, file_type)
     else:
         kinds = {tensor.name: safetensors_type(tensor, source, asked) for tensor in tensors}
         description = describe_folder(checkpoint, adapter, kinds[tensors[0].name])

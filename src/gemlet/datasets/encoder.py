@@ -13,6 +13,7 @@ import numpy as np
 from gemlet.chat import ChatFormat
 from gemlet.chat.family_template import is_base
 from gemlet.chat.messages import Turn, read_turns
+from gemlet.chat.thoughts import thought_syntax
 from gemlet.chat.tools import read_tools
 from gemlet.datasets.conversations import reply_weights
 from gemlet.datasets.rows import Example, Row
@@ -21,7 +22,7 @@ from gemlet.model.family import Family
 from gemlet.tokenizer import Tokenizer
 
 # Asked for by name, since a chat model's files may call its end of turn the end-of-sequence token.
-_TEXT_ENDS = ("<eos>", "<|endoftext|>", "<|end_of_text|>")
+_TEXT_ENDS = ("<eos>", "<|endoftext|>", "<|end_of_text|>", "</s>")
 
 
 def encode_rows(
@@ -45,17 +46,17 @@ def encode_rows(
     too_long: list[tuple[str, int]] = []
     for row in rows:
         try:
-            drafts = list(encoder.conversation(row) if row.messages else encoder.text(row))
-            if not drafts:
+            sequences = list(encoder.conversation(row) if row.messages else encoder.text(row))
+            if not sequences:
                 raise GemletError("There is nothing in this row for the model to learn.")
         except GemletError as error:
             raise type(error)(f"{row.place}: {error}") from None
-        kept = [example for draft in drafts if (example := encoder.finish(draft))]
-        if (length := max(len(draft.tokens) for draft in drafts)) > max_length:
+        kept = [example for sequence in sequences if (example := encoder.finish(sequence))]
+        if (length := max(len(sequence.tokens) for sequence in sequences)) > max_length:
             too_long.append((row.place, length))
             kept = kept if long_rows == "cut" else []
             outcome = "were cut to" if kept else "were skipped for having more than"
-            reason = ", all before the first reply" * (long_rows == "cut" and not kept)
+            reason = ", all before the first reply" if long_rows == "cut" and not kept else ""
             encoder.notes[f"Rows that {outcome} {max_length:,} tokens{reason}"].append(row.place)
         examples += kept[:1] + [replace(example, continues=bool(row.messages)) for example in kept[1:]]
     if too_long and (long_rows == "error" or not examples):
@@ -75,13 +76,15 @@ def text_end(tokenizer: Tokenizer) -> int:
 
 def _too_long(found: Sequence[tuple[str, int]], max_length: int, can_skip: bool) -> GemletError:
     (place, length), longest = found[0], max(length for _, length in found)
-    others = f" ({len(found):,} rows have more, the longest {longest:,})" * (len(found) > 1)
-    advice = "raise --max-length" + ", or give --long-rows skip or cut" * can_skip
+    others = f" ({len(found):,} rows have more, the longest {longest:,})" if len(found) > 1 else ""
+    advice = "raise --max-length, or give --long-rows skip or cut" if can_skip else "raise --max-length"
     return GemletError(f"{place}: The row has {length:,} tokens and the limit is {max_length:,}{others}; {advice}.")
 
 
 @dataclass
-class _Draft:
+class _Sequence:
+    """An example before it is cut to length."""
+
     tokens: list[int] = field(default_factory=list)
     spans: list[tuple[int, list[int], float]] = field(default_factory=list)  # first position, targets, weight
 
@@ -92,21 +95,22 @@ class _Encoder:
         self._max_length, self._digit_weight = max_length, digit_weight
         self._turn_opening = family.chat.turn_markers[0]
         self._has_digit = cache(lambda token: any(map(str.isdecimal, tokenizer.piece(token).decode(errors="ignore"))))
-        self.notes: dict[str, list[str]] = defaultdict(list)  # the places of the rows that each is true of
+        self.notes: dict[str, list[str]] = defaultdict(list)  # warning -> the places of the rows that it is about
 
-    def text(self, row: Row) -> Iterator[_Draft]:
+    def text(self, row: Row) -> Iterator[_Sequence]:
         """Each piece repeats the last token of the one before, so that every token is a target exactly once."""
         if self._turn_opening in row.text:
             self.notes[f"Texts that spell {self._turn_opening}, which is read as ordinary text"].append(row.place)
         ids = [*self._tokenizer.encode_prompt(row.text), text_end(self._tokenizer)]
         bos = ids[:1] if ids[0] == self._tokenizer.bos_id else []
-        start, lead = 0, bos[:0]
+        start = 0
+        lead: list[int] = []
         while start < len(ids) - 1:
             end = min(start + self._max_length - len(lead), len(ids) - 1)
-            yield _Draft(lead + ids[start:end], [(len(lead), ids[start + 1 : end + 1], 1.0)])
+            yield _Sequence(lead + ids[start:end], [(len(lead), ids[start + 1 : end + 1], 1.0)])
             start, lead = end, bos
 
-    def conversation(self, row: Row) -> Iterator[_Draft]:
+    def conversation(self, row: Row) -> Iterator[_Sequence]:
         """A reply joins the example before it if its prompt begins with all of that example's tokens."""
         turns, tools = read_turns(row.messages), read_tools(row.tools or None)
         if any(not isinstance(part, str) for turn in turns for part in turn.parts):
@@ -121,7 +125,11 @@ class _Encoder:
         }.items():
             if holds:
                 self.notes[note].append(row.place)
-        draft = _Draft()
+        thought = thought_syntax(self._tokenizer)
+        if thought and any(thought.opening in str(part) for index in weights for part in turns[index].parts):
+            note = f"Rows whose replies spell {thought.opening}, which is learnt as text and not as their reasoning"
+            self.notes[note].append(row.place)
+        sequence = _Sequence()
         for index, weight in weights.items():
             thinking = thinks and self._chat.can_think and _reasons_about(turns, index)
             prompt, reply = self._chat.exchange(turns[: index + 1], thinking, tools)
@@ -130,20 +138,20 @@ class _Encoder:
                     *(token for token in reply if token not in self._tokenizer.stop_ids),
                     text_end(self._tokenizer),
                 ]
-            if prompt[: len(draft.tokens)] != draft.tokens:
-                yield draft
-                draft = _Draft()
-            draft.tokens = prompt + reply[:-1]
-            draft.spans.append((len(prompt) - 1, reply, weight))
-        if draft.spans:
-            yield draft
+            if prompt[: len(sequence.tokens)] != sequence.tokens:
+                yield sequence
+                sequence = _Sequence()
+            sequence.tokens = prompt + reply[:-1]
+            sequence.spans.append((len(prompt) - 1, reply, weight))
+        if sequence.spans:
+            yield sequence
 
-    def finish(self, draft: _Draft) -> Example | None:
+    def finish(self, sequence: _Sequence) -> Example | None:
         """Cut to the longest length, and then after the last weight. None if no weight is left."""
-        tokens = np.array(draft.tokens, np.int32)
+        tokens = np.array(sequence.tokens, np.int32)
         targets, weights = np.append(tokens[1:], np.int32(0)), np.zeros(len(tokens), np.float32)
         end = 0
-        for start, wanted, weight in draft.spans:
+        for start, wanted, weight in sequence.spans:
             span = slice(start, start + len(wanted))
             targets[span], weights[span] = wanted, weight
             if self._digit_weight != 1:

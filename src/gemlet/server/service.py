@@ -11,7 +11,6 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from gemlet.api import Model, Stream
-from gemlet.chat import thought_markers
 from gemlet.server.errors import ApiError, Json
 from gemlet.server.files import Parser, file_text
 from gemlet.server.metrics import Metrics
@@ -145,8 +144,11 @@ def _is_file(part: Json) -> bool:
 
 def _options(model: Model, task: Task) -> Json:
     # Agents ask every model to think, so one that cannot is not an error here.
-    ignored = () if thought_markers(model.tokenizer) else ("thinking", "thinking_budget")
-    return {name: value for name, value in task.options.items() if value is not None and name not in ignored}
+    options = {name: value for name, value in task.options.items() if value is not None}
+    thinking = options.keys() & {"thinking", "thinking_budget"}
+    if thinking and not model.chat_format.can_think:
+        return {name: value for name, value in options.items() if name not in thinking}
+    return options
 
 
 async def _service(request: Request) -> Service:

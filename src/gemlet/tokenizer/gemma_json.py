@@ -9,12 +9,12 @@ import numpy as np
 
 from gemlet.formats.gguf.container import StringArray
 from gemlet.formats.tensors import held
+from gemlet.tokenizer.stages import MARK_SPACES
 from gemlet.tokenizer.token_names import TokenNames
 
 _MERGES = re.compile(rb'"merges"\s*:\s*\[')
 _STRING = rb'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
 _MERGE = re.compile(rb"\s*(?:\[\s*%b\s*,\s*%b\s*\]|%b)\s*([,\]])" % (_STRING, _STRING, _STRING))
-MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}  # the normalizer
 _UNUSED_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
 _UNUSED_FLAGS = ("single_word", "lstrip", "rstrip")
 _TAG = re.compile(r"<[^<>▁]+>")  # is found alike before and after normalising

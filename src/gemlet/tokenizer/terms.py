@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats.files import quoted
+from gemlet.tokenizer.loader import read_vocabulary
+from gemlet.tokenizer.stages import SPACE
 from gemlet.tokenizer.tokenizer import check_text
-from gemlet.tokenizer.vocabulary import SPACE, read_vocabulary, reserved_tokens, term_fault
+from gemlet.tokenizer.vocabulary import reserved_tokens, term_fault
 
 if TYPE_CHECKING:
     from gemlet.formats import Checkpoint

@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats.files import quoted
 from gemlet.tokenizer.encoders import build_encoder
-from gemlet.tokenizer.vocabulary import BYTE, CONTROL, NORMAL, SPACE, Vocabulary, read_vocabulary, reading_tokenizer
-
-if TYPE_CHECKING:
-    from gemlet.formats import Checkpoint
-    from gemlet.model.adapter import Adapter
+from gemlet.tokenizer.stages import SPACE
+from gemlet.tokenizer.vocabulary import BYTE, CONTROL, NORMAL, Vocabulary, reading_tokenizer
 
 # GPT-2's alphabet: a printable byte stands for itself, and the others follow one another from U+0100.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|im_end|>", "<|eot_id|>", "[/INST]", "</s>")
-
-
-def load_tokenizer(checkpoint: Checkpoint, adapter: Adapter | None = None) -> Tokenizer | None:
-    """With the adapter's terms and template. None when the checkpoint has no vocabulary."""
-    vocabulary = read_vocabulary(checkpoint, adapter)
-    return None if vocabulary is None else Tokenizer(vocabulary, checkpoint.eos_ids, checkpoint.spec.vocab_size)
 
 
 def check_text(text: object) -> str:
@@ -63,7 +53,7 @@ class Tokenizer:
         # U+2581 in the text itself would come back as a space, unless it is spelled in bytes.
         byte_ids = {self.piece(token)[0]: token for token in np.flatnonzero(vocabulary.kinds == BYTE).tolist()}
         spellable = len(byte_ids) == 256 and not self.space_prefix
-        self._low_block = [byte_ids[byte] for byte in SPACE.encode()] if spellable else None
+        self._space_mark_ids = [byte_ids[byte] for byte in SPACE.encode()] if spellable else None
 
     def __len__(self) -> int:
         return len(self._names)
@@ -71,13 +61,13 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """No BOS. The name of a control token is text like any other."""
         check_text(text)
-        if self._low_block is None or SPACE not in text:
+        if self._space_mark_ids is None or SPACE not in text:
             ids = self._encode_plain(text)
         else:
             first, *others = text.split(SPACE)
             ids = self._encode_plain(first)
             for other in others:
-                ids += self._low_block + self._encode_plain(other)
+                ids += self._space_mark_ids + self._encode_plain(other)
         self.embedded(max(ids, default=0))
         return ids
 
@@ -86,7 +76,7 @@ class Tokenizer:
         return self.encode(text.removeprefix(" ") if self._doubles_space else text)
 
     def embedded(self, token: int) -> int:
-        """`token`, if the model has a row for it. Sound models list tokens that have none, so only a use is refused."""
+        """`token`, if the model has a row for it. Valid files list tokens without one, so only using one fails."""
         if token >= self._rows:
             raise CheckpointError(
                 f"The tokenizer in {self._path} gives {quoted(self.name(token))} the id {token}, "
