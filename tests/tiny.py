@@ -44,6 +44,7 @@ _GEMMA4_LARGE = _GEMMA4 | {
     "num_global_key_value_heads": 1,
     "use_bidirectional_attention": "vision",
 }
+_QWEN = _COMMON | {"num_hidden_layers": 2, "rope_theta": 1e6, "eos_token_id": 1}
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5e4,
@@ -108,6 +109,10 @@ _LAYOUTS = {
         },
     ),
     "llama": ("LlamaForCausalLM", _COMMON | {"num_hidden_layers": 3, "rope_parameters": _LLAMA3_ROPE}),
+    "mistral": ("MistralForCausalLM", _COMMON | {"num_hidden_layers": 2, "sliding_window": WINDOW}),
+    # llama.cpp needs Qwen2's heads to make up its width.
+    "qwen2": ("Qwen2ForCausalLM", _QWEN | {"num_attention_heads": 3, "num_key_value_heads": 1}),
+    "qwen3": ("Qwen3ForCausalLM", _QWEN | {"tie_word_embeddings": True}),
 }
 LAYOUTS = tuple(_LAYOUTS)
 
@@ -242,10 +247,10 @@ class Tiny:
         model.save_pretrained(self._root / name, **options)
         return self._root / name
 
-    def convert(self, folder: Path, name: str, file_type: str = "ALL_F32", **options) -> Path:
+    def convert(self, folder: Path, name: str, file_type: str = "ALL_F32", windows: bool = True, **options) -> Path:
         """Convert a saved model to `name`.gguf. `options` go to the converter's class, as `fuse_qkv=True` does."""
         path = self._root / f"{name}.gguf"
-        _convert(folder, path, file_type, options)
+        _convert(folder, path, file_type, windows, options)
         return path
 
 
@@ -256,7 +261,7 @@ def logits_of(model, ids: Sequence[int]) -> np.ndarray:
         return model(input_ids=torch.tensor([[int(token) for token in ids]])).logits[0].float().numpy()
 
 
-def _convert(folder: Path, path: Path, file_type: str, options: dict) -> None:
+def _convert(folder: Path, path: Path, file_type: str, windows: bool, options: dict) -> None:
     conversion = _import_converter()
     config = json.loads((folder / "config.json").read_text())
     base = conversion.get_model_class(config["architectures"][0])
@@ -267,6 +272,11 @@ def _convert(folder: Path, path: Path, file_type: str, options: dict) -> None:
         def set_vocab(self):
             self.gguf_writer.add_tokenizer_model("none")
             self.gguf_writer.add_eos_token_id(self.hparams["eos_token_id"])
+            # The converter drops Mistral's and Qwen's windows. These are the keys that it gives Gemma's.
+            if windows and not config["model_type"].startswith("gemma") and config.get("sliding_window"):
+                kinds = config.get("layer_types", [_L] * config["num_hidden_layers"])
+                self.gguf_writer.add_sliding_window(config["sliding_window"])
+                self.gguf_writer.add_sliding_window_pattern([kind == _L for kind in kinds])
 
     # The converter cuts Gemma 3's embedding to the size of the tokenizer that it finds beside the weights.
     view = path.with_suffix(".source")
@@ -288,6 +298,7 @@ def _import_converter():
         try:
             __import__("conversion.gemma")
             __import__("conversion.llama")
+            __import__("conversion.qwen")
         finally:
             sys.path[:] = path
             for name in [name for name in sys.modules if name.split(".")[0] == "gguf"]:

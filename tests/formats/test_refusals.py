@@ -97,7 +97,11 @@ def test_a_pipe_is_not_waited_for(path):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"general.architecture": "qwen3"}, "architecture 'qwen3'; gemlet runs Gemma"),
+        ({"general.architecture": "phi3"}, "architecture 'phi3'; gemlet runs Gemma"),
+        ({"general.architecture": "qwen3moe"}, "architecture 'qwen3moe'.*experts only in Gemma 4"),
+        ({"llama.expert_count": 8}, "a llama model with experts"),
+        ({"llama.rope.scaling.type": "longrope"}, "RoPE scaling of type 'longrope'"),
+        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_beta_fast": 8.0}, "its own yarn_beta_fast"),
         ({"general.architecture": "clip"}, "image projector"),
         ({"general.type": "adapter"}, "LoRA adapter"),
         ({"llama.block_count": None}, "lacks the setting llama.block_count"),
@@ -129,7 +133,12 @@ def test_a_vocabulary_is_not_a_model(gemma4_vocab):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "qwen3"}, "architecture 'qwen3'; gemlet runs Gemma"),
+        ({"model_type": "phi3"}, "architecture 'phi3'; gemlet runs Gemma"),
+        ({"model_type": "qwen2_moe"}, "architecture 'qwen2_moe'.*experts only in Gemma 4"),
+        ({"model_type": "mixtral"}, "architecture 'mixtral'.*experts only in Gemma 4"),
+        ({"model_type": "qwen3", "attention_bias": True}, r"biases \(attention_bias\)"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE scaling of type 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "YaRN with its own mscale"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised by 'bitsandbytes'"),
         ({"hidden_size": "96"}, "gives hidden_size as '96'"),
         ({"vocab_size": 400}, "its settings call for"),

@@ -106,7 +106,7 @@ def test_sharded_sixteen_bit_files(tiny, dtype, file_type):
     assert_matches(model, folder, tiny.convert(folder, dtype, file_type))
 
 
-@pytest.mark.parametrize("layout", ["gemma3", "llama"])
+@pytest.mark.parametrize("layout", ["gemma3", "llama", "qwen2"])
 def test_gguf_with_fused_projections(tiny, layout):
     path = tiny.convert(tiny.folder(layout), f"{layout}-fused", fuse_qkv=True)
     assert "blk.0.attn_qkv.weight" in open_checkpoint(path).raw_tensors
