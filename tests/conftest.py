@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,12 @@ from gemlet.backends.devices import _gpu_is_possible
 from tests import downloads
 from tests.tiny import Tiny
 
-# huggingface_hub reads this once, when it is imported.
+# huggingface_hub reads these once, when it is imported. No test may see or change the user's own models.
+_SHARED_CACHE = tempfile.TemporaryDirectory(prefix="gemlet-tests-")
+os.environ["HF_HUB_CACHE"] = _SHARED_CACHE.name
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-# So does Triton, which other libraries import long before the tests of the cuda back end are collected.
+# Triton does the same, and other libraries import it long before the tests of the cuda back end are collected.
 if not _gpu_is_possible():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -23,9 +26,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(autouse=True)
 def gemlet_home(tmp_path_factory, monkeypatch) -> Path:
-    """Every test has its own, empty."""
+    """Every test has its own, empty, and a cache of huggingface_hub's that does not exist yet."""
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("GEMLET_HOME", str(home))
+    monkeypatch.setenv("HF_HUB_CACHE", f"{home}-shared-cache")
     return home
 
 

@@ -10,8 +10,8 @@ import time
 import pytest
 
 import gemlet
+from gemlet import hub
 from gemlet.cli.stdin import Decoder, lines
-from gemlet.hub import resolver
 from tests.cli.scripted import CONCLUSION, GREETING, THOUGHT
 from tests.media.models import GEMMA3, GEMMA3_TOKENS, part, picture
 
@@ -149,19 +149,19 @@ def test_pan_and_scan_can_be_switched_off(cli, seeing, tmp_path):
 
 
 class TestTheDefaultModel:
-    DEFAULT = resolver.ALIASES[resolver.DEFAULT_MODEL]
+    DEFAULT = hub.ALIASES[hub.DEFAULT_MODEL]
 
     @pytest.fixture
     def files(self, server, talker):
-        server.repositories[resolver.FALLBACK_MODEL] = {file.name: file.read_bytes() for file in talker.iterdir()}
-        return server.repositories[resolver.FALLBACK_MODEL]
+        server.repositories[hub.FALLBACK_MODEL] = {file.name: file.read_bytes() for file in talker.iterdir()}
+        return server.repositories[hub.FALLBACK_MODEL]
 
     @pytest.mark.parametrize("command", [["run", "Hi"], ["chat"]])
     def test_is_replaced_aloud_when_the_hub_refuses_it(self, cli, server, files, command):
         for _ in range(2):
             out, err = cli(*command, given="Hi\n")
             assert (
-                out == f"{GREETING}\n" and resolver.DEFAULT_MODEL in err and f"Using {resolver.FALLBACK_MODEL}" in err
+                out == f"{GREETING}\n" and hub.DEFAULT_MODEL in err and f"Using {hub.FALLBACK_MODEL}" in err
             )
         assert server.fetched() == ["model.safetensors"]
 

@@ -11,8 +11,8 @@ import openai
 import pytest
 
 import gemlet
+from gemlet import hub
 from gemlet.engine.cache.disk_format import Folder
-from gemlet.hub import resolver
 from gemlet.tuning import folder
 from tests.cli import scripted
 from tests.documents.readers.pdfs import pdf
@@ -116,8 +116,8 @@ def test_a_download_is_no_model_until_it_is_resumed(interrupted, server, talker)
     files = server.repositories["some/model"] = {file.name: file.read_bytes() for file in talker.iterdir()}
     server.most_per_reply = 40_000
     interrupted("gemlet.hub.remote:Repository.stream", 3, "pull", "some/model")
-    assert resolver.stored_models() == [] and server.sent == 80_000
-    assert (resolver.resolve("some/model") / "model.safetensors").read_bytes() == files["model.safetensors"]
+    assert hub.stored_models() == [] and server.sent == 80_000
+    assert (hub.resolve("some/model") / "model.safetensors").read_bytes() == files["model.safetensors"]
     assert server.sent == len(files["model.safetensors"])
 
 

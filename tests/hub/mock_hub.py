@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Request:
     path: str
     range: str | None
     authorization: str | None
+    agent: str | None
 
 
 class MockHub:
@@ -28,6 +29,7 @@ class MockHub:
         self.budget: int | None = None  # bytes that the storage will still send
         self.most_per_reply: int | None = None  # the storage drops each connection after this many
         self.ignore_ranges = self.corrupt = False
+        self.omitted: set[str] = set()  # headers that are left out of every answer
         self.requests: list[Request] = []
         self.sent = 0  # bytes of large files
         self._sha256 = cache(lambda data: hashlib.sha256(data).hexdigest())
@@ -48,13 +50,14 @@ class MockHub:
 
         class Handler(BaseHTTPRequestHandler):
             def answer(self) -> None:
-                headers = self.headers
-                request = Request(name, self.command, unquote(self.path), headers["Range"], headers["Authorization"])
+                given = (self.headers[key] for key in ("Range", "Authorization", "User-Agent"))
+                request = Request(name, self.command, unquote(urlsplit(self.path).path), *given)
                 hub.requests.append(request)
                 status, headers, body = hub._hub(request) if name == "hub" else hub._storage(request)
                 self.send_response(status)
                 for key, value in ({"Content-Length": len(body)} | headers).items():
-                    self.send_header(key, str(value))
+                    if key not in hub.omitted:
+                        self.send_header(key, str(value))
                 self.end_headers()
                 if self.command == "GET":
                     self.wfile.write(body)
@@ -80,18 +83,19 @@ class MockHub:
         files, name = self.repositories[repository], route[3]
         commit = hashlib.sha1("".join(file + self._sha256(data) for file, data in files.items()).encode()).hexdigest()
         if name is None:
-            return 200, {}, json.dumps({"sha": commit, "siblings": [{"rfilename": file} for file in files]}).encode()
+            listing = {"id": repository, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
+            return 200, {}, json.dumps(listing).encode()
         if repository in self.gated and not request.authorization:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
-        if route[2] != commit or name not in files:
+        if route[2] not in (commit, "main") or name not in files:
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
-        data = files[name]
+        data, pinned = files[name], {"X-Repo-Commit": commit}
         if name.endswith((".gguf", ".safetensors")):
             linked = {"X-Linked-Etag": f'"{self._sha256(data)}"', "X-Linked-Size": len(data)}
-            return 302, linked | {"Location": f"{self._storage_url}/{repository}/{quote(name)}"}, b"Found"
+            return 302, pinned | linked | {"Location": f"{self._storage_url}/{repository}/{quote(name)}"}, b"Found"
         if not request.path.startswith("/api/cache/"):
             return 307, {"Location": "/api/cache" + quote(request.path)}, b"Temporary Redirect"
-        return 200, {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'}, data
+        return 200, pinned | {"ETag": f'"{hashlib.sha1(data).hexdigest()}"'}, data
 
     def _storage(self, request: Request) -> tuple[int, dict, bytes]:
         _, owner, repository, name = request.path.split("/", 3)
@@ -99,7 +103,10 @@ class MockHub:
         if self.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
         if request.range and not self.ignore_ranges:
-            first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", request.range).groups())
+            asked = re.fullmatch(r"bytes=(\d+)-(\d*)", request.range)
+            first, last = int(asked[1]), min(int(asked[2] or len(data)), len(data) - 1)
+            if first > last:
+                return 416, {}, b""
             status, headers, data = 206, {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
         body = data[: self.budget][: self.most_per_reply]
         self.sent += len(body)

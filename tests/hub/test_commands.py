@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from gemlet import hub
 from gemlet.cli import main
-from gemlet.hub import resolver
 
-REPO = resolver.ALIASES[resolver.DEFAULT_MODEL]
+REPO = hub.ALIASES[hub.DEFAULT_MODEL]
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_pull_fetches_the_default_with_its_projector_and_prints_only_the_path(se
 
 def test_pull_can_leave_the_projector(server, files, run):
     report = json.loads(run("pull", REPO, "--no-projector", "--json").out)
-    assert report == {"model": REPO, "path": str(resolver.on_disk(REPO)), "projector": None}
+    assert report == {"model": REPO, "path": str(hub.on_disk(REPO)), "projector": None}
     assert server.fetched() == ["g-Q4_0.gguf"]
 
 
@@ -65,7 +65,7 @@ def test_pull_says_when_what_came_is_no_model(server, files, run):
 def test_models_lists_aliases_and_downloads_without_the_network(server, files, run):
     before = json.loads(run("models", "--json").out)
     assert before["stored"] == []
-    assert before["aliases"] == [{"name": a, "repository": r, "path": None} for a, r in resolver.ALIASES.items()]
+    assert before["aliases"] == [{"name": a, "repository": r, "path": None} for a, r in hub.ALIASES.items()]
     pulled = json.loads(run("pull", "--json").out)
     server.requests.clear()
     after = json.loads(run("models", "--json").out)
@@ -75,5 +75,5 @@ def test_models_lists_aliases_and_downloads_without_the_network(server, files, r
     ]
     assert [alias["name"] for alias in after["aliases"] if alias["path"]] == [after["default"]]
     table = run("models").out
-    assert all(text in table for text in (*resolver.ALIASES, pulled["path"], f"{size / 1e6:.1f} MB"))
+    assert all(text in table for text in (*hub.ALIASES, pulled["path"], f"{size / 1e6:.1f} MB"))
     assert server.requests == []

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import gemlet
+from gemlet import hub
 from gemlet.errors import CheckpointError, HubError
 from gemlet.formats import open_checkpoint
-from gemlet.hub import resolver
 from tests import downloads
 from tests.formats.helpers import refused, rewrite
 
@@ -38,65 +38,63 @@ def files(server) -> dict[str, bytes]:
 
 
 def test_only_the_model_is_fetched_and_it_goes_under_the_home(server, files, gemlet_home):
-    path = resolver.resolve(REPO)
+    path = hub.resolve(REPO)
     assert path.is_relative_to(gemlet_home)
     assert visible(path.parent) == {"m-Q4_K_M.gguf": files["m-Q4_K_M.gguf"]}
     assert server.fetched() == [path.name]
 
 
 def test_an_alias_names_its_repository_and_takes_a_quant(server):
-    server.repositories[resolver.ALIASES[resolver.DEFAULT_MODEL]] = made_up(
-        "g_q4_0-it.gguf", "g-it-mmproj.gguf", "g-Q8_0.gguf"
-    )
-    assert resolver.resolve("Gemma-4-E2B").name == "g_q4_0-it.gguf"
-    assert resolver.resolve("gemma-4-e2b:q8_0").name == "g-Q8_0.gguf"
+    server.repositories[hub.ALIASES[hub.DEFAULT_MODEL]] = made_up("g_q4_0-it.gguf", "g-it-mmproj.gguf", "g-Q8_0.gguf")
+    assert hub.resolve("Gemma-4-E2B").name == "g_q4_0-it.gguf"
+    assert hub.resolve("gemma-4-e2b:q8_0").name == "g-Q8_0.gguf"
 
 
 def test_every_spelling_of_a_stored_model_needs_no_request(server, files):
-    path = resolver.resolve(REPO)
+    path = hub.resolve(REPO)
     server.requests.clear()
     for name in (REPO.upper(), f"{REPO}:q4_k_m", f"{REPO}:{path.name}", f"hf.co/{REPO}", str(path), path):
-        assert resolver.resolve(name) == path
+        assert hub.resolve(name) == path
     assert server.requests == []
 
 
 def test_a_stored_model_imports_no_network_library(server, files):
-    path = resolver.resolve(REPO)
+    path = hub.resolve(REPO)
     script = f"""
 import sys
-from gemlet.formats import hub
-print(resolver.resolve({REPO!r}), *[name for name in ("huggingface_hub", "httpx2", "rich") if name in sys.modules])
+from gemlet import hub
+print(hub.resolve({REPO!r}), *[name for name in ("huggingface_hub", "httpx2", "rich") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(path)
 
 
 def test_a_bare_name_means_the_same_file_whatever_else_is_stored(server, files):
-    assert resolver.resolve(f"{REPO}:Q8_0").name == "m-Q8_0.gguf"
-    assert resolver.resolve(REPO).name == "m-Q4_K_M.gguf"
-    stored = resolver.stored_models()
+    assert hub.resolve(f"{REPO}:Q8_0").name == "m-Q8_0.gguf"
+    assert hub.resolve(REPO).name == "m-Q4_K_M.gguf"
+    stored = hub.stored_models()
     assert [(m.name, m.size, m.default) for m in stored] == [
         (f"{REPO}:Q4_K_M", SIZE, True),
         (f"{REPO}:Q8_0", SIZE, False),
     ]
-    assert [resolver.on_disk(model.name) for model in stored] == [model.path for model in stored]
+    assert [hub.on_disk(model.name) for model in stored] == [model.path for model in stored]
 
 
 def test_offline_uses_the_disk_and_sends_nothing(server, files, monkeypatch):
-    path = resolver.resolve(REPO)
+    path = hub.resolve(REPO)
     server.requests.clear()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert resolver.resolve(REPO, refresh=True) == path
+    assert hub.resolve(REPO, refresh=True) == path
     with refused("Q8_0 is not on disk.*HF_HUB_OFFLINE", HubError):
-        resolver.resolve(f"{REPO}:Q8_0")
+        hub.resolve(f"{REPO}:Q8_0")
     with refused("projector.*HF_HUB_OFFLINE", HubError):
-        resolver.projector_for(path)
+        hub.projector_for(path)
     assert server.requests == []
 
 
 def test_progress_goes_to_stderr_and_only_if_wanted(server, files, capsys):
-    resolver.resolve(REPO, progress=False)
+    hub.resolve(REPO, progress=False)
     assert tuple(capsys.readouterr()) == ("", "")
-    resolver.resolve(f"{REPO}:Q8_0", progress=True)
+    hub.resolve(f"{REPO}:Q8_0", progress=True)
     out, err = capsys.readouterr()
     assert out == "" and REPO in err and "50.0/50.0 kB" in err
 
@@ -106,9 +104,9 @@ def test_a_split_model_in_a_subfolder_is_fetched_whole(server, tiny, tmp_path):
     parts = {f"F32/{part.name}": part.read_bytes() for part in sorted(tmp_path.glob("*.gguf"))}
     server.repositories[REPO] = parts | made_up("m-Q4_0.gguf")
     spec = open_checkpoint(tiny.gguf("gemma3")).spec
-    assert resolver.fetch_config(f"{REPO}:F32").spec == spec
+    assert hub.fetch_config(f"{REPO}:F32").spec == spec
     server.requests.clear()
-    assert open_checkpoint(resolver.resolve(f"{REPO}:F32")).spec == spec
+    assert open_checkpoint(hub.resolve(f"{REPO}:F32")).spec == spec
     assert sorted(server.fetched()) == list(parts) and len(parts) == 3
 
 
@@ -116,37 +114,37 @@ def test_sharded_safetensors_come_with_their_settings_and_nothing_else(server, t
     wanted = visible(tiny.save(tiny.reference("llama"), "llama-hub-shards", max_shard_size="300KB"))
     wanted |= made_up("tokenizer.json", "chat_template.jinja")
     server.repositories[REPO] = wanted | made_up("m.gguf", "pytorch_model.bin", "onnx/model.safetensors", "run.py")
-    folder = resolver.resolve(REPO)
+    folder = hub.resolve(REPO)
     assert visible(folder) == wanted
     assert open_checkpoint(folder).spec == open_checkpoint(tiny.folder("llama")).spec
-    assert resolver.projector_for(folder) is None
+    assert hub.projector_for(folder) is None
 
 
 def test_the_projector_is_fetched_once_when_first_asked_for(server, files):
-    path = resolver.resolve(REPO)
-    assert resolver.projector_for(path).read_bytes() == files["mmproj-m-F16.gguf"]
+    path = hub.resolve(REPO)
+    assert hub.projector_for(path).read_bytes() == files["mmproj-m-F16.gguf"]
     server.requests.clear()
-    assert resolver.projector_for(path) == resolver.stored_models()[0].projector == path.with_name("mmproj-m-F16.gguf")
+    assert hub.projector_for(path) == hub.stored_models()[0].projector == path.with_name("mmproj-m-F16.gguf")
     assert server.requests == []
 
 
 def test_a_repository_without_a_projector_is_not_asked_again(server, files):
     del files["mmproj-m-F16.gguf"]
-    path = resolver.resolve(REPO)
+    path = hub.resolve(REPO)
     server.requests.clear()
-    assert resolver.projector_for(path) is None and server.requests == []
+    assert hub.projector_for(path) is None and server.requests == []
 
 
 def test_a_local_model_finds_the_projector_beside_it(tmp_path):
     (model := tmp_path / "mine.gguf").touch()
-    assert resolver.projector_for(model) is None
+    assert hub.projector_for(model) is None
     (projector := tmp_path / "mmproj-model-f16-4B.gguf").touch()
-    assert resolver.projector_for(model) == resolver.projector_for(tmp_path) == projector
+    assert hub.projector_for(model) == hub.projector_for(tmp_path) == projector
 
 
 def test_dropped_connections_are_resumed_at_once(server, files):
     server.most_per_reply = SIZE // 7
-    assert resolver.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
+    assert hub.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
     assert server.sent == SIZE
 
 
@@ -154,71 +152,71 @@ def test_dropped_connections_are_resumed_at_once(server, files):
 def test_a_broken_download_is_not_a_model_and_goes_on_later(server, files, ignore_ranges):
     server.budget = 20_000
     with refused("broke off at 20.0 kB of 50.0 kB"):
-        resolver.resolve(REPO)
-    assert resolver.stored_models() == [] and resolver.on_disk(REPO) is None
+        hub.resolve(REPO)
+    assert hub.stored_models() == [] and hub.on_disk(REPO) is None
     server.budget, server.ignore_ranges = None, ignore_ranges
-    assert resolver.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
+    assert hub.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
     assert server.sent == SIZE + 20_000 * ignore_ranges
 
 
 def test_part_of_an_older_version_is_thrown_away(server, files, gemlet_home):
     server.budget = 20_000
     with refused("broke off"):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
     server.budget, files["m-Q4_K_M.gguf"] = None, bytes(SIZE)
-    assert resolver.resolve(REPO).read_bytes() == bytes(SIZE)
+    assert hub.resolve(REPO).read_bytes() == bytes(SIZE)
     assert list(gemlet_home.rglob(".partial/*")) == []
 
 
 def test_a_wrong_checksum_is_refused_and_the_next_try_starts_again(server, files):
     server.corrupt = True
     with refused("checksum"):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
     server.corrupt = False
-    assert resolver.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
+    assert hub.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
 
 
 def test_an_update_replaces_all_files_or_none(server):
     old = made_up("config.json", "chat_template.jinja", "a.safetensors", "b.safetensors", "c.safetensors")
     server.repositories[REPO] = old
-    folder = resolver.resolve(REPO)
+    folder = hub.resolve(REPO)
     new = server.repositories[REPO] = old | {"a.safetensors": bytes(SIZE), "b.safetensors": bytes(SIZE)}
     del new["chat_template.jinja"]
     server.budget = SIZE + 100
     with refused("broke off"):
-        resolver.resolve(REPO, refresh=True)
-    assert visible(resolver.resolve(REPO)) == old
+        hub.resolve(REPO, refresh=True)
+    assert visible(hub.resolve(REPO)) == old
     server.budget = None
     server.requests.clear()
-    assert visible(resolver.resolve(REPO, refresh=True)) == new
-    assert resolver.on_disk(REPO) == folder and server.fetched() == ["b.safetensors"]
+    assert visible(hub.resolve(REPO, refresh=True)) == new
+    assert hub.on_disk(REPO) == folder and server.fetched() == ["b.safetensors"]
 
 
 def test_a_download_that_breaks_between_two_files_is_not_a_refusal(server):
     server.repositories[REPO] = made_up("config.json", "a.safetensors", "b.safetensors")
     server.budget = SIZE
     with refused("b.safetensors broke off"):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
 
 
 def test_a_hub_that_lists_a_model_but_sends_none_of_it_has_refused(server, files):
     server.budget = 0
     with refused("cannot be reached", HubError):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"short")])
 def test_a_stored_file_that_was_lost_is_fetched_again(server, files, damage):
-    damage(resolver.resolve(REPO))
-    assert resolver.stored_models() == []
-    assert resolver.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
+    damage(hub.resolve(REPO))
+    assert hub.stored_models() == []
+    assert hub.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
 
 
 def test_downloads_at_the_same_time_fetch_each_file_once(server, files):
     with ThreadPoolExecutor(4) as pool:
-        paths = list(pool.map(lambda name: resolver.resolve(name, progress=False), [REPO, f"{REPO}:Q8_0"] * 2))
+        paths = list(pool.map(lambda name: hub.resolve(name, progress=False), [REPO, f"{REPO}:Q8_0"] * 2))
     assert all(path.read_bytes() == files[path.name] for path in paths)
-    assert server.sent == 2 * SIZE and len(resolver.stored_models()) == 2
+    assert server.sent == 2 * SIZE and len(hub.stored_models()) == 2
 
 
 MANIFEST = {
@@ -242,29 +240,29 @@ def test_the_manifest_format(gemlet_home, manifest, names):
     (folder := gemlet_home / "models/owner/name").mkdir(parents=True)
     (folder / "m-Q4_0.gguf").write_bytes(b"12345")
     (folder / ".gemlet.json").write_text(json.dumps(manifest))
-    assert [model.name for model in resolver.stored_models()] == names
+    assert [model.name for model in hub.stored_models()] == names
 
 
 def test_a_gated_repository_needs_a_token_that_only_the_hub_sees(server, files, monkeypatch):
     server.gated.add(REPO)
     with refused(f"{REPO} is gated.*HF_TOKEN", HubError):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     with refused("did not accept your token", HubError):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
     monkeypatch.setenv("HF_TOKEN", "hf_密码")
     with refused("HF_TOKEN has characters", HubError):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
     monkeypatch.setenv("HF_TOKEN", server.token)
-    assert resolver.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
+    assert hub.resolve(REPO).read_bytes() == files["m-Q4_K_M.gguf"]
     assert {request.authorization for request in server.requests if request.server == "storage"} == {None}
 
 
 @pytest.mark.parametrize("has_token", [False, True])
 def test_a_missing_repository_leaves_nothing_behind(server, monkeypatch, gemlet_home, has_token):
-    monkeypatch.setenv("HF_TOKEN", server.token * has_token)
+    monkeypatch.setenv("HF_TOKEN", server.token if has_token else "")
     with refused("has no repository no/such", HubError):
-        resolver.resolve("no/such")
+        hub.resolve("no/such")
     assert list(gemlet_home.iterdir()) == []
 
 
@@ -282,7 +280,7 @@ def test_a_missing_repository_leaves_nothing_behind(server, monkeypatch, gemlet_
 def test_other_answers_get_a_sentence_after_one_request(server, answer, words):
     server.answer = answer
     with refused(words, HubError):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
     assert len(server.requests) == 1
 
 
@@ -295,25 +293,25 @@ def test_a_hub_that_is_down_or_silent(server, monkeypatch, listening, words):
         monkeypatch.setenv("HF_ENDPOINT", f"http://me:secret@127.0.0.1:{port.getsockname()[1]}/")
         monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
         with refused(f"^The hub at 127.0.0.1:\\d+ cannot be reached for {REPO} .*{words}", HubError):
-            resolver.resolve(REPO)
+            hub.resolve(REPO)
 
 
 def test_an_endpoint_without_a_scheme(server, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", server.url.removeprefix("http://"))
     with refused("HF_ENDPOINT must", HubError):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
 
 
 def test_listed_names_that_would_leave_the_folder_are_ignored(server):
     server.repositories[REPO] = made_up("../up.gguf", "/top.gguf", "a/../../b.gguf", "\x1b[2J.gguf", "模型 (1).gguf")
-    assert resolver.resolve(REPO).name == "模型 (1).gguf"
+    assert hub.resolve(REPO).name == "模型 (1).gguf"
 
 
 def test_a_full_disk_is_found_before_the_download(server, files, monkeypatch, gemlet_home):
     usage = shutil.disk_usage(gemlet_home)._replace(free=1000)
     monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
     with refused("needs 50.0 kB, but .* has 1.0 kB free"):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
     assert server.sent == 0
 
 
@@ -321,7 +319,7 @@ def test_a_home_that_is_not_a_folder(server, files, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("GEMLET_HOME", str(tmp_path / "file"))
     with refused("cannot be stored in .*GEMLET_HOME"):
-        resolver.resolve(REPO)
+        hub.resolve(REPO)
 
 
 @pytest.mark.parametrize(
@@ -346,13 +344,13 @@ def test_a_home_that_is_not_a_folder(server, files, monkeypatch, tmp_path):
 def test_a_mistyped_name_never_reaches_the_hub(server, name, words):
     Path("models").mkdir()
     with refused(words, CheckpointError):
-        resolver.resolve(name)
+        hub.resolve(name)
     assert server.requests == []
 
 
 def test_a_shape_is_learnt_from_the_header_of_a_real_model(server, gemma_270m, gemlet_home):
     server.repositories[REPO] = {"m.gguf": gemma_270m.read_bytes()}
-    outline, local = resolver.fetch_config(REPO), open_checkpoint(gemma_270m)
+    outline, local = hub.fetch_config(REPO), open_checkpoint(gemma_270m)
     assert outline.spec == local.spec
     assert outline.tensor_bytes == {name: tensor.nbytes for name, tensor in local.tensors.items()}
     assert server.sent < gemma_270m.stat().st_size / 20 and list(gemlet_home.iterdir()) == []
@@ -362,14 +360,14 @@ def test_a_shape_is_learnt_from_a_config_alone(server, tiny, tmp_path):
     folder = tiny.folder("gemma4-e")
     server.repositories[REPO] = visible(folder)
     shutil.copy(folder / "config.json", tmp_path)
-    whole = resolver.fetch_config(folder)
+    whole = hub.fetch_config(folder)
     assert whole.spec == open_checkpoint(folder).spec
-    assert resolver.fetch_config(REPO) == resolver.fetch_config("config.json") == resolver.fetch_config(".") == whole
+    assert hub.fetch_config(REPO) == hub.fetch_config("config.json") == hub.fetch_config(".") == whole
     assert server.sent == 0
 
 
 def test_a_real_download_answers_offline(smollm, monkeypatch):
-    folder = resolver.resolve(resolver.FALLBACK_MODEL, progress=False)
+    folder = hub.resolve(hub.FALLBACK_MODEL, progress=False)
     assert all((folder / name).read_bytes() == (smollm / name).read_bytes() for name in downloads.SMOLLM_FILES)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     model = gemlet.load("smollm2-135m", threads=1, device="cpu", exact_head=True)

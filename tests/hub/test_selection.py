@@ -87,3 +87,11 @@ def test_in_a_folder_of_many_models_each_gets_its_own_projector_or_none():
 def test_conversions_of_one_model_to_several_types_find_their_own_projectors():
     pairs = {name: f"mmproj-{name}" for name in ("tuned-q4_0.gguf", "tuned-q4_k_m.gguf", "tuned.gguf")}
     assert {model: projector_beside(model, [*pairs, *pairs.values()], "here") for model in pairs} == pairs
+
+
+@pytest.mark.parametrize("kind", ["dflash", "eagle3", "dspark"])
+def test_a_draft_file_is_not_a_candidate(kind):
+    drafts = [f"{kind}-g-Q4_K_M.gguf", f"drafts/{kind.upper()}-g-Q8_0.gguf"]
+    assert choose([*drafts, "g-Q8_0.gguf"], "", "a/b").gguf == "g-Q8_0.gguf"
+    with refused("holds no model"):
+        choose(drafts, "", "a/b")

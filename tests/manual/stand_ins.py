@@ -4,8 +4,9 @@ import json
 from functools import cached_property
 from pathlib import Path
 
-from gemlet.hub import resolver, selection
-from gemlet.hub.shelf import Shelf, Version
+from gemlet import hub
+from gemlet.hub import selection
+from gemlet.hub.store import Manifest, Version
 from tests import downloads, tiny
 from tests.media import models
 
@@ -21,16 +22,16 @@ class StandIns:
 
     def smollm(self) -> None:
         """For the default model. The others are as in `gemma4`, since tuning SmolLM2 takes a minute."""
-        for repository in set(resolver.ALIASES.values()):
-            is_default = repository == resolver.ALIASES[resolver.DEFAULT_MODEL]
-            _shelve(repository, _files(downloads.smollm() if is_default else self._gemma4))
+        for repository in set(hub.ALIASES.values()):
+            is_default = repository == hub.ALIASES[hub.DEFAULT_MODEL]
+            _store(repository, _files(downloads.smollm() if is_default else self._gemma4))
 
     def gemma4(self) -> None:
         """For every alias, random weights that take images, think and have an assistant. `:Q8_0` gets the 270M."""
-        for repository in set(resolver.ALIASES.values()):
-            _shelve(repository, _files(self._gemma4))
-            _shelve(repository, {"model-Q8_0.gguf": downloads.gemma_270m()}, "Q8_0")
-        _shelve(ASSISTANT, _files(self._assistant))
+        for repository in set(hub.ALIASES.values()):
+            _store(repository, _files(self._gemma4))
+            _store(repository, {"model-Q8_0.gguf": downloads.gemma_270m()}, "Q8_0")
+        _store(ASSISTANT, _files(self._assistant))
 
     def nothing(self) -> None:
         """No alias is on disk."""
@@ -61,10 +62,11 @@ def _files(folder: Path) -> dict[str, Path]:
     return {file.name: file for file in folder.iterdir() if file.is_file()}
 
 
-def _shelve(repository: str, files: dict[str, Path], quant: str = "") -> None:
-    shelf = Shelf(repository)
-    shelf.folder.mkdir(parents=True, exist_ok=True)
+def _store(repository: str, files: dict[str, Path], quant: str = "") -> None:
+    manifest = Manifest.read(repository)
+    manifest.folder.mkdir(parents=True, exist_ok=True)
     for name, file in files.items():
-        (shelf.folder / name).symlink_to(file)
-    versions = shelf.files | {name: Version("stand-in", file.stat().st_size) for name, file in files.items()}
-    shelf.write(versions, [*shelf.choices, selection.choose(list(versions), quant, repository)])
+        (manifest.folder / name).symlink_to(file)
+        manifest.files[name] = Version("stand-in", file.stat().st_size)
+    manifest.choices.append(selection.choose(list(manifest.files), quant, repository))
+    manifest.write()

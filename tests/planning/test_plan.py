@@ -5,7 +5,7 @@ import re
 import gguf
 import pytest
 
-from gemlet.hub import resolver
+from gemlet import hub
 from gemlet.planning.released import RELEASED
 from gemlet.shortlist import store
 from gemlet.shortlist.build import ensure_shortlist
@@ -57,8 +57,8 @@ def test_an_alias_has_its_published_size_without_the_hub(cli, offline, alias, to
 
 
 def test_every_alias_is_drawn_in_80_columns(cli, offline):
-    assert RELEASED.keys() == resolver.ALIASES.keys()
-    for alias in resolver.ALIASES:
+    assert RELEASED.keys() == hub.ALIASES.keys()
+    for alias in hub.ALIASES:
         out, err = cli("plan", alias, "--memory", "8G")
         assert max(map(len, out.splitlines())) <= 80 and "published shape" in err
 
@@ -83,7 +83,7 @@ def test_a_gguf_file_weighs_what_its_tensors_do_and_an_estimate_comes_close(cli,
 
 def test_a_hub_model_is_planned_from_its_header_and_nothing_is_stored(cli, server, tiny, gemlet_home):  # noqa: F811
     path = tiny.gguf("gemma3")
-    server.repositories[resolver.ALIASES["gemma-3-1b"]] = {"g-Q4_0.gguf": path.read_bytes()}
+    server.repositories[hub.ALIASES["gemma-3-1b"]] = {"g-Q4_0.gguf": path.read_bytes()}
     assert cli.json("plan", "gemma-3-1b") == cli.json("plan", path) | {"model": "gemma-3-1b"}
     assert server.sent < path.stat().st_size and not stored(gemlet_home)
 

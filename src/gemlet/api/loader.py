@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from gemlet import hub
 from gemlet.api.model import Model
 from gemlet.api.options import whole_number
 from gemlet.backends.assistant import open_assistant
@@ -20,7 +21,6 @@ from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.formats.assistant import is_assistant
 from gemlet.formats.fingerprint import fingerprint
-from gemlet.hub import resolver
 from gemlet.model.adapter import Adapter, wording_of
 from gemlet.planning import check_fits, fit_on_cards
 from gemlet.planning.fit import Fit
@@ -36,7 +36,7 @@ DISK_BUDGET = 10 * GIB
 
 
 def load(
-    model: Name = resolver.DEFAULT_MODEL,
+    model: Name = hub.DEFAULT_MODEL,
     threads: int | None = None,
     device: str = "auto",
     adapter: Name | None = None,
@@ -85,7 +85,7 @@ def load_each(
     threads, context = whole_number("threads", threads, 1, MOST_THREADS), whole_number("context", context, 1)
     check_types(kv_type, dtype)
     cache, chosen = cache_mode(cache), choose_device(device)
-    checkpoint = open_checkpoint(resolver.resolve(model, progress=progress))
+    checkpoint = open_checkpoint(hub.resolve(model, progress=progress))
     if window:  # the spec is part of the fingerprint, so stored prefixes and shortlists are kept apart
         layers = tuple(replace(layer, window=layer.window and window) for layer in checkpoint.spec.layers)
         checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, layers=layers))
@@ -116,7 +116,7 @@ def load_each(
     engine.drafting = bool(draft)
     if draft and draft is not True:
         engine.draft_model = _draft_model(
-            resolver.resolve(draft, progress=progress), engine, tokenizers()[0], backend_for
+            hub.resolve(draft, progress=progress, check=False), engine, tokenizers()[0], backend_for
         )
     adaptations = [_adaptation(adapter, engine) if adapter else None for adapter in adapters]
     if isinstance(engine.backend, CardBackend):  # only now, since the draft model and the adapters are on the cards too

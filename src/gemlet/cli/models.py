@@ -11,14 +11,14 @@ def command(as_json: JsonOption = False) -> None:
     """List the aliases and the models on disk. This needs no network."""
     from rich.filesize import decimal
 
-    from gemlet.hub import resolver
+    from gemlet import hub
 
-    stored = resolver.stored_models()
+    stored = hub.stored_models()
     defaults = {model.repository.lower(): model for model in stored if model.default}
-    aliases = [(alias, repository, defaults.get(repository.lower())) for alias, repository in resolver.ALIASES.items()]
+    aliases = [(alias, repository, defaults.get(repository.lower())) for alias, repository in hub.ALIASES.items()]
     if as_json:
         report = {
-            "default": resolver.DEFAULT_MODEL,
+            "default": hub.DEFAULT_MODEL,
             "aliases": [
                 {"name": alias, "repository": repository, "path": model and str(model.path)}
                 for alias, repository, model in aliases
@@ -34,7 +34,7 @@ def command(as_json: JsonOption = False) -> None:
         ("ALIAS", "REPOSITORY", "ON DISK"),
         [
             (
-                alias + " (default)" * (alias == resolver.DEFAULT_MODEL),
+                f"{alias} (default)" if alias == hub.DEFAULT_MODEL else alias,
                 repository,
                 decimal(model.size) if model else "-",
             )

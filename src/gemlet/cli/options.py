@@ -82,7 +82,7 @@ def one_model(argument: str | None, option: str | None) -> str:
     if argument is not None and option is not None:
         raise GemletError("Name the model once: as an argument or with --model.")
 
-    from gemlet.hub.resolver import DEFAULT_MODEL
+    from gemlet.hub import DEFAULT_MODEL
 
     return next(name for name in (argument, option, DEFAULT_MODEL) if name is not None)
 
@@ -127,19 +127,19 @@ class _Running:
         if self.draft is not None and self.no_draft:
             raise GemletError("Give either --draft or --no-draft, not both.")
 
+        from gemlet import hub
         from gemlet.api.loader import load_each
-        from gemlet.hub import resolver
 
         if model is None:
-            model = resolver.DEFAULT_MODEL
+            model = hub.DEFAULT_MODEL
             if fallback:
                 # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
                 try:
-                    resolver.resolve(model, progress=True)
+                    hub.resolve(model, progress=True)
                 except HubError as error:
                     notice(f"The default model, {model}, is not available. {error.__cause__ or error}")
-                    notice(f"Using {resolver.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
-                    model = resolver.FALLBACK_MODEL
+                    notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
+                    model = hub.FALLBACK_MODEL
         return load_each(
             model,
             adapters,

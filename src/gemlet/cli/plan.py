@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from gemlet import hub
 from gemlet.adapters import read_adapter
 from gemlet.cli.options import ExactHeadOption, JsonOption, KvTypeOption, ModelOption, one_model
 from gemlet.cli.terminal import notice, printable
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats import open_checkpoint
-from gemlet.hub import resolver
 from gemlet.model.adapter import Adapter
 from gemlet.planning.display import render
 from gemlet.planning.footprint import MOST_TOKENS
@@ -70,7 +70,7 @@ def command(
 
 
 def _adapters(name: str, folders: list[Path]) -> list[Adapter]:
-    if not (path := resolver.on_disk(name)):
+    if not (path := hub.on_disk(name)):
         raise GemletError(f"An adapter is checked against its model, so run `gemlet pull {name}` first.")
     checkpoint = open_checkpoint(path)
     return [read_adapter(folder, checkpoint) for folder in folders]
@@ -78,7 +78,7 @@ def _adapters(name: str, folders: list[Path]) -> list[Adapter]:
 
 def _shortlist_bytes(name: str) -> int:
     """Loading reads all of a shortlist that has been built. The file of a rejected one is only a header."""
-    if not store.folder().is_dir() or not (path := resolver.on_disk(name)):
+    if not store.folder().is_dir() or not (path := hub.on_disk(name)):
         return 0
     try:
         return max(0, store.path_for(open_checkpoint(path)).stat().st_size - store.HEADER_BYTES)

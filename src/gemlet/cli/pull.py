@@ -28,15 +28,15 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Download a model, or bring a downloaded one up to date, build its shortlisted head, and print its path."""
+    from gemlet import hub
     from gemlet.formats import open_checkpoint
-    from gemlet.hub import resolver
 
     name = one_model(name, model)
     path, fresh = _fetch(name)
     # Says now, and before a projector is fetched for nothing, if gemlet cannot run it.
     checkpoint = open_checkpoint(path)
     path = checkpoint.path
-    projector = None if no_projector else resolver.projector_for(path, refresh=fresh)
+    projector = None if no_projector else hub.projector_for(path, refresh=fresh)
     if shortlist != "skip":
         _build_shortlist(checkpoint, threads, force=shortlist == "force")
     if as_json:
@@ -66,12 +66,12 @@ def _build_shortlist(checkpoint: "Checkpoint", threads: int | None, *, force: bo
 
 def _fetch(name: str) -> tuple[Path, bool]:
     """The model's path, and False if the hub could not say whether the copy on disk is the latest."""
-    from gemlet.hub import resolver
+    from gemlet import hub
 
     try:
-        return resolver.resolve(name, refresh=True), True
+        return hub.resolve(name, refresh=True), True
     except HubError as error:
-        if not (path := resolver.on_disk(name)):
+        if not (path := hub.on_disk(name)):
             raise
         notice(f"Keeping the copy on disk without a check for updates. {error.__cause__ or error}")
         return path, False

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from gemlet import hub
 from gemlet.adapters import read_adapter
 from gemlet.api.loader import adapter_path
 from gemlet.conversion.agreement import Agreement, compare, hidden_states, passages, read_text
@@ -15,7 +16,6 @@ from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.formats.file_names import safetensors_files
 from gemlet.formats.files import names_in
-from gemlet.hub import resolver
 from gemlet.model.adapter import Adapter
 from gemlet.tokenizer import load_tokenizer
 
@@ -47,7 +47,7 @@ def convert(
     refuse_replacing(out, [path for path in (Path(model), adapter, text) if path])
     _check_place(out, replace)
     sample = read_text(text) if text else None
-    checkpoint = open_checkpoint(resolver.resolve(model, progress=True))
+    checkpoint = open_checkpoint(hub.resolve(model, progress=True))
     changes = read_adapter(adapter, checkpoint) if adapter else None
     texts = passages(checkpoint, load_tokenizer(checkpoint, changes), sample) if check else None
     written = write_model(checkpoint, out, type, adapter=changes, threads=threads, on_progress=on_progress)

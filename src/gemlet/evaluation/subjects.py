@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from gemlet import hub
 from gemlet.adapters import read_adapter
 from gemlet.api import Model
 from gemlet.api.loader import load_each
 from gemlet.backends.base import KvType
 from gemlet.errors import GemletError
 from gemlet.formats import open_checkpoint
-from gemlet.hub import resolver
 
 NO_ADAPTER = "none"
 
@@ -63,7 +63,7 @@ def choose_subjects(models: Sequence[str], adapters: Sequence[str], windows: Seq
     pairs = zip(models * (count // len(models)), adapters * (count // len(adapters)), strict=True)
     subjects = []
     for name, adapter in dict.fromkeys(pairs):
-        checkpoint = open_checkpoint(resolver.resolve(name))
+        checkpoint = open_checkpoint(hub.resolve(name))
         label, folder = _short(name, models), None
         if adapter != NO_ADAPTER:
             label, folder = f"{label} + {_short(adapter, adapters)}", Path(adapter).expanduser()

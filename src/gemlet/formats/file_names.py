@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_HELPER = re.compile(r"mmproj|^mtp[-_.]|[-_.]mtp\.gguf$|(^|/)mtp/|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
+_HELPER = re.compile(
+    r"mmproj|^(mtp|dflash|eagle3|dspark)[-_./]|[-_.]mtp\.gguf$|(^|/)mtp/|(^|/)imatrix[^/]*$|\.imatrix\.gguf$"
+)
 
 SINGLE_SAFETENSORS = "model.safetensors"
 SAFETENSORS_INDEX = "model.safetensors.index.json"

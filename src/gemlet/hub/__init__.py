@@ -1,1 +1,24 @@
 """Private: from the name that a user gives a model to its files on disk."""
+
+from gemlet.hub.resolver import (
+    ALIASES,
+    DEFAULT_MODEL,
+    FALLBACK_MODEL,
+    fetch_config,
+    on_disk,
+    projector_for,
+    resolve,
+)
+from gemlet.hub.store import stored_at, stored_models
+
+__all__ = [
+    "ALIASES",
+    "DEFAULT_MODEL",
+    "FALLBACK_MODEL",
+    "fetch_config",
+    "on_disk",
+    "projector_for",
+    "resolve",
+    "stored_at",
+    "stored_models",
+]

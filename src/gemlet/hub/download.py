@@ -1,147 +1,220 @@
-"""Bringing files from a repository to its shelf, so that an interruption at any moment loses little and breaks nothing.
+"""Bringing files from the hub, so that an interruption at any moment loses little and breaks nothing.
 
-Files grow in `.partial/`, under names that change with their contents. Only when all are whole do they move into
-place, and the manifest names a file only while it is whole.
+`hf_hub_download` deletes what it has when it is interrupted, so a cut download of gigabytes would start again from
+zero, and it does not check the checksum. So the bytes are gathered here, and the library then finds the finished blob
+in its cache and links it into a snapshot. With GEMLET_HOME set, the files go to the repository's folder instead.
 """
 
-import fcntl
 import hashlib
 import os
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
 from gemlet.errors import CheckpointError, HubError
+from gemlet.hub import store
+from gemlet.hub.outline import remote_outline
 from gemlet.hub.remote import RemoteFile, Repository
 from gemlet.hub.selection import Choice
-from gemlet.hub.shelf import Shelf
+from gemlet.hub.store import Manifest
 from gemlet.storage import private_folder
 
-# Before each further try. A try that brings new bytes starts the list again.
-_PAUSE_SECONDS = (0.2, 1, 3)
-
-Advance = Callable[[int], None]
+# A header may have 16 MB, so reading it first would save little on a download smaller than this.
+_CHECK_FIRST_BYTES = 64_000_000
 
 
-def download(
-    repository: Repository, shelf: Shelf, names: Sequence[str], *, progress: bool, choice: Choice | None = None
-) -> None:
-    """Make the shelf's copies of `names` those of the hub, and record `choice` as stored."""
-    files = [repository.describe(name) for name in names]
+def download_model(repository: Repository, choice: Choice, *, progress: bool, check: bool) -> Path:
+    """With `check`, a model that gemlet cannot run is refused from its header or config, before its weights come."""
+    files = [repository.describe(name) for name in choice.files]
+    manifest = Manifest.read(repository.name)
+    sizes = [file.version.size for file in files if not (_is_current(manifest, file) or _cached(repository, file))]
+    if check and (None in sizes or sum(filter(None, sizes)) > _CHECK_FIRST_BYTES):
+        remote_outline(repository, choice)
+    return _download(repository, files, choice, progress) / choice.gguf
+
+
+def download_projector(repository: Repository, name: str, *, progress: bool) -> Path:
+    return _download(repository, [repository.describe(name)], None, progress) / name
+
+
+def _download(repository: Repository, files: Sequence[RemoteFile], choice: Choice | None, progress: bool) -> Path:
+    """Make the files in the repository's folder those of the hub, and return that folder."""
+    folder = Manifest(repository.name).folder
     try:
-        with _locked(shelf, progress):
-            shelf.read()  # another process may have done the work
-            files = [f for f in files if not (shelf.has([f.name]) and shelf.files[f.name] == f.version)]
-            partials = {file: _partial(shelf, file) for file in files}
-            total, done = sum(f.version.size for f in files), sum(path.stat().st_size for path in partials.values())
-            if total - done > (free := shutil.disk_usage(shelf.folder).free):
-                raise CheckpointError(
-                    f"{repository.name} needs {_size(total - done)}, but {shelf.folder} has {_size(free)} free; "
-                    "make room, or set GEMLET_HOME to another disk."
-                )
-            with _bar(repository.name, done, total, progress and bool(files)) as advance:
-                # Largest first: a mirror that serves only small files then fails as a refusal.
-                for index, file in enumerate(sorted(files, key=lambda file: -file.version.size)):
-                    _complete(repository, file, partials[file], advance, begun=index > 0)
-            _install(shelf, partials, choice)
+        with _locked(private_folder(folder) / ".lock", repository.name, progress):
+            manifest = Manifest.read(repository.name)  # another process may have done the work
+            changed = [file for file in files if not _is_current(manifest, file)]
+            if os.environ.get("GEMLET_HOME"):
+                fetched = _fetch(repository, changed, private_folder(folder / ".partial"), "", progress)
+            else:
+                fetched = {}
+                _fill_shared_cache(repository, files, changed, progress)
+            _install(repository, manifest, changed, fetched, choice)
     except OSError as error:
+        place = Path(error.filename).parent if error.filename else "the cache"
         raise CheckpointError(
-            f"{repository.name} cannot be stored in {shelf.folder} ({error.strerror}); GEMLET_HOME moves that folder."
+            f"{repository.name} cannot be stored in {place} ({error.strerror}); set GEMLET_HOME to another folder."
         ) from None
+    return folder
+
+
+def _is_current(manifest: Manifest, file: RemoteFile) -> bool:
+    if not manifest.has([file.name]):
+        return False
+    stored = manifest.files[file.name]
+    return stored.tag == file.version.tag and file.version.size in (None, stored.size)
+
+
+def _cached(repository: Repository, file: RemoteFile) -> Path | None:
+    """This version of the file in the shared cache. A cache that was made without links has it only in a snapshot."""
+    for folder in map(store.cache_folder, store.cached_spellings(repository.name)):
+        for path in (folder / "blobs" / file.version.tag, folder / "snapshots" / repository.commit / file.name):
+            with suppress(OSError):
+                if path.is_file() and file.version.size in (None, path.stat().st_size):
+                    return path.resolve()
+    return None
+
+
+def _fill_shared_cache(
+    repository: Repository, files: Sequence[RemoteFile], changed: Sequence[RemoteFile], progress: bool
+) -> None:
+    """The cache may be read-only, so nothing is written if its snapshot has all that has `changed`."""
+    spelling = next(iter(store.cached_spellings(repository.name)), repository.name)
+    folder = store.cache_folder(spelling)
+    blobs, snapshot = folder / "blobs", folder / "snapshots" / repository.commit
+    if all(_cached(repository, file) and (snapshot / file.name).exists() for file in changed):
+        return
+    lock = folder.parent / ".locks" / folder.name / "gemlet.lock"  # users with homes of their own may share one cache
+    for needed in (blobs, snapshot.parent, lock.parent):
+        needed.mkdir(parents=True, exist_ok=True)
+    with _locked(lock, repository.name, progress):
+        # The ending is the one by which `hf cache` knows an unfinished download.
+        for file, partial in _fetch(repository, changed, blobs, ".incomplete", progress).items():
+            partial.replace(blobs / file.version.tag)
+        repository.add_to_snapshot(spelling, [file.name for file in files if (blobs / file.version.tag).exists()])
 
 
 @contextmanager
-def _locked(shelf: Shelf, progress: bool) -> Iterator[None]:
-    with (private_folder(shelf.folder) / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if progress:
-                print(f"Waiting for another download of {shelf.repository}.", file=sys.stderr)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # closing would leave it held by a child forked meanwhile
+def _locked(path: Path, repository: str, progress: bool) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        if progress:
+            print(f"Waiting for another download of {repository}.", file=sys.stderr)
+        held = lock.acquire()
+    with held:
+        yield
 
 
-def _partial(shelf: Shelf, file: RemoteFile) -> Path:
-    """The file to add to. What was fetched of another version of it is deleted."""
+def _fetch(
+    repository: Repository, files: Sequence[RemoteFile], folder: Path, ending: str, progress: bool
+) -> dict[RemoteFile, Path]:
+    """Gather in `folder` those of `files` that the shared cache lacks, and return where each is."""
+    # Weights first: a mirror that serves only small files then fails as a refusal.
+    files = sorted(files, key=lambda file: (not file.sha256, -(file.version.size or 0)))
+    partials = {file: _partial(folder, file, ending) for file in files if not _cached(repository, file)}
+    sizes = [file.version.size for file in partials]
+    total, done = sum(filter(None, sizes)), sum(path.stat().st_size for path in partials.values())
+    if total - done > (free := shutil.disk_usage(folder).free):
+        raise CheckpointError(
+            f"{repository.name} needs {decimal(total - done)}, but {folder.parent} has {decimal(free)} free; "
+            "make room, or set GEMLET_HOME to another disk."
+        )
+    with _bar(repository.name, done, None if None in sizes else total, progress and bool(partials)) as advance:
+        for index, (file, partial) in enumerate(partials.items()):
+            try:
+                _complete(repository, file, partial, advance)
+            except HubError as error:
+                if not (size := partial.stat().st_size) and index == 0:
+                    raise
+                # Once weights have come the hub has not refused, and a HubError would let another model stand in.
+                whole = f" of {decimal(file.version.size)}" if file.version.size else ""
+                raise CheckpointError(
+                    f"The download of {file.name} broke off at {decimal(size)}{whole}; "
+                    "run the command again to go on from there."
+                ) from error
+    return partials
+
+
+def _partial(folder: Path, file: RemoteFile, ending: str) -> Path:
+    """The file to add to. What gemlet fetched of another version of it is deleted."""
     stem, version = (hashlib.sha256(ascii(key).encode()).hexdigest()[:16] for key in (file.name, file.version))
-    partial = private_folder(shelf.folder / ".partial") / f"{stem}.{version}"
-    for other in partial.parent.glob(stem + ".*"):
-        if other != partial or other.stat().st_size > file.version.size:
+    partial = folder / f"{stem}.{version}{ending}"
+    for other in folder.glob(stem + ".*"):
+        if other != partial or (file.version.size is not None and other.stat().st_size > file.version.size):
             other.unlink()
-    partial.touch(0o600)
+    partial.touch()
     return partial
 
 
-def _complete(repository: Repository, file: RemoteFile, partial: Path, advance: Advance, *, begun: bool) -> None:
-    """Once any weights have come, a failure is no HubError: the hub has not refused, so nothing should stand in."""
-    size, pauses = file.version.size, iter(_PAUSE_SECONDS)
+def _complete(repository: Repository, file: RemoteFile, partial: Path, advance: Callable[[int], None]) -> None:
     with partial.open("r+b") as output:
         digest = hashlib.file_digest(output, "sha256")
-        while (start := output.tell()) < size:
-            try:
-                for chunk in repository.stream(file, start, size):
-                    output.write(chunk)
-                    digest.update(chunk)
-                    advance(len(chunk))
-            except HubError as error:
-                pauses = iter(_PAUSE_SECONDS) if output.tell() > start else pauses
-                if (pause := next(pauses, None)) is None:
-                    if not begun and not output.tell():
-                        raise
-                    raise CheckpointError(
-                        f"The download of {file.name} broke off at {_size(output.tell())} of {_size(size)}; "
-                        "run the command again to go on from there."
-                    ) from error
-                time.sleep(pause)
+        while True:
+            start = output.tell()
+            for chunk in repository.read(file, start, file.version.size):
+                output.write(chunk)
+                digest.update(chunk)
+                advance(len(chunk))
+            # Without a size, only the checksum tells a cut connection from the end of the file.
+            sound = file.sha256 in ("", digest.hexdigest())
+            if sound or output.tell() == start:
+                break
         output.flush()
         os.fsync(output.fileno())
-    if file.sha256 and digest.hexdigest() != file.sha256:
+    if not sound:
         partial.unlink()
         raise CheckpointError(f"{file.name} arrived damaged (its checksum is wrong); run the command again.")
 
 
-def _install(shelf: Shelf, partials: dict[RemoteFile, Path], choice: Choice | None) -> None:
-    choices, stale = shelf.choices, set()
+def _install(
+    repository: Repository,
+    manifest: Manifest,
+    changed: Sequence[RemoteFile],
+    fetched: dict[RemoteFile, Path],
+    choice: Choice | None,
+) -> None:
+    """Move the `fetched` files into place and link the rest. The manifest names a file only while it is whole."""
+    outdated = {file.name for file in changed}
     if choice:
         # A file that the model has dropped, such as an older template, would otherwise still be read.
-        stale = {name for old in choices if old.gguf == choice.gguf for name in old.files} - set(choice.files)
-        others = [old for old in choices if old.gguf != choice.gguf]
-        choices = [*(replace(old, default=False) if choice.default else old for old in others), choice]
-    changing = stale | {file.name for file in partials}
-    shelf.write({name: version for name, version in shelf.files.items() if name not in changing}, shelf.choices)
-    for name in stale:
-        (shelf.folder / name).unlink(missing_ok=True)
-    for file, partial in partials.items():
-        private_folder((shelf.folder / file.name).parent)
-        partial.replace(shelf.folder / file.name)
-    shelf.write(shelf.files | {file.name: file.version for file in partials}, choices)
+        outdated |= {name for old in manifest.choices if old.gguf == choice.gguf for name in old.files} - {
+            *choice.files
+        }
+    manifest.files = {name: version for name, version in manifest.files.items() if name not in outdated}
+    manifest.write()
+    for name in outdated:
+        (manifest.folder / name).unlink(missing_ok=True)
+    for file in changed:
+        path = manifest.folder / file.name
+        private_folder(path.parent)
+        if file in fetched:
+            fetched[file].replace(path)
+        elif blob := _cached(repository, file):
+            path.symlink_to(blob)
+        manifest.files[file.name] = replace(file.version, size=path.stat().st_size)
+    if choice:
+        others = [old for old in manifest.choices if old.gguf != choice.gguf]
+        manifest.choices = [*(replace(old, default=False) if choice.default else old for old in others), choice]
+    manifest.write()
 
 
 @contextmanager
-def _bar(name: str, done: int, total: int, shown: bool) -> Iterator[Advance]:
+def _bar(name: str, done: int, total: int | None, shown: bool) -> Iterator[Callable[[int], None]]:
     if not shown:
         yield lambda count: None
         return
-    from rich import progress
-    from rich.console import Console
-
-    print(f"Downloading {name} ({_size(total)})", file=sys.stderr, flush=True)
-    columns = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
-    console = Console(stderr=True)
-    with progress.Progress(progress.BarColumn(), *columns, console=console, redirect_stdout=False) as bar:
+    print(f"Downloading {name} ({decimal(total) if total else 'size unknown'})", file=sys.stderr, flush=True)
+    columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda count: bar.advance(task, count)
-
-
-def _size(count: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(count)

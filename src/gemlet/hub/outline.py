@@ -1,6 +1,7 @@
 """A model's shape and size, learnt from its settings and headers alone, on disk or on the hub."""
 
 import math
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -71,15 +72,21 @@ class _RemoteBytes(OpenFile):
 
     def __init__(self, repository: "Repository", path: Path) -> None:
         self._repository, self._file = repository, repository.describe("/".join(path.parts[2:]))
-        self.path, self.size = path, self._file.version.size
+        self.path, self.size = path, self._file.version.size or sys.maxsize
         self._blocks: dict[int, bytes] = {}
+        self._block(0)  # which shows the size of a small file, if a mirror has not given it
 
     def read(self, offset: int, count: int) -> bytes:
-        if offset + count > self.size:
+        starts = range(offset - offset % _BLOCK_BYTES, min(offset + count, self.size), _BLOCK_BYTES)
+        data = b"".join(self._block(start)[max(offset - start, 0) : offset + count - start] for start in starts)
+        if len(data) != count:
             raise CheckpointError(f"{self.path} is truncated: it ends before byte {offset + count:,}.")
-        parts = []
-        for start in range(offset - offset % _BLOCK_BYTES, offset + count, _BLOCK_BYTES):
-            if start not in self._blocks:
-                self._blocks[start] = self._repository.read(self._file, start, min(start + _BLOCK_BYTES, self.size))
-            parts.append(self._blocks[start][max(offset - start, 0) : offset + count - start])
-        return b"".join(parts)
+        return data
+
+    def _block(self, start: int) -> bytes:
+        if start not in self._blocks:
+            end = min(start + _BLOCK_BYTES, self.size)
+            block = self._blocks[start] = b"".join(self._repository.read(self._file, start, end))
+            if start + len(block) < end:
+                self.size = start + len(block)
+        return self._blocks[start]

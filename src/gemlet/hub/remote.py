@@ -1,146 +1,160 @@
-"""A repository on the hub, over HTTP, with one sentence for each way in which the hub says no.
-
-huggingface_hub supplies only the token. Its own downloads start again from zero after a process ends, retry an
-unreachable hub at length, and cannot read part of a file.
-"""
+"""A repository on the hub, through huggingface_hub, with one sentence for each way in which the hub says no."""
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from urllib.parse import quote
+from typing import cast
 
 import httpx2
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from socksio import SOCKSError
 
 from gemlet.errors import HubError
 from gemlet.formats.files import one_line
-from gemlet.hub.shelf import Version, is_plain_name
+from gemlet.hub.selection import is_plain_name
+from gemlet.hub.store import Version, cache_folder, shared_cache
+from gemlet.storage import write_atomically
 
 _CONNECT_SECONDS, _LISTING_SECONDS, _READ_SECONDS = 10, 20, 30
-_REDIRECTS = 10
+
+# Before each further try. A try that brings new bytes starts the list again.
+_PAUSE_SECONDS = (0.2, 1, 3)
 
 
 @dataclass(frozen=True)
 class RemoteFile:
     name: str
     version: Version
-    sha256: str  # empty if the hub does not give it
 
-
-@contextmanager
-def connect(name: str) -> Iterator["Repository"]:
-    from huggingface_hub import get_token
-
-    headers = {"User-Agent": "gemlet", "Accept-Encoding": "identity"}
-    if token := get_token():
-        if not (token.isascii() and token.isprintable()):
-            raise HubError("HF_TOKEN has characters that no token has; copy it again.")
-        # The client drops this when it is redirected to another host.
-        headers["Authorization"] = f"Bearer {token}"
-    given = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")
-    seconds = (int(given) if re.fullmatch(r"[0-9]{1,6}", given) else 0) or _READ_SECONDS
-    try:
-        client = httpx2.Client(
-            headers=headers, follow_redirects=True, timeout=httpx2.Timeout(seconds, connect=_CONNECT_SECONDS)
-        )
-    except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
-        raise HubError(f"The proxy or certificate settings cannot be used ({one_line(error)}).") from None
-    with client:
-        yield Repository(client, name, min(seconds, _LISTING_SECONDS))
+    @property
+    def sha256(self) -> str:
+        """The tag of a file of weights is its checksum. Empty for other files, and on mirrors with other tags."""
+        is_weights = self.name.lower().endswith((".gguf", ".safetensors"))
+        return self.version.tag if is_weights and re.fullmatch(r"[0-9a-f]{64}", self.version.tag) else ""
 
 
 class Repository:
     """Pinned to the commit that was listed, so that all of a model's files belong together."""
 
-    def __init__(self, client: httpx2.Client, name: str, listing_seconds: float) -> None:
-        self.name, self._client = name, client
+    def __init__(self, name: str) -> None:
+        # Otherwise every request names the user's tools. The library reads its variable only when it is imported.
+        constants.HF_HUB_DISABLE_TELEMETRY = True
+        self.name = name
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         if not re.match(r"https?://[^\s/]", self._endpoint):
             raise HubError("HF_ENDPOINT must be an address that starts with https:// or http://.")
-        with self._reaching():
-            timeout = httpx2.Timeout(listing_seconds, connect=_CONNECT_SECONDS)
-            response = self._checked(client.get(f"{self._endpoint}/api/models/{name}", timeout=timeout))
+        self._site = "The hub at " + self._endpoint.split("/")[2].rpartition("@")[2]  # without any password
         try:
-            listing = response.json()
-            self.names: list[str] = [f["rfilename"] for f in listing["siblings"] if is_plain_name(f["rfilename"])]
-            self._commit = quote(listing.get("sha") or "main", safe="")
-        except (KeyError, RecursionError, TypeError, ValueError):
+            hf.get_session()
+        except (OSError, ValueError, httpx2.InvalidURL) as error:
+            raise HubError(f"The proxy or certificate settings cannot be used ({one_line(error)}).") from None
+        self._headers = build_hf_headers(library_name="gemlet", headers={"Accept-Encoding": "identity"})
+        if not re.fullmatch(r"[ -~]*", self._headers.get("authorization", "")):
+            raise HubError("HF_TOKEN has characters that no token has; copy it again.")
+        seconds = int(os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", 0)) or _READ_SECONDS
+        self._timeout = httpx2.Timeout(seconds, connect=_CONNECT_SECONDS)
+        # The library asks for a number, but hands it to httpx2 as it is.
+        self._listing_timeout = cast(float, httpx2.Timeout(min(seconds, _LISTING_SECONDS), connect=_CONNECT_SECONDS))
+
+        api = hf.HfApi(self._endpoint, headers=self._headers)
+        try:
+            with self._explained():
+                info = api.model_info(name, timeout=self._listing_timeout, files_metadata=True)
+            self._sizes = {file.rfilename: file.size for file in info.siblings or () if is_plain_name(file.rfilename)}
+            self.names, self.commit = list(self._sizes), str(info.sha)
+            if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.commit):
+                raise ValueError(self.commit)
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
             raise HubError(f"{self._site} did not answer with a list of the files of {name}.") from None
 
     def describe(self, name: str) -> RemoteFile:
-        """For a large file the hub's redirect has the size and checksum, and the storage behind it has neither."""
-        with self._reaching():
-            request = self._client.build_request("HEAD", self._url(name))
-            for _ in range(_REDIRECTS):
-                response = self._checked(self._client.send(request, follow_redirects=False), name)
-                if "X-Linked-Size" in response.headers or not response.next_request:
-                    break
-                request = response.next_request
-        headers = response.headers
-        size = headers.get("X-Linked-Size") or ("" if response.is_redirect else headers.get("Content-Length", ""))
-        if not re.fullmatch(r"[0-9]{1,18}", size):
-            raise HubError(f"{self._site} did not give the size of {name} in {self.name}.")
-        linked = headers.get("X-Linked-Etag", "").strip('"')
-        sha256 = linked if "X-Linked-Size" in headers and re.fullmatch(r"[0-9a-f]{64}", linked) else ""
-        tag = linked or headers.get("ETag", "").removeprefix("W/").strip('"') or self._commit
-        return RemoteFile(name, Version(tag, int(size)), sha256)
+        with self._explained(name):
+            found = hf.get_hf_file_metadata(self._url(name), timeout=self._listing_timeout, headers=self._headers)
+        if not (found.etag and is_plain_name(found.etag) and "/" not in found.etag):
+            raise HubError(f"{self._site} did not give the version (ETag) of {name} in {self.name}.")
+        return RemoteFile(name, Version(found.etag, found.size or self._sizes.get(name)))
 
-    def stream(self, file: RemoteFile, start: int, end: int) -> Iterator[bytes]:
-        """Bytes [start, end), never more. A connection that breaks is a HubError, as is one that ends early."""
-        whole = (start, end) == (0, file.version.size)
-        headers = {} if whole else {"Range": f"bytes={start}-{end - 1}"}
-        with self._reaching(), self._client.stream("GET", self._url(file.name), headers=headers) as response:
-            self._checked(response, file.name)
-            # A server may ignore the range and send everything.
-            ranged = re.match(r"bytes ([0-9]{1,18})-", response.headers.get("Content-Range", ""))
-            at = int(ranged[1]) if ranged and response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
-            for chunk in response.iter_bytes() if at <= start else ():
-                if part := chunk[max(start - at, 0) : end - at]:
-                    yield part
-                if (at := at + len(chunk)) >= end:
-                    return
-        raise HubError(f"{self._site} sent only part of {file.name}.")
+    def read(self, file: RemoteFile, start: int, end: int | None) -> Iterator[bytes]:
+        """Bytes [start, end), through as many connections as it takes. A file of unknown size may end sooner."""
+        pauses = iter(_PAUSE_SECONDS)
+        while start != end:
+            try:
+                for chunk in self.stream(file, start, end):
+                    start, pauses = start + len(chunk), iter(_PAUSE_SECONDS)
+                    yield chunk
+                return
+            except HubError:
+                if (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
 
-    def read(self, file: RemoteFile, start: int, end: int) -> bytes:
-        return b"".join(self.stream(file, start, end)) if start < end else b""
+    def stream(self, file: RemoteFile, start: int, end: int | None) -> Iterator[bytes]:
+        """What one connection brings of bytes [start, end). A redirect to another host goes without the token."""
+        headers = dict(self._headers)
+        if (start, end) != (0, file.version.size):
+            headers["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
+        request = hf.get_session().stream("GET", self._url(file.name), headers=headers, timeout=self._timeout)
+        with self._explained(file.name), request as response:
+            if response.status_code != httpx2.codes.RANGE_NOT_SATISFIABLE:
+                hf_raise_for_status(response)
+                # A mirror may ignore the range and send everything, or honour it without a Content-Range.
+                position = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
+                for chunk in response.iter_bytes():
+                    if part := chunk[max(start - position, 0) : None if end is None else end - position]:
+                        yield part
+                    position += len(chunk)
+                    if end is not None and position >= end:
+                        return
+        if file.version.size is not None:
+            raise HubError(f"{self._site} sent only part of {file.name}.")
 
-    @property
-    def _site(self) -> str:
-        """Without any password that the address holds."""
-        return "The hub at " + self._endpoint.split("/")[2].rpartition("@")[2]
+    def add_to_snapshot(self, spelling: str, names: list[str]) -> None:
+        """Make files whose blobs are in the shared cache known to other programs, as those of the main branch."""
+        for name in names:
+            with self._explained(name):
+                hf.hf_hub_download(
+                    spelling, name, revision=self.commit, cache_dir=shared_cache(), endpoint=self._endpoint
+                )
+        # The library does this only when it is asked for the branch, which may have moved since the listing.
+        write_atomically(cache_folder(spelling) / "refs/main", self.commit.encode(), private=False)
 
     def _url(self, name: str) -> str:
-        return f"{self._endpoint}/{self.name}/resolve/{self._commit}/{quote(name)}"
+        return hf.hf_hub_url(self.name, name, revision=self.commit, endpoint=self._endpoint)
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _explained(self, file: str = "") -> Iterator[None]:
         try:
             yield
-        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+        except errors.HfHubHTTPError as error:
+            raise HubError(self._refusal(error, file)) from None
+        except errors.HFValidationError:
+            raise HubError(f"No repository on the hub can be called {self.name}; check the name.") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, errors.LocalEntryNotFoundError, SOCKSError, UnicodeError) as error:
             raise HubError(
                 f"{self._site} cannot be reached for {self.name} ({one_line(error)}); "
                 "check the connection, or set HF_ENDPOINT to a mirror."
             ) from None
 
-    def _checked(self, response: httpx2.Response, file: str = "") -> httpx2.Response:
-        status, code = response.status_code, response.headers.get("X-Error-Code")
-        has_token = "Authorization" in self._client.headers
-        if not response.is_error:
-            return response
-        if code == "GatedRepo":
+    def _refusal(self, error: errors.HfHubHTTPError, file: str) -> str:
+        status, has_token = error.response.status_code, "authorization" in self._headers
+        if isinstance(error, errors.GatedRepoError):
             then = "with the account that your token belongs to" if has_token else "and set HF_TOKEN to your token"
-            raise HubError(f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name} {then}.")
-        if status == 401 and has_token and code != "RepoNotFound":
-            raise HubError(f"{self._site} did not accept your token for {self.name}; check HF_TOKEN.")
+            return f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name} {then}."
+        if status == 401 and has_token and not isinstance(error, errors.RepositoryNotFoundError):
+            return f"{self._site} did not accept your token for {self.name}; check HF_TOKEN."
         if status == 404 and file:
-            raise HubError(f"{self._site} has no file {file} in {self.name}.")
+            return f"{self._site} has no file {file} in {self.name}."
         # The hub answers 401 for a repository that does not exist, so as not to reveal the private ones.
         if status in (401, 404):
-            raise HubError(
+            return (
                 f"{self._site} has no repository {self.name}, and there is no such folder here; "
                 "check the name, or set HF_TOKEN if it is private."
             )
-        advice = "; try again later" if status == 429 or status >= 500 else "; check HF_TOKEN and HF_ENDPOINT"
-        phrase = httpx2.codes.get_reason_phrase(status)
-        raise HubError(f"{self._site} refused {self.name} ({f'HTTP {status} {phrase}'.strip()}){advice}.")
+        advice = "try again later" if status == 429 or status >= 500 else "check HF_TOKEN and HF_ENDPOINT"
+        reason = f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}".strip()
+        return f"{self._site} refused {self.name} ({reason}); {advice}."

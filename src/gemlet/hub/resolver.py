@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 from gemlet.errors import CheckpointError, HubError
 from gemlet.formats.checkpoint import model_path
 from gemlet.formats.files import names_in, quoted
-from gemlet.hub import selection
+from gemlet.hub import selection, store
 from gemlet.hub.outline import Outline, local_outline, remote_outline
-from gemlet.hub.shelf import Shelf, StoredModel, shelves
 
 if TYPE_CHECKING:
     from gemlet.hub.remote import Repository
@@ -51,34 +50,35 @@ _SUGGESTED = 6  # a name that fits more aliases than this says too little
 
 
 @dataclass(frozen=True)
-class _Wanted:
-    shelf: Shelf
+class _HubName:
+    repository: str
     quant: str  # or the name of a GGUF file; empty for the repository's default
 
     def __str__(self) -> str:
-        return f"{self.shelf.repository}:{self.quant}".removesuffix(":")
+        return f"{self.repository}:{self.quant}".removesuffix(":")
 
     def stored(self) -> Path | None:
-        found = self.shelf.find(self.quant)
-        return self.shelf.path(found) if found else None
+        model = store.find(self.repository, self.quant)
+        return model.path if model else None
 
 
-def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: bool = False) -> Path:
+def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: bool = False, check: bool = True) -> Path:
     """What to give `open_checkpoint` for a file, a folder, an alias or `OWNER/NAME[:QUANT]`, downloaded if need be.
 
-    `refresh` asks the hub even for a stored model, and replaces the files that have changed there.
+    `refresh` asks the hub even for a stored model, and replaces the files that have changed there. `check` refuses a
+    large download that `open_checkpoint` would refuse, so it must be off for what may be an assistant.
     """
     wanted = _parse(name)
     if isinstance(wanted, Path):
         return wanted
     if (stored := wanted.stored()) and not (refresh and not _is_offline()):
         return stored
-    with _advising(name), _connect(wanted.shelf, str(wanted)) as repository:
-        from gemlet.hub.download import download
+    with _advising(name):
+        repository = _connect(wanted.repository, str(wanted))
+        from gemlet.hub.download import download_model
 
         choice = selection.choose(repository.names, wanted.quant, repository.name)
-        download(repository, wanted.shelf, choice.files, progress=progress, choice=choice)
-    return wanted.shelf.path(choice)
+        return download_model(repository, choice, progress=progress, check=check)
 
 
 def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool = False) -> Path | None:
@@ -86,18 +86,24 @@ def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool
     path = model_path(Path(checkpoint_path))
     if path.is_dir():
         return None
-    if located := Shelf.locate(path):
-        shelf, choice = located
-        if not choice.projector:
-            return None
-        if not shelf.has([choice.projector]) or (refresh and not _is_offline()):
-            with _connect(shelf, f"The image projector of {shelf.repository}") as repository:
-                from gemlet.hub.download import download
+    if not (model := store.stored_at(path)):
+        beside = selection.projector_beside(path.name, names_in(path.parent), str(path.parent))
+        return path.with_name(beside) if beside else None
+    if model.projector and not (refresh and not _is_offline()):
+        return model.projector
+    name = model.choice.projector
+    if not model.in_manifest:
+        # Another program fetched the model. If the hub cannot say whether it has a projector, it counts as having none.
+        try:
+            name = selection.choose(_connect(model.repository, model.name).names, model.choice.gguf, "").projector
+        except (CheckpointError, HubError):
+            return model.projector
+    if not name:
+        return None
+    repository = _connect(model.repository, f"The image projector of {model.repository}")
+    from gemlet.hub.download import download_projector
 
-                download(repository, shelf, [choice.projector], progress=progress)
-        return shelf.folder / choice.projector
-    name = selection.projector_beside(path.name, names_in(path.parent), str(path.parent))
-    return path.with_name(name) if name else None
+    return download_projector(repository, name, progress=progress)
 
 
 def fetch_config(name: str | os.PathLike[str]) -> Outline:
@@ -107,8 +113,8 @@ def fetch_config(name: str | os.PathLike[str]) -> Outline:
         return local_outline(wanted)
     if stored := wanted.stored():
         return local_outline(stored)
-    with _connect(wanted.shelf, str(wanted)) as repository:
-        return remote_outline(repository, selection.choose(repository.names, wanted.quant, repository.name))
+    repository = _connect(wanted.repository, str(wanted))
+    return remote_outline(repository, selection.choose(repository.names, wanted.quant, repository.name))
 
 
 def on_disk(name: str | os.PathLike[str]) -> Path | None:
@@ -117,16 +123,13 @@ def on_disk(name: str | os.PathLike[str]) -> Path | None:
     return wanted if isinstance(wanted, Path) else wanted.stored()
 
 
-def stored_models() -> list[StoredModel]:
-    """The models that are whole on disk."""
-    return [model for shelf in shelves() for model in shelf.models()]
-
-
 def _is_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
+    """By huggingface_hub's rule."""
+    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE", "")
+    return value.lower() in ("1", "on", "yes", "true")
 
 
-def _parse(name: str | os.PathLike[str]) -> Path | _Wanted:
+def _parse(name: str | os.PathLike[str]) -> Path | _HubName:
     """What exists on disk wins. What looks like a mistyped path is never sent to the hub."""
     text = os.fspath(name)
     if not text.strip():
@@ -139,7 +142,7 @@ def _parse(name: str | os.PathLike[str]) -> Path | _Wanted:
     repository, _, quant = text[site.end() if site else 0 :].partition(":")
     alias = ALIASES.get(repository.lower())
     if isinstance(name, str) and quant.isprintable() and (alias or _REPOSITORY.fullmatch(repository)):
-        wanted = _Wanted(Shelf(alias or repository), quant)
+        wanted = _HubName(alias or repository, quant)
         pathlike = repository.endswith(_FILE_ENDINGS) or os.path.isdir(repository.partition("/")[0])  # noqa: PTH112
         if alias or site or not pathlike or wanted.stored():
             return wanted
@@ -179,11 +182,13 @@ def _advising(name: object) -> Iterator[None]:
         raise HubError(f"{str(error).removesuffix('.')}; {advice}.") from error
 
 
-@contextmanager
-def _connect(shelf: Shelf, what: str) -> Iterator["Repository"]:
+def _connect(repository: str, what: str) -> "Repository":
     if _is_offline():
-        raise HubError(f"{what} is not on disk, and HF_HUB_OFFLINE forbids downloading it.")
-    from gemlet.hub.remote import connect
+        variable = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
+        raise HubError(f"{what} is not on disk, and {variable} forbids downloading it.")
+    for variable in ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"):  # huggingface_hub's import would fail
+        if not re.fullmatch(r"[0-9]{1,10}", os.environ.get(variable, "0")):
+            raise HubError(f"{variable} must be a whole number of seconds.")
+    from gemlet.hub.remote import Repository
 
-    with connect(shelf.repository) as repository:
-        yield repository
+    return Repository(repository)

@@ -9,6 +9,7 @@ from gemlet.formats import file_names
 from gemlet.formats.files import quoted
 
 _QUANT = re.compile(r"(?<![A-Z0-9])([IT]?Q\d(?:_(?:\d|K|NL|XXS|XS|XL|S|M|L))*|BF16|FP?16|FP?32)(?![A-Z0-9])")
+_PLAIN_NAME = re.compile(r"\w[\w.+()\[\] ,=@-]{0,199}")
 _MODEL_QUANTS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q4_K_XL", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")
 _PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
 
@@ -33,6 +34,11 @@ class Choice:
     files: tuple[str, ...]
     projector: str  # fetched apart from `files`; empty for none
     default: bool  # it is what the repository's bare name stands for
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether a name from a listing stays inside its folder, hides nothing and is safe to print."""
+    return isinstance(name, str) and all(_PLAIN_NAME.fullmatch(part) for part in name.split("/"))
 
 
 def choose(names: Sequence[str], quant: str, repository: str) -> Choice:

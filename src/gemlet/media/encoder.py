@@ -11,7 +11,7 @@ from gemlet.errors import CheckpointError, NumericalError
 from gemlet.formats import Checkpoint
 from gemlet.formats.tensors import FLOAT_TYPES
 from gemlet.formats.vision import VisionCheckpoint, read_vision
-from gemlet.hub.resolver import projector_for
+from gemlet.hub import projector_for
 from gemlet.model.vision import Pixels, Report, Tower
 
 

@@ -8,7 +8,7 @@ from gemlet.backends.base import GLOBAL, LOCAL, KvType, halves_adapters, kind_of
 from gemlet.backends.cuda import memory as card_memory
 from gemlet.errors import ContextError, GemletError, HubError
 from gemlet.formats.tensors import FLOAT_TYPES
-from gemlet.hub.resolver import fetch_config
+from gemlet.hub import fetch_config
 from gemlet.model.adapter import Adapter, wording_of
 from gemlet.model.spec import ModelSpec
 from gemlet.planning import weights

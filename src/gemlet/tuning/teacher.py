@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemlet import hub
 from gemlet.backends.base import Backend, Floats, Ints
 from gemlet.backends.devices import choose_device, open_backend
 from gemlet.chat.family_template import is_base
@@ -25,7 +26,6 @@ from gemlet.errors import ContextError, GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.formats.files import quoted
 from gemlet.formats.fingerprint import fingerprint
-from gemlet.hub import resolver
 from gemlet.planning import check_fits
 from gemlet.planning.sizes import format_size
 from gemlet.tokenizer import Tokenizer, load_tokenizer
@@ -62,7 +62,7 @@ def teacher_targets(
     on_progress: OnProgress = lambda done, total: None,
 ) -> StoredTargets:
     """`tokenizer` and `vocab_size` are the student's. Only what `folder` lacks is computed, and counted in tokens."""
-    checkpoint = open_checkpoint(resolver.resolve(teacher, progress=True))
+    checkpoint = open_checkpoint(hub.resolve(teacher, progress=True))
     shared = min(vocab_size, checkpoint.spec.vocab_size)
     inputs = [_teacher_input(example, tokenizer) for example in examples]
     run_key = f"{VERSION} {fingerprint(checkpoint)} {shared} {seed} ".encode()

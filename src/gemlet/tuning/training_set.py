@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from gemlet import hub
 from gemlet.datasets import Example, Row, encode_rows, read_rows, tuning_template
 from gemlet.datasets.records import read_text
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
-from gemlet.hub import resolver
 from gemlet.model.adapter import Adapter
 from gemlet.tokenizer import Tokenizer, load_tokenizer
 from gemlet.tokenizer.terms import place_terms
@@ -48,7 +48,7 @@ def load_training_set(job: Job, recipe: Recipe, *, progress: bool) -> TrainingSe
     given = read_rows(job.validation, job.columns) if job.validation else None
     terms = _read_terms(job.terms) if job.terms else []
 
-    checkpoint = open_checkpoint(resolver.resolve(job.model, progress=progress))
+    checkpoint = open_checkpoint(hub.resolve(job.model, progress=progress))
     spec = checkpoint.spec
     if (tokenizer := load_tokenizer(checkpoint)) is None:
         raise CheckpointError(f"{checkpoint.path} has no tokenizer, so it cannot be trained on text.")

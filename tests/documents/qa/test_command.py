@@ -1,8 +1,8 @@
 import pytest
 
+from gemlet import hub
 from gemlet.cli.progress import Progress
 from gemlet.documents.retrieval import index
-from gemlet.hub import resolver
 from tests.documents.qa.conftest import EXAMPLES
 from tests.hub.conftest import server  # noqa: F401 (a fixture)
 
@@ -24,8 +24,8 @@ def test_without_the_cache_no_text_is_stored(cli, random_folder, monkeypatch, fl
 
 
 def test_a_refused_default_model_is_replaced_aloud(cli, server, random_folder):  # noqa: F811
-    server.repositories[resolver.FALLBACK_MODEL] = {file.name: file.read_bytes() for file in random_folder.iterdir()}
-    assert f"Using {resolver.FALLBACK_MODEL}" in cli(*ASK).err
+    server.repositories[hub.FALLBACK_MODEL] = {file.name: file.read_bytes() for file in random_folder.iterdir()}
+    assert f"Using {hub.FALLBACK_MODEL}" in cli(*ASK).err
 
 
 def test_no_progress_bar_is_drawn_once_the_answer_has_begun(cli, random_folder, monkeypatch):
