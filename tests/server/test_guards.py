@@ -106,7 +106,7 @@ def test_a_slow_prompt_gets_keep_alives_holds_its_place_and_resumes_after_a_disc
 
 def test_prompts_being_scored_do_not_hold_up_other_requests(model, monkeypatch):
     go_on, many = threading.Event(), 32  # asyncio never has more threads
-    monkeypatch.setattr(type(model), "_prompt_logprobs", lambda *given: [] if go_on.wait(120) else None)
+    monkeypatch.setattr(type(model), "prompt_logprobs", lambda *given: [] if go_on.wait(120) else None)
     waiting, prepare = [], _CompletionWriter.prepare
     monkeypatch.setattr(_CompletionWriter, "prepare", lambda *given: waiting.append(1) or prepare(*given))
     body = {"prompt": [7], "max_tokens": 1}
