@@ -15,7 +15,7 @@ from tests.tokenizer.vocabularies import show
 @pytest.mark.parametrize("name", NAMES)
 def test_replies_and_their_ends_are_learnt_after_the_prompts_of_inference(samples, name, source):
     tokenizer, family = getattr(samples[name], source), samples[name].family
-    examples = encode(tokenizer, family, TOOL_TALK, [WEATHER])
+    examples = encode(tokenizer, family.name, TOOL_TALK, [WEATHER])
     if "qwen" in name:
         replies = [text.replace("\n\n", "\n") + "⟦<|im_end|>⟧" for text in PROMPTED_CALLS]
         replies = [
@@ -34,7 +34,7 @@ def test_replies_and_their_ends_are_learnt_after_the_prompts_of_inference(sample
 @pytest.mark.filterwarnings("ignore:Rows whose reasoning")
 def test_an_exchange_equals_transformers(samples, name, reasoning):
     sample, messages = samples[name], [say("user", "1 + 2?"), say("assistant", "It is 3.", reasoning_content=reasoning)]
-    (example,) = encode(sample.from_gguf, sample.family, messages)
+    (example,) = encode(sample.from_gguf, sample.family.name, messages)
     expected = sample.reference.apply_chat_template(messages, return_dict=False)
     assert [*example.tokens, example.targets[-1]] == (expected[:-1] if "qwen" in name else expected)  # a line break
 
@@ -48,7 +48,7 @@ def test_thoughts_are_learnt_in_their_turn_and_leave_the_history(samples, opened
         *(say("user", "A"), say("assistant", "B", reasoning="Ponder.")),
         *(say("user", "C"), say("assistant", "D")),
     ]
-    examples = encode(tokenizer, samples["qwen3"].family, messages)
+    examples = encode(tokenizer, samples["qwen3"].family.name, messages)
     start = "" if opened else "⟦<think>⟧\n"
     assert learnt(tokenizer, examples) == [f"{start}Ponder.\n⟦</think>⟧\n\nB⟦<|im_end|>⟧", "D⟦<|im_end|>⟧"]
     assert "Ponder" not in show(tokenizer, examples[-1].tokens)
@@ -57,5 +57,5 @@ def test_thoughts_are_learnt_in_their_turn_and_leave_the_history(samples, opened
 def test_a_thought_spelled_in_a_reply_is_text_and_is_warned_of(samples):
     sample, reply = samples["qwen3"], "<think>Hm.</think>B"
     with pytest.warns(UserWarning, match="spell <think>.*reasoning"):
-        examples = encode(sample.from_gguf, sample.family, [say("user", "A"), say("assistant", reply)])
+        examples = encode(sample.from_gguf, sample.family.name, [say("user", "A"), say("assistant", reply)])
     assert learnt(sample.from_gguf, examples) == [reply + "⟦<|im_end|>⟧"]

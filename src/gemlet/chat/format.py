@@ -273,12 +273,12 @@ class ChatFormat:
         if turn.reasoning:
             message["reasoning"] = message["reasoning_content"] = self._hide(turn.reasoning)
         if turn.role == "tool":
-            message |= {"tool_call_id": turn.calls[0].id, "name": turn.calls[0].name}
+            message |= {"tool_call_id": self._hide(turn.calls[0].id), "name": turn.calls[0].name}
             if not message["content"] and self._family.chat.tool_dialect == "functiongemma":
                 message["content"] = {"value": ""}  # FunctionGemma's template leaves out an empty string
         elif turn.calls:
             message["tool_calls"] = [
-                {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": self._hide_all(x.arguments)}}
+                self._hide_all({"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.arguments}})
                 for x in turn.calls
             ]
         return message
