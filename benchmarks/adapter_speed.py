@@ -12,7 +12,7 @@ import time
 from statistics import median
 
 from gemlet import Model
-from gemlet.api.loader import load_each
+from gemlet.api.loader import LoadOptions, load_each
 from gemlet.cli.bench import measure
 
 
@@ -43,7 +43,7 @@ def main() -> int:
     args = parser.parse_args()
 
     options = {"threads": args.threads, "exact_head": args.exact_head, "device": "cpu", "cache": False, "draft": False}
-    models = load_each(args.model, [None, *args.adapters], **options)
+    models = load_each(args.model, [None, *args.adapters], LoadOptions(**options))
     mixed = [models[index % len(models)] for index in range(args.streams)]
     names = ["No adapter", *args.adapters, "All in turn"]
     runs: dict[tuple[int, str], list[float]] = {}

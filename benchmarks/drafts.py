@@ -3,6 +3,7 @@
 python benchmarks/drafts.py MODEL TEXT
 """
 
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -19,7 +20,7 @@ OPENINGS = ("The history of the town begins", "To make good bread,", "她推开�
 
 def timed(model: gemlet.Model, side: str, prompt: str, **options) -> tuple[float, list[int]]:
     # One model serves both sides: two copies lie differently in memory, which alone moves their speeds by some percent.
-    model.engine.drafting = side == "drafts"
+    model.engine.config = replace(model.engine.config, drafting=side == "drafts")
     reply = model.generate(prompt, ignore_eos=True, **options)
     return reply.timings.completion_tokens_per_second, list(reply.token_ids)
 

@@ -14,12 +14,11 @@ import numpy as np
 
 from gemlet.adapters import read_adapter
 from gemlet.backends.native import NativeBackend
-from gemlet.engine import Engine, LoadedAdapter
+from gemlet.engine import Engine, EngineConfig, LoadedAdapter
 from gemlet.formats import open_checkpoint
-from gemlet.shortlist import load_shortlist
 from gemlet.shortlist.build import ensure_shortlist
 from gemlet.shortlist.check import measure, passes
-from gemlet.shortlist.store import Accuracy
+from gemlet.shortlist.store import Accuracy, find_sketch
 from gemlet.tokenizer import Tokenizer, load_tokenizer
 
 PASSAGE_TOKENS = 640
@@ -47,8 +46,8 @@ def main() -> int:
 
     print(ensure_shortlist(args.model, threads=args.threads).message)
     checkpoint = open_checkpoint(args.model)
-    backend = NativeBackend(checkpoint.spec, checkpoint.tensors, args.threads)
-    shortlist, tokenizer = load_shortlist(checkpoint, backend), load_tokenizer(checkpoint)
+    backend = NativeBackend(checkpoint.spec, checkpoint.tensors, args.threads, sketch=find_sketch(checkpoint))
+    shortlist, tokenizer = backend.shortlist, load_tokenizer(checkpoint)
     if shortlist is None or tokenizer is None:
         parser.exit(1, "This needs a model with a shortlist and a tokenizer.\n")
 
@@ -59,7 +58,7 @@ def main() -> int:
     print(
         f"{backend.description}\n\n| Text | Positions | Same top token | Top-64 probability lost |\n|---|---|---|---|"
     )
-    engine, results = Engine(backend), []
+    engine, results = Engine(backend, EngineConfig()), []
     adapter = args.adapter and LoadedAdapter(backend, read_adapter(args.adapter, checkpoint), "")
     for name, text in texts.items():
         prompts = passages(tokenizer, text, args.passages)

@@ -12,17 +12,16 @@ from statistics import median
 from typing import NamedTuple
 
 import harness
+from gemlet.engine.batch import reaches
 from harness import number
 
 import gemlet
 from gemlet.backends.base import PAGE_TOKENS
-from gemlet.backends.native.shortlist import LEAD
+from gemlet.backends.native.shortlist import LEAD, list_sizes
 from gemlet.cli.bench import WARM_UP_TOKENS, measure
-from gemlet.engine.batch import reaches
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.planning.footprint import Footprint
 from gemlet.planning.weights import parameters, resident_bytes, stored_sizes
-from gemlet.shortlist.search import list_sizes
 
 ROWS = ("prompt", "decode", "shortlist", "long", "streams")
 PROMPT, DECODE = 0, 1  # places in a pair of speeds
@@ -129,7 +128,7 @@ def run_model(path: Path, arguments) -> None:
         return model
 
     model, checkpoint = load(arguments.exact_head), open_checkpoint(path)
-    best_head = "shortlisted" if model.engine.shortlist else "whole"
+    best_head = "shortlisted" if model.engine.backend.shortlisted else "whole"
     models = {best_head: model}
     if "decode" in arguments.rows and "whole" not in models:
         models["whole"] = load(exact_head=True)

@@ -4,8 +4,7 @@ import numpy as np
 
 import gemlet
 from gemlet.backends.devices import open_backend
-from gemlet.engine import Engine
-from gemlet.engine.cache.prefix_store import PrefixStore
+from gemlet.engine import CacheConfig, Engine, EngineConfig
 from gemlet.formats import open_checkpoint
 from tests.tiny import build
 
@@ -16,8 +15,7 @@ class Scripted:
         checkpoint = open_checkpoint(tiny.save(build(layout, **sizes), f"scripted-{layout}"))
         backend = open_backend(checkpoint.spec, checkpoint.tensors, device="cpu", threads=1)
         backend.logits = self._logits
-        engine = Engine(backend)
-        engine.store = PrefixStore(1 << 28)
+        engine = Engine(backend, EngineConfig(cache=CacheConfig(1 << 28), paced=True))
         self.tokenizer, self.model = tokenizer, gemlet.Model(checkpoint, engine, tokenizer, False)
 
     def says(self, *script):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -76,7 +77,7 @@ def test_a_closed_or_dropped_stream_lets_go_of_its_pages(gemma):
 def test_copying_a_passage_takes_few_steps_and_the_same_tokens(gemma, monkeypatch):
     prompt, options = PASSAGE * 2 + PASSAGE[:30], {"max_tokens": 30, "temperature": 0}
     plain, steps, forward = gemma.generate(prompt, **options), [], gemma.engine.backend.forward
-    monkeypatch.setattr(gemma.engine, "drafting", True)
+    monkeypatch.setattr(gemma.engine, "config", replace(gemma.engine.config, drafting=True))
     monkeypatch.setattr(gemma.engine.backend, "forward", lambda batch: steps.append(batch) or forward(batch))
     assert gemma.generate(prompt, **options).token_ids == plain.token_ids
     assert len(steps) <= 10

@@ -160,9 +160,7 @@ class TestTheDefaultModel:
     def test_is_replaced_aloud_when_the_hub_refuses_it(self, cli, server, files, command):
         for _ in range(2):
             out, err = cli(*command, given="Hi\n")
-            assert (
-                out == f"{GREETING}\n" and hub.DEFAULT_MODEL in err and f"Using {hub.FALLBACK_MODEL}" in err
-            )
+            assert out == f"{GREETING}\n" and hub.DEFAULT_MODEL in err and f"Using {hub.FALLBACK_MODEL}" in err
         assert server.fetched() == ["model.safetensors"]
 
     def test_is_used_when_the_hub_has_it(self, cli, server, files):

@@ -1,13 +1,12 @@
 """An engine over a tiny model, watched. Replies carry their log-probabilities, so equal replies mean equal bits."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gemlet.backends.devices import open_backend
-from gemlet.engine import Engine, Job, Prompt, Request, Sampling, Token
-from gemlet.engine.cache.disk import DiskStore
-from gemlet.engine.cache.prefix_store import PrefixStore
+from gemlet.engine import CacheConfig, DiskConfig, Engine, EngineConfig, Job, Prompt, Request, Sampling, Token
 from gemlet.formats import open_checkpoint
 from tests.tiny import IMAGE_START
 
@@ -17,6 +16,10 @@ SCORED = Sampling(logprobs=3)
 
 def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, IMAGE_START, count).tolist()
+
+
+def reconfigure(engine, **settings):
+    engine.config = replace(engine.config, **settings)
 
 
 class Run(NamedTuple):
@@ -33,12 +36,8 @@ class Rig:
         checkpoint = open_checkpoint(path)
         self.backend = open_backend(checkpoint.spec, checkpoint.tensors, device="cpu", threads=threads, kv_type=kv_type)
         self.stored_kv = self.backend.numerics.split()[-1]
-        self.engine = Engine(self.backend)
-        if memory is not None:
-            self.engine.store = PrefixStore(memory, disk and DiskStore(self.engine.pages, weights, "tiny", disk))
-        for name, value in settings.items():
-            assert hasattr(self.engine, name)
-            setattr(self.engine, name, value)
+        cache = None if memory is None else CacheConfig(memory, disk and DiskConfig(weights, "tiny", disk))
+        self.engine = Engine(self.backend, EngineConfig(cache=cache, **settings))
         self.steps = []  # for each: its rows, then the rows that each layer's output was computed for
         forward, steps = self.backend.forward, self.steps
 

@@ -20,7 +20,7 @@ from gemlet.engine import snapshot_policy
 from gemlet.engine.cache import disk
 from gemlet.engine.cache.disk_format import Folder
 from gemlet.engine.cache.pages import Pages
-from gemlet.engine.cache.snapshots import Match, Search
+from gemlet.engine.cache.snapshots import Match, Prefix, Scope
 from tests.engine.rig import PLENTY, Rig, tokens
 
 DOCUMENT = tokens(700)
@@ -44,7 +44,8 @@ def files():
 
 def child(tiny, code):
     prelude = (
-        "import os, signal, sys\nfrom tests.engine.rig import *\nfrom gemlet.engine import disk, keeper\n"
+        "import os, signal, sys\nfrom tests.engine.rig import *\n"
+        "from gemlet.engine import snapshot_policy\nfrom gemlet.engine.cache import disk\n"
         f"rig = Rig({str(tiny.folder('gemma3'))!r}, memory=0, disk=3 << 20, step_rows=64)\n"
     )
     return subprocess.Popen([sys.executable, "-c", prelude + code], cwd=ROOT)
@@ -60,14 +61,14 @@ def test_after_a_restart_only_the_question_is_computed(tiny, restart, layout, kv
     for split in (700, 640, 639, 500):
         rig, prompt = restart(path, kv_type=kv_type), DOCUMENT[:split] + tokens(9, split)
         reply = rig.run(prompt)
-        assert (reply.job.cached_tokens, rig.rows) == (split, 9 + 3)
+        assert (reply.job.stats.cached_tokens, rig.rows) == (split, 9 + 3)
         assert reply.tokens == cold.run(prompt).tokens
 
 
 @pytest.mark.parametrize("other", [{"weights": "other"}, {"kv_type": "q8"}])
 def test_other_weights_or_another_kv_type_find_nothing(restart, other):
     restart().run(DOCUMENT)
-    assert restart(**other).run(DOCUMENT).job.cached_tokens == 0
+    assert restart(**other).run(DOCUMENT).job.stats.cached_tokens == 0
 
 
 def test_short_prompts_are_not_written(restart):
@@ -95,9 +96,9 @@ def test_the_budget_holds_and_the_least_recently_used_go(restart):
     budget = 2 << 20
     for seed in range(8):
         restart(disk=budget).run(tokens(600, seed), 1)
-        assert restart(disk=budget).run(tokens(600, 0), 1).job.cached_tokens == 599
+        assert restart(disk=budget).run(tokens(600, 0), 1).job.stats.cached_tokens == 599
         assert Folder().size() <= budget
-    assert [restart(disk=budget).run(tokens(600, seed), 1).job.cached_tokens for seed in (7, 1)] == [599, 0]
+    assert [restart(disk=budget).run(tokens(600, seed), 1).job.stats.cached_tokens for seed in (7, 1)] == [599, 0]
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -118,8 +119,8 @@ def test_a_damaged_file_costs_a_recomputation_and_is_replaced(restart, cold, see
         case 3:
             path.unlink()
     reply = restart().run(DOCUMENT, 1)
-    assert (reply.job.cached_tokens, reply.tokens) == (0, cold.run(DOCUMENT, 1).tokens)
-    assert restart().run(DOCUMENT, 1).job.cached_tokens == 699
+    assert (reply.job.stats.cached_tokens, reply.tokens) == (0, cold.run(DOCUMENT, 1).tokens)
+    assert restart().run(DOCUMENT, 1).job.stats.cached_tokens == 699
 
 
 def test_a_full_disk_gives_one_warning_and_the_right_reply(restart, cold, monkeypatch):
@@ -157,7 +158,7 @@ rig.run(tokens(2000))
     assert killed.wait() == -signal.SIGKILL
     assert any(path.suffix == ".tmp" for path in files())
     reply = restart().run(tokens(2000))
-    assert reply.job.cached_tokens >= least_cached
+    assert reply.job.stats.cached_tokens >= least_cached
     assert reply.tokens == cold.run(tokens(2000)).tokens
     assert not any(path.suffix == ".tmp" for path in files())
 
@@ -171,7 +172,7 @@ expected = [cold.run(tokens(600, seed)).tokens for seed in range(6)]
 for seed in random.Random(SEED).choices(range(6), k=30):
     reply = rig.run(tokens(600, seed))
     assert reply.tokens == expected[seed]
-    hits += reply.job.cached_tokens > 0
+    hits += reply.job.stats.cached_tokens > 0
 assert 0 < hits < 30
 """
     children = [child(tiny, code.replace("SEED", str(seed))) for seed in (1, 2)]
@@ -202,7 +203,7 @@ def test_each_page_is_exported_and_imported_once_on_the_calling_thread(restart, 
     assert exports == [threading.get_ident()] * (len(files()) - 1)
     reply = reader.run([*document, 1])
     assert imports == exports
-    assert (reply.job.cached_tokens, reply.tokens) == (1920, cold.run([*document, 1]).tokens)
+    assert (reply.job.stats.cached_tokens, reply.tokens) == (1920, cold.run([*document, 1]).tokens)
 
 
 @pytest.mark.parametrize("number", [0, 13, 29])
@@ -220,8 +221,8 @@ def test_one_damaged_page_among_many_is_found_and_leaks_no_other(restart, cold, 
         assert rig.engine.pages.live_bytes == [0, 0]
     finally:
         gc.enable()
-    assert (reply.job.cached_tokens, reply.tokens) == (0, cold.run(document, 1).tokens)
-    assert restart().run(document, 1).job.cached_tokens == 1919
+    assert (reply.job.stats.cached_tokens, reply.tokens) == (0, cold.run(document, 1).tokens)
+    assert restart().run(document, 1).job.stats.cached_tokens == 1919
 
 
 def test_a_read_that_fails_on_another_thread_keeps_the_entry(restart, cold, many_cores, monkeypatch):
@@ -237,8 +238,8 @@ def test_a_read_that_fails_on_another_thread_keeps_the_entry(restart, cold, many
         patch.setattr(disk, "digest", failing)
         patch.setattr(snapshot_policy, "LEAST_ON_DISK", PLENTY)
         reply = restart().run(DOCUMENT, 1)
-    assert (reply.job.cached_tokens, reply.tokens) == (0, cold.run(DOCUMENT, 1).tokens)
-    assert restart().run(DOCUMENT, 1).job.cached_tokens == 699
+    assert (reply.job.stats.cached_tokens, reply.tokens) == (0, cold.run(DOCUMENT, 1).tokens)
+    assert restart().run(DOCUMENT, 1).job.stats.cached_tokens == 699
 
 
 def test_ctrl_c_between_two_exports_leaves_no_file(restart, many_cores):
@@ -268,7 +269,7 @@ def test_large_steps_space_the_points_out_and_store_no_more_of_the_window(restar
     for split in (1024, 2000 - snapshot_policy.REWIND, 2000):
         prompt = document[:split] + tokens(40, split)
         reply = restart().run(prompt)
-        assert (reply.job.cached_tokens, reply.tokens) == (split, cold.run(prompt).tokens)
+        assert (reply.job.stats.cached_tokens, reply.tokens) == (split, cold.run(prompt).tokens)
 
 
 def test_an_interval_is_at_least_eight_steps():
@@ -292,9 +293,9 @@ def test_each_format_still_opens(gemlet_home, version, files):
     """It holds the tokens 0 to 599 in the scope "tenant". Page `n` is filled with `n`, or `100 + n` if it is local."""
     with tarfile.open(Path(__file__).with_name(f"prefixes-v{version}.tar.gz")) as archive:
         archive.extractall(gemlet_home, filter="data")
-    store = disk.DiskStore(Pages(PlainPages()), "weights", "tiny", PLENTY)
-    match = store.match(Search(np.arange(590, dtype=np.int64), 16, "tenant"), Match())
-    assert (match.length, match.snapshot.local_first, match.snapshot.sound_from) == (590, 5, 300)
+    store = disk.DiskStore(Pages(PlainPages()), disk.DiskConfig("weights", "tiny", PLENTY))
+    match = store.match(Prefix(np.arange(590, dtype=np.int64), 16, Scope("tenant")), Match())
+    assert (match.length, match.snapshot.local_first, match.snapshot.complete_from) == (590, 5, 300)
     assert [page.data.tolist() for page in match.snapshot.pages[GLOBAL]] == [[n] * 16 for n in range(10)]
     assert [page.data.tolist() for page in match.snapshot.pages[LOCAL]] == [[100 + n] * 8 for n in range(5, 10)]
     assert [entry.header.files for entry in Folder().entries()] == [files]

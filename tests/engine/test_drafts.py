@@ -58,7 +58,7 @@ def test_drafts_that_fail_become_rare(tiny):
 def test_a_smaller_model_drafts_what_it_would_say_itself(tiny):
     path, sampling = tiny.folder("gemma3"), Sampling(temperature=0.05, top_k=4, seed=0, logprobs=1)
     for helper, most_steps in [("gemma3", 70), ("gemma4-e", 100)]:
-        rig = Rig(path, drafting=True, draft_model=SmallerModel(Rig(tiny.folder(helper)).backend, None, VOCAB))
+        rig = Rig(path, drafting=True, draft_model=SmallerModel(Rig(tiny.folder(helper)).backend, VOCAB))
         for prompt in (tokens(200), tokens(200)[:150] + tokens(9, 1), tokens(30, 2)):
             rig.steps.clear()
             assert rig.run(prompt, 100, sampling).tokens == Rig(path).run(prompt, 100, sampling).tokens
@@ -68,7 +68,7 @@ def test_a_smaller_model_drafts_what_it_would_say_itself(tiny):
 def test_a_smaller_model_does_not_reread_prompts_for_replies_that_run_together(tiny):
     path, prompts = tiny.folder("gemma3"), [tokens(300, seed) for seed in (1, 2)]
     helper, sampling = Rig(path), Sampling(temperature=1, top_k=20, seed=0)
-    rig = Rig(path, drafting=True, draft_model=SmallerModel(helper.backend, None, VOCAB))
+    rig = Rig(path, drafting=True, draft_model=SmallerModel(helper.backend, VOCAB))
     runs = [rig.start(prompt, 40, sampling) for prompt in prompts]
     rig.finish(*runs)
     assert [run.ids for run in runs] == [Rig(path).run(prompt, 40, sampling).ids for prompt in prompts]

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gemlet.engine import Prompt, snapshot_policy
+from gemlet.engine import Prompt, Scope, snapshot_policy
 from tests.engine.rig import PLENTY, Rig, tokens
 
 LAYOUTS = ["gemma3", "gemma4-e"]
@@ -16,7 +16,7 @@ def test_a_second_question_computes_only_itself(tiny):
     rig = Rig(path, memory=PLENTY)
     rig.run(document + tokens(10, 1), 40)
     before, second = rig.rows, rig.run(document + tokens(10, 2), 1)
-    assert (second.job.cached_tokens, rig.rows - before) == (200, 10)
+    assert (second.job.stats.cached_tokens, rig.rows - before) == (200, 10)
     assert second.tokens == Rig(path).run(document + tokens(10, 2), 1).tokens
 
 
@@ -31,7 +31,7 @@ def test_cached_equals_cold_wherever_two_prompts_part(tiny, layout, kv_type):
         expected = rig.run(first).tokens
         reply = rig.run(second)
         assert reply.tokens == cold.run(second).tokens
-        assert reply.job.cached_tokens >= split or split < len(first) - snapshot_policy.REWIND
+        assert reply.job.stats.cached_tokens >= split or split < len(first) - snapshot_policy.REWIND
         assert rig.run(first).tokens == expected  # the second has not written into its pages
 
 
@@ -50,12 +50,12 @@ def test_a_boundary_is_a_resume_point_however_long_the_question(tiny):
     rig, second = Rig(path, memory=PLENTY), document + tokens(5, 2)
     rig.run(Prompt(document + tokens(900, 1), [500]))
     reply = rig.run(second)
-    assert (reply.job.cached_tokens, reply.tokens) == (500, Rig(path).run(second).tokens)
+    assert (reply.job.stats.cached_tokens, reply.tokens) == (500, Rig(path).run(second).tokens)
 
 
 def test_where_two_prompts_parted_becomes_a_resume_point(tiny):
     rig, document = Rig(tiny.folder("gemma3"), memory=PLENTY), tokens(500)
-    cached = [rig.run(document + tokens(900, seed)).job.cached_tokens for seed in (1, 2, 3)]
+    cached = [rig.run(document + tokens(900, seed)).job.stats.cached_tokens for seed in (1, 2, 3)]
     assert cached == [0, 0, 500]
 
 
@@ -65,7 +65,7 @@ def test_an_edit_in_the_middle_resumes_from_an_interval(tiny, monkeypatch):
     rig, edited = Rig(path, memory=PLENTY, step_rows=64), document[:1100] + tokens(900, 1)
     rig.run(document)
     reply = rig.run(edited)
-    assert reply.job.cached_tokens >= 1024
+    assert reply.job.stats.cached_tokens >= 1024
     assert reply.tokens == Rig(path).run(edited).tokens
 
 
@@ -77,19 +77,19 @@ def test_an_interrupted_read_resumes(tiny, layout):
     rig.take_steps(6)
     rig.engine.cancel(first.job)
     again = rig.run(prompt)
-    assert (first.job.finish_reason, again.job.cached_tokens) == ("cancelled", 600)
+    assert (first.job.finish_reason, again.job.stats.cached_tokens) == ("cancelled", 600)
     assert again.tokens == Rig(path).run(prompt).tokens
 
 
 def test_a_reply_is_not_computed_again_in_the_next_turn(tiny):
     rig, prompt = Rig(tiny.folder("gemma3"), memory=PLENTY), tokens(50)
     reply = rig.run(prompt, 400)
-    assert rig.run(prompt + reply.ids + [7, 8]).job.cached_tokens == 449
+    assert rig.run(prompt + reply.ids + [7, 8]).job.stats.cached_tokens == 449
 
 
 def test_scopes_share_nothing(tiny):
     rig, prompt = Rig(tiny.folder("gemma3"), memory=PLENTY, disk=PLENTY), tokens(600)
-    assert [rig.run(prompt, scope=scope).job.cached_tokens for scope in "aba"] == [0, 0, 599]
+    assert [rig.run(prompt, scope=Scope(scope)).job.stats.cached_tokens for scope in "aba"] == [0, 0, 599]
 
 
 def test_the_budget_holds_and_the_least_recently_used_go(tiny):
@@ -100,8 +100,8 @@ def test_the_budget_holds_and_the_least_recently_used_go(tiny):
         rig.run(tokens(200, seed), 1)
         assert sum(rig.engine.pages.live_bytes) <= rig.engine.store.bytes <= budget
         if seed % 10 == 0:
-            assert rig.run(favourite, 1).job.cached_tokens == 199
-    assert [rig.run(tokens(200, seed), 1).job.cached_tokens for seed in (99, 0)] == [199, 0]
+            assert rig.run(favourite, 1).job.stats.cached_tokens == 199
+    assert [rig.run(tokens(200, seed), 1).job.stats.cached_tokens for seed in (99, 0)] == [199, 0]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -143,8 +143,10 @@ def test_any_history_gives_cold_replies_and_leaks_no_page(tiny, monkeypatch, lay
             complete(run)
         rig.finish(*(run for _, run in runs))
         store = rig.engine.store
-        assert sum(rig.engine.pages.live_bytes) == store.bytes - sum(point.keys.nbytes for point in store._points)
-        store.forget(list(store._points))
+        assert sum(rig.engine.pages.live_bytes) == store.bytes - sum(
+            snapshot.tokens.nbytes for snapshot in store._snapshots
+        )
+        store.forget(list(store._snapshots))
         assert (store.bytes, rig.engine.pages.live_bytes) == (0, [0, 0])
     finally:
         gc.enable()
@@ -152,4 +154,4 @@ def test_any_history_gives_cold_replies_and_leaks_no_page(tiny, monkeypatch, lay
     for prompt, run in runs:
         assert len(run.tokens) == 6 or run.job.finish_reason == "cancelled"
         assert run.tokens == cold.run(prompt, len(run.tokens)).tokens
-    assert any(run.job.cached_tokens for _, run in runs)
+    assert any(run.job.stats.cached_tokens for _, run in runs)

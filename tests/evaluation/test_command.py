@@ -11,10 +11,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from gemlet.api.loader import LoadOptions
 from gemlet.errors import GemletError
 from gemlet.evaluation import worker
 from gemlet.evaluation.perplexity import Perplexity
-from gemlet.evaluation.subjects import Running, choose_subjects
+from gemlet.evaluation.subjects import choose_subjects
 from gemlet.evaluation.worker import measure_apart
 from gemlet.plots import heat_maps, line_chart
 from tests.cli.scripted import GREETING
@@ -81,7 +82,7 @@ def test_ctrl_c_shows_the_models_that_had_finished(cli, talker, lettered, tmp_pa
 
 
 def test_a_model_has_its_own_peak_memory_and_a_killed_one_is_reported(lettered, monkeypatch):
-    (subject,), running = choose_subjects([str(lettered)], [], []), Running(1, "cpu")
+    (subject,), running = choose_subjects([str(lettered)], [], []), LoadOptions(1, "cpu", exact_head=True)
     ballast = np.ones(300 << 20, np.uint8)
     result = measure_apart(subject, running, Perplexity("x" * 100, 32), lambda done, total: None)
     assert 20 << 20 < result.peak_memory_bytes < ballast.nbytes

@@ -8,17 +8,17 @@ import string
 import numpy as np
 import pytest
 
-from gemlet.api.loader import load_each
+from gemlet.api.loader import LoadOptions, load_each
 from gemlet.errors import GemletError
 from gemlet.evaluation.perplexity import Perplexity
 from gemlet.evaluation.record import record
-from gemlet.evaluation.subjects import Running, choose_subjects
+from gemlet.evaluation.subjects import choose_subjects
 from gemlet.evaluation.worker import measure
 from tests.media.models import GEMMA3, tokenizer
 from tests.tiny import WINDOW, build, logits_of
 
 TEXT = "".join(random.Random(0).choices(string.ascii_letters + " ", k=1000))
-RUNNING = Running(threads=1, device="cpu")
+RUNNING = LoadOptions(threads=1, device="cpu", exact_head=True)
 
 
 def losses_of(reference, length: int, first: int, chunks: int) -> np.ndarray:
@@ -73,7 +73,7 @@ def test_a_narrower_window_equals_a_model_built_with_it(lettered):
 
 def test_a_narrowed_model_shares_no_stored_prefix_with_the_model_itself(lettered):
     def cached(window: int | None) -> int:
-        (model,) = load_each(lettered, [None], threads=1, device="cpu", window=window)
+        (model,) = load_each(lettered, [None], LoadOptions(threads=1, device="cpu", window=window))
         return model.generate(TEXT, max_tokens=1).usage.cached_tokens
 
     assert [cached(None), cached(5), cached(None) > 900] == [0, 0, True]

@@ -7,7 +7,7 @@ import pytest
 
 import gemlet
 from gemlet.datasets import Columns, encode_rows, read_rows
-from gemlet.engine.batch import Stepper
+from gemlet.engine.model_runner import ModelRunner
 from gemlet.evaluation import qa, worker
 from gemlet.evaluation.qa import BATCH, Answering
 from gemlet.evaluation.questions import read_questions, read_tasks
@@ -41,13 +41,13 @@ def test_rows_are_batched_share_their_documents_and_get_the_replies_that_they_wo
     questions = read_questions(lines(tmp_path, rows))
     alone = gemlet.load(lettered, 1, "cpu", cache=False, draft=False)
     expected = [alone.generate(question.text, max_tokens=24, temperature=0).text.strip() for question in questions]
-    steps, step = [], Stepper.batch
+    steps, step = [], ModelRunner.batch
 
     def spy(self, slices):
         steps.append([one.end - one.sequence.done for one in slices])
         return step(self, slices)
 
-    monkeypatch.setattr(Stepper, "batch", spy)
+    monkeypatch.setattr(ModelRunner, "batch", spy)
     outcome = run(Answering(questions, tuned=False, max_tokens=24), lettered)
     assert [row["prediction"] for row in outcome.predictions] == expected and len(set(expected)) > 3
     assert BATCH // 2 < max(map(len, steps)) <= BATCH

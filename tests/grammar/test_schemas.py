@@ -11,7 +11,6 @@ import pydantic
 import pytest
 
 from gemlet import GemletError
-from gemlet.engine.sampler import Logits, Sampler, Sampling
 from gemlet.grammar.matcher import LOOP_TOKENS
 from gemlet.grammar.schemas import json_rule
 from tests.grammar.wishful import HELLO
@@ -144,19 +143,6 @@ def test_drafts_scores_and_batches_change_nothing(smol, monkeypatch):
     scored = smol.chat(HELLO, logprobs=0, **options)
     other.close()
     assert [entry.token_id for entry in scored.logprobs] == plain.token_ids
-
-
-def test_a_list_that_lacks_penalised_tokens_chooses_as_the_whole_head_does():
-    generator = np.random.default_rng(0)
-    sampling = Sampling(1.0, seed=1, top_p=0.9, repetition_penalty=2, frequency_penalty=1, logit_bias={3: 2, 49: 9})
-    whole, listed, oracle = (Sampler(sampling, np.arange(0, 50, 3)) for _ in range(3))
-    for _ in range(100):
-        values, allowed = generator.normal(size=50).astype(np.float32), generator.random(50) < 0.3
-        ids = generator.permutation(np.flatnonzero(allowed))
-        token = oracle.choose(Logits(np.where(allowed, values, np.float32(-1e6))))
-        assert whole.choose(Logits(values), allowed) == listed.choose(Logits(values[ids], ids), allowed) == token
-        for sampler in (whole, listed, oracle):
-            sampler.note(token)
 
 
 def test_a_quote_from_a_long_source(smol):

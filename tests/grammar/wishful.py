@@ -29,7 +29,7 @@ class Wishful(Scripted):
 
     def _logits(self, hidden):
         (job,) = self.model.engine._jobs
-        said = b"".join(self._pieces[token] for token in job._tape.keys[job.prompt_tokens :])
+        said = b"".join(self._pieces[token] for token in job.sequence.tokens[job.stats.prompt_tokens :])
         rest = self._script[len(said) :] if self._script.startswith(said) else b""
         logits = np.zeros((1, len(self.tokenizer)), np.float32)
         for length in range(1, min(len(rest), 16) + 1):

@@ -17,6 +17,7 @@ from gemlet.engine.request import ImageSpan
 from gemlet.errors import ContextError, GemletError
 from gemlet.media.vision import BUDGETS
 from tests.backends.steps import error_of, exact, log_softmax
+from tests.engine.rig import reconfigure
 from tests.media import models
 from tests.media.models import BUDGET, GEMMA3, LAYOUTS, STORED, lettering, logits_of, part, picture, saved
 from tests.tiny import IMAGE_TOKEN, VOCAB, WINDOW
@@ -97,9 +98,9 @@ def test_logits(seeing, expected, layout, form, device):
     starts = [at for at, token in enumerate(ids) if token != IMAGE_TOKEN or ids[at - 1] != IMAGE_TOKEN]
     items = [next(views) if ids[at] == IMAGE_TOKEN else ids[at] for at in starts]
     assert min(item.count for item in items if isinstance(item, ImageSpan)) > 2 * WINDOW
-    model.engine.step_rows = 50  # the first step would end inside the first image
+    reconfigure(model.engine, step_rows=50)  # the first step would end inside the first image
     assert ids[49] == ids[50] == IMAGE_TOKEN
-    assert error_of(model._logits(items), logits) < BOUND[device]
+    assert error_of(model.engine.logits(items), logits) < BOUND[device]
 
 
 @pytest.mark.parametrize("device", BOUND)
@@ -152,14 +153,14 @@ def test_pan_and_scan(seeing):
         ids, inputs = models.prepared(GEMMA3, messages, **options)
         items = prompt_of(model, messages, **options)
         assert (ids_of(items), len(inputs["pixel_values"])) == (ids, views)
-        assert error_of(model._logits(items), logits_of(seeing.reference(GEMMA3), ids, inputs)) < BOUND["cpu"]
+        assert error_of(model.engine.logits(items), logits_of(seeing.reference(GEMMA3), ids, inputs)) < BOUND["cpu"]
 
 
 @pytest.mark.parametrize("budget", [*BUDGETS, None])
 def test_budgets_larger_than_a_step(seeing, budget):
     layout, messages = "gemma4-unified", user(picture(1920, 1080), "Read it.")
     model = load(seeing.folder(layout))
-    model.engine.step_rows = 128
+    reconfigure(model.engine, step_rows=128)
     ids, inputs = models.prepared(layout, messages, budget or 280)
     reply = ask(model, layout, messages, image_tokens=budget, max_tokens=1)
     assert reply.usage.prompt_tokens == len(ids)

@@ -12,10 +12,12 @@ import gemlet
 from gemlet.backends.base import PAGE_TOKENS, CardBackend, OutOfMemoryError, PageRoom
 from gemlet.backends.cuda import memory
 from gemlet.backends.native import NativeBackend
+from gemlet.engine.cache.pages import held_pages
+from gemlet.engine.snapshot_policy import REWIND
 from gemlet.errors import ContextError, GemletError
 from gemlet.formats import open_checkpoint
 from gemlet.planning import cards, fit_on_cards
-from gemlet.planning.footprint import Footprint, held_pages
+from gemlet.planning.footprint import Footprint
 from gemlet.planning.released import RELEASED, released
 from tests.tiny import VOCAB
 
@@ -122,7 +124,10 @@ def test_a_draft_models_pages_count():
     target, draft = Loaded("gemma-3-27b", 24 * GIB, 17 * GIB), Loaded("gemma-3-1b", 0, 0)
     longest = fit_on_cards(target, draft, None).longest_context
     assert longest < fit_on_cards(target, None, None).longest_context
-    costs = [each.page_rooms()[0].cost(held_pages(each.spec, 32_768, each.step_rows)) for each in (target, draft)]
+    costs = [
+        each.page_rooms()[0].cost(held_pages(each.spec.window, 32_768, REWIND, each.step_rows))
+        for each in (target, draft)
+    ]
     assert longest > 32_768 and sum(costs) + 2 * memory.later_bytes() <= target.free
 
 
@@ -154,7 +159,7 @@ def on_card(tiny, monkeypatch):
     def load(tokens, **options):
         def page_rooms(self):
             room = PageRoom("card", 0, self.page_bytes)
-            pages = room.cost(held_pages(self.spec, tokens, self.step_rows))
+            pages = room.cost(held_pages(self.spec.window, tokens, REWIND, self.step_rows))
             return [room._replace(free=memory.later_bytes() + pages)]
 
         monkeypatch.setattr(NativeBackend, "page_rooms", page_rooms, raising=False)

@@ -7,11 +7,11 @@ import sys
 import pytest
 
 import gemlet
-from gemlet.backends.base import GLOBAL, LOCAL
+from gemlet.backends.base import GLOBAL, LOCAL, NATIVE_STEP_ROWS
 from gemlet.backends.native import NativeBackend
 from gemlet.errors import ContextError, GemletError
 from gemlet.formats import open_checkpoint
-from gemlet.planning.footprint import STEP_ROWS, Footprint
+from gemlet.planning.footprint import Footprint
 from tests.tiny import LAYOUTS, VOCAB, build
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -46,7 +46,7 @@ def test_pages_are_as_large_as_the_native_back_end_makes_them(tiny, layout, kv_t
     checkpoint = open_checkpoint(tiny.folder(layout))
     backend = NativeBackend(checkpoint.spec, checkpoint.tensors, 1, kv_type)
     assert [64 * size for size in Footprint(checkpoint.spec, 0, 0, stored).bytes_per_token] == backend.page_bytes
-    assert backend.step_rows == STEP_ROWS
+    assert backend.step_rows == NATIVE_STEP_ROWS
 
 
 @pytest.mark.parametrize(

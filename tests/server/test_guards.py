@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import hypothesis
 import pytest
@@ -122,11 +123,11 @@ def test_prompts_being_scored_do_not_hold_up_other_requests(model, monkeypatch):
 
 
 def test_a_short_prompt_passes_a_long_one(server, model, monkeypatch):
-    monkeypatch.setattr(model.engine, "step_rows", 16)
+    monkeypatch.setattr(model.engine, "config", replace(model.engine.config, step_rows=16))
     with model.generate_stream(list(range(400, 600)), max_tokens=1) as long:
         assert len(model.generate([7, 8, 9], max_tokens=3, ignore_eos=True).token_ids) == 3
         assert not long.reply.token_ids
-        assert long._job._sequence.done <= 2 * 16 + 2 * 4  # whole steps, and then a quarter beside the reply
+        assert long._job.sequence.computed <= 2 * 16 + 2 * 4  # whole steps, and then a quarter beside the reply
 
 
 def test_schemathesis_finds_no_server_error(model, monkeypatch):

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from gemlet.backends.native import NativeBackend
-from gemlet.engine import Engine
+from gemlet.backends.native.shortlist import Shortlist
+from gemlet.engine import Engine, EngineConfig
 from gemlet.formats import open_checkpoint
-from gemlet.shortlist import Shortlist, load_shortlist
 from gemlet.shortlist.build import ensure_shortlist
+from gemlet.shortlist.store import find_sketch
 from tests.tiny import build
 
 # Large enough to get a shortlist and for its lists to leave most rows out; its last strip and tile are partial.
@@ -31,13 +32,13 @@ class Built:
             self.outcome = ensure_shortlist(path, threads=2)
 
     def load(self, threads: int = 2) -> Loaded:
-        backend = NativeBackend(self.checkpoint.spec, self.checkpoint.tensors, threads)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("GEMLET_HOME", str(self.home))
-            shortlist = load_shortlist(self.checkpoint, backend)
-        assert shortlist is not None, self.outcome
+            sketch = find_sketch(self.checkpoint)
+        backend = NativeBackend(self.checkpoint.spec, self.checkpoint.tensors, threads, sketch=sketch)
+        assert backend.shortlist is not None, self.outcome
         ids = np.random.default_rng(5).integers(VOCAB, size=12).tolist()
-        return Loaded(backend, shortlist, Engine(backend).hidden_states(ids))
+        return Loaded(backend, backend.shortlist, Engine(backend, EngineConfig()).hidden_states(ids))
 
 
 @pytest.fixture(scope="session")

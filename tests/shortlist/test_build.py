@@ -10,19 +10,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gemlet.backends.native import NativeBackend
-from gemlet.backends.native.shortlist import SketchedHead
+from gemlet.backends.devices import open_backend
+from gemlet.backends.native import NativeBackend, _core
 from gemlet.cli import main
 from gemlet.errors import GemletError, NumericalError
 from gemlet.formats import open_checkpoint
-from gemlet.shortlist import check, load_shortlist, search, store
+from gemlet.shortlist import check, store
 from gemlet.shortlist.build import ensure_shortlist
 from tests.tiny import VOCAB, build
 
 
 def load(path):
     checkpoint = open_checkpoint(path)
-    return load_shortlist(checkpoint, NativeBackend(checkpoint.spec, checkpoint.tensors, 2))
+    return NativeBackend(checkpoint.spec, checkpoint.tensors, 2, sketch=store.find_sketch(checkpoint)).shortlist
 
 
 def stored_files():
@@ -52,7 +52,7 @@ def test_builds_once_with_progress(capped):
 
 
 def test_a_rejection_is_remembered_until_forced(capped, monkeypatch):
-    monkeypatch.setattr(search, "list_sizes", lambda top_k: (top_k, top_k))
+    monkeypatch.setattr("gemlet.backends.native.shortlist.list_sizes", lambda top_k: (top_k, top_k))
     first = ensure_shortlist(capped.path)
     assert first.built and not first.kept and first.accuracy.lost > 0.01 and "not used" in first.message
     assert [file.stat().st_size for file in stored_files()] == [store.HEADER_BYTES]
@@ -122,7 +122,8 @@ def test_a_damaged_file_is_built_again(capped, copied):
 
 
 def test_only_the_native_back_end_gets_one(capped, copied):
-    assert load_shortlist(capped.checkpoint, SimpleNamespace(spec=capped.checkpoint.spec)) is None
+    spec, tensors, sketch = capped.checkpoint.spec, capped.checkpoint.tensors, store.find_sketch(capped.checkpoint)
+    assert sketch and not open_backend(spec, tensors, device="torch-cpu", threads=1, sketch=sketch).shortlisted
 
 
 def test_a_replaced_model_gets_a_new_one_in_place_of_the_old(tiny, copied):
@@ -162,7 +163,7 @@ def test_a_useless_head_is_reported(tiny, value):
 
 
 def test_importing_it_builds_nothing_heavy():
-    code = "import sys, gemlet.shortlist; print(*sys.modules)"
+    code = "import sys, gemlet.shortlist.store; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "gemlet.shortlist.store" in modules
     assert not modules & {"gemlet.shortlist.build", "numpy.random", "gemlet.backends.native._core"}
@@ -186,9 +187,12 @@ def test_a_file_of_version_1_is_read(tiny):
     assert not ensure_shortlist(path).built
     assert load(path) is not None
 
-    head = SketchedHead(NativeBackend(checkpoint.spec, checkpoint.tensors, 1), 0.0)
+    packed = NativeBackend(checkpoint.spec, checkpoint.tensors, 1).weights
+    head = _core.Shortlist(packed.matrix(checkpoint.spec.head), 0.0, 0.0, 0.0)
     with fixture.open("rb") as file:
-        head.read(file.fileno(), store.HEADER_BYTES)
+        head.read(packed.executor, file.fileno(), store.HEADER_BYTES)
     hidden = (weights * 3).astype(np.float32)
-    found = head.search(hidden, [(8, 2, np.empty(0, np.int32), None)] * VOCAB)  # rows 104 and 169 nearly tie
+    found = head.search(
+        packed.executor, hidden, [(8, 2, np.empty(0, np.int32), None)] * VOCAB
+    )  # rows 104 and 169 nearly tie
     assert [ids[logits.argmax()] for ids, logits in found] == (hidden @ weights.T).argmax(axis=1).tolist()

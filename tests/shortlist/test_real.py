@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import gemlet
+from gemlet.backends.native.shortlist import Search, Shortlist
 from gemlet.cli import main
-from gemlet.engine.sampler import Want
-from gemlet.shortlist import Shortlist
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +62,7 @@ def test_the_best_tokens_under_a_mask_are_those_of_the_whole_head(models, share,
     hidden = engine.hidden_states([2, *model.tokenize('{"city": "杭州", "population": 12522000, "rivers": [')])
     logits = engine.backend.logits(hidden)
     allowed = (random.random(logits.shape) < share) & (logits < np.sort(logits)[:, [-forbidden]])
-    found = engine.shortlist.candidates(hidden, [Want(16, np.empty(0, np.int32), mask) for mask in allowed])
+    found = engine.backend.shortlist.candidates(hidden, [Search(16, np.empty(0, np.int32), mask) for mask in allowed])
     for row, mask, (ids, values) in zip(logits, allowed, found, strict=True):
         assert mask[ids].all()
         assert np.sort(values)[-16:].tolist() == np.sort(row[mask])[-16:].tolist()
@@ -83,9 +82,9 @@ def test_no_token_is_lost_where_masked_lists_give_way_to_the_whole_head(models, 
         whole.extend(states)
         return [known[state.tobytes()] for state in states]
 
-    monkeypatch.setattr(engine.backend, "logits", counted)
+    monkeypatch.setattr(engine.backend.shortlist, "_whole_head", counted)
     for forbidden in depths:
-        wants = [Want(top_k, np.empty(0, np.int32), mask) for mask in logits < ranked[:, [-forbidden]]]
-        for row, (_, values) in zip(ranked, engine.shortlist.candidates(hidden, wants), strict=True):
+        wants = [Search(top_k, np.empty(0, np.int32), mask) for mask in logits < ranked[:, [-forbidden]]]
+        for row, (_, values) in zip(ranked, engine.backend.shortlist.candidates(hidden, wants), strict=True):
             assert np.sort(values)[-top_k:].tolist() == row[row < row[-forbidden]][-top_k:].tolist()
     assert 0 < len(whole) < len(depths) * len(hidden) - len(hidden)

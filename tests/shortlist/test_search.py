@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gemlet.backends.native import _core
-from gemlet.engine.sampler import Want
+from gemlet.backends.native.shortlist import Search
 
 NONE = np.empty(0, np.int32)
 
@@ -16,7 +16,7 @@ def best(logits, count):
 def mixed_wants(vocab, count):
     random = np.random.default_rng(1)
     return [
-        Want(
+        Search(
             (1, 64, 5, 128)[row % 4],
             random.integers(vocab, size=row * 20, dtype=np.int32),
             random.random(vocab) < 0.3 if row % 3 == 2 else None,
@@ -46,7 +46,7 @@ def test_lists_the_best_tokens_with_the_bits_of_the_whole_head(built, kernels, m
 def test_penalised_tokens_do_not_crowd_out_the_others(loaded):
     backend, shortlist, hidden = loaded
     order = np.argsort(-backend.logits(hidden[:1])[0]).astype(np.int32)
-    [(ids, _)] = shortlist.candidates(hidden[:1], [Want(1, order[:3000], None)])
+    [(ids, _)] = shortlist.candidates(hidden[:1], [Search(1, order[:3000], None)])
     assert set(order[:3001].tolist()) <= set(ids.tolist())
 
 
@@ -55,7 +55,7 @@ def test_a_narrow_mask_gives_exactly_its_tokens(loaded, tokens):
     backend, shortlist, hidden = loaded
     allowed = np.zeros(backend.spec.vocab_size, bool)
     allowed[tokens] = True
-    [(ids, found)] = shortlist.candidates(hidden[:1], [Want(64, np.array([0, 9, 9], np.int32), allowed)])
+    [(ids, found)] = shortlist.candidates(hidden[:1], [Search(64, np.array([0, 9, 9], np.int32), allowed)])
     assert ids.tolist() == np.flatnonzero(allowed).tolist()
     assert found.tobytes() == backend.logits(hidden[:1])[0, allowed].tobytes()
 
@@ -73,7 +73,7 @@ def test_a_row_depends_neither_on_the_batch_nor_on_the_threads(built, loaded):
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 3e38])
 def test_a_row_that_is_not_finite_gives_nan_and_harms_no_other(loaded, bad):
     _, shortlist, hidden = loaded
-    wants, spoiled = [Want(8, NONE, None)] * 2, hidden[:2].copy()
+    wants, spoiled = [Search(8, NONE, None)] * 2, hidden[:2].copy()
     spoiled[0, 3] = bad
     (ids, found), (_, beside) = shortlist.candidates(spoiled, wants)
     assert len(ids) >= 8 and np.isnan(found).all()
@@ -85,10 +85,10 @@ def test_arguments_that_do_not_fit_are_refused(loaded):
     vocab = backend.spec.vocab_size
     assert shortlist.candidates(hidden[:0], []) == []
     for wants, message in [
-        ([Want(1, np.array([vocab], np.int32), None)], "token out of range"),
-        ([Want(1, np.array([-1], np.int32), None)], "token out of range"),
-        ([Want(1, NONE, np.ones(vocab - 1, bool))], "mask does not fit"),
-        ([Want(1, NONE, None)] * 2, "hidden states do not fit"),
+        ([Search(1, np.array([vocab], np.int32), None)], "token out of range"),
+        ([Search(1, np.array([-1], np.int32), None)], "token out of range"),
+        ([Search(1, NONE, np.ones(vocab - 1, bool))], "mask does not fit"),
+        ([Search(1, NONE, None)] * 2, "hidden states do not fit"),
     ]:
         with pytest.raises(ValueError, match=message):
             shortlist.candidates(hidden[:1], wants)

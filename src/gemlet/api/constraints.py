@@ -52,7 +52,7 @@ def output_format(
         lark = call_grammar(
             tools, markers, parallel=parallel, triggered=trigger is not None, otherwise=None if required else rule
         )
-        subject = "A tool's schema" + " or the reply's" * bool(rule)
+        subject = "A tool's schema or the reply's" if rule else "A tool's schema"
     else:
         lark = options["_grammar"] if rule is None else f"start: {rule}"
         subject = f"The {given[0].lstrip('_')}"

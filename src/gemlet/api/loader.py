@@ -1,21 +1,19 @@
 """Putting a model together: its files, a back end, the prefix store and the means of drafting."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, Self
 
 from gemlet import hub
 from gemlet.api.model import Model
 from gemlet.api.options import whole_number
 from gemlet.backends.assistant import open_assistant
-from gemlet.backends.base import Backend, CardBackend, KvType
+from gemlet.backends.base import Backend, KvType
 from gemlet.backends.devices import check_types, choose_device, open_backend
-from gemlet.engine import Engine, LoadedAdapter
-from gemlet.engine.cache.disk import DiskStore
-from gemlet.engine.cache.prefix_store import PrefixStore
+from gemlet.engine import CacheConfig, DiskConfig, Engine, EngineConfig, LoadedAdapter
 from gemlet.engine.drafts import AssistantModel, Proposer, SmallerModel
 from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
@@ -25,14 +23,36 @@ from gemlet.model.adapter import Adapter, wording_of
 from gemlet.planning import check_fits, fit_on_cards
 from gemlet.planning.fit import Fit
 from gemlet.planning.sizes import GIB, parse_size
-from gemlet.shortlist import load_shortlist
+from gemlet.shortlist.store import find_sketch
 from gemlet.tokenizer import Tokenizer, load_tokenizer
 
-T = TypeVar("T")
 Name = str | os.PathLike[str]
 
 MOST_THREADS = 1024
 DISK_BUDGET = 10 * GIB
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How a model is to run. All but the last two are arguments of `load`."""
+
+    threads: int | None = None
+    device: str = "auto"
+    dtype: Literal["bfloat16", "float32"] | None = None
+    context: int | None = None
+    kv_type: KvType = "f16"
+    cache: bool | Literal["memory"] = True
+    exact_head: bool = False
+    draft: bool | Name = True
+    progress: bool = True
+    window: int | None = None  # narrows the local layers' window, to measure what that costs
+    paced: bool = False  # see `EngineConfig`
+
+    def checked(self) -> Self:
+        threads = whole_number("threads", self.threads, 1, MOST_THREADS)
+        context = whole_number("context", self.context, 1)
+        check_types(self.kv_type, self.dtype)
+        return replace(self, threads=threads, context=context, cache=cache_mode(self.cache))
 
 
 def load(
@@ -50,88 +70,33 @@ def load(
     progress: bool = True,
 ) -> Model:
     """Load an alias, a hub repository with optional `:QUANT`, a folder or a GGUF file. See docs/reference/python.md."""
-    return load_each(
-        model,
-        [adapter],
-        threads=threads,
-        device=device,
-        context=context,
-        kv_type=kv_type,
-        dtype=dtype,
-        cache=cache,
-        exact_head=exact_head,
-        draft=draft,
-        progress=progress,
-    )[0]
+    options = LoadOptions(threads, device, dtype, context, kv_type, cache, exact_head, draft, progress)
+    return load_each(model, [adapter], options)[0]
 
 
-def load_each(
-    model: Name,
-    adapter_folders: Sequence[Name | None],
-    *,
-    threads: int | None = None,
-    device: str = "auto",
-    context: int | None = None,
-    kv_type: KvType = "f16",
-    dtype: Literal["bfloat16", "float32"] | None = None,
-    cache: bool | Literal["memory"] = True,
-    exact_head: bool = False,
-    draft: bool | Name = True,
-    progress: bool = True,
-    window: int | None = None,
-) -> list[Model]:
+def load_each(model: Name, adapter_folders: Sequence[Name | None], options: LoadOptions) -> list[Model]:
     """A model for each adapter, or for None the model itself. They share their weights and one engine."""
     paths = [None if folder is None else adapter_path(folder) for folder in adapter_folders]
-    threads, context = whole_number("threads", threads, 1, MOST_THREADS), whole_number("context", context, 1)
-    check_types(kv_type, dtype)
-    cache, chosen = cache_mode(cache), choose_device(device)
-    checkpoint = open_checkpoint(hub.resolve(model, progress=progress))
-    if window:  # the spec is part of the fingerprint, so stored prefixes and shortlists are kept apart
-        layers = tuple(replace(layer, window=layer.window and window) for layer in checkpoint.spec.layers)
-        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, layers=layers))
-    if context and context > checkpoint.spec.context:
-        raise GemletError(f"A context of {context} is more than the {checkpoint.spec.context} that this model has.")
+    options, device = options.checked(), choose_device(options.device)
+    checkpoint = _open_checkpoint(model, options)
     adapters = [_read_adapter(path, checkpoint) if path else None for path in paths]
-    fit = _fit(checkpoint, adapters, context, kv_type, chosen, dtype)
 
-    def fit_on_cpu() -> None:
-        nonlocal fit
-        fit = _fit(checkpoint, adapters, context, kv_type, "cpu", None)
+    def fit_on(device: str, dtype: str | None) -> Fit:
+        found = check_fits(checkpoint, kv_type=options.kv_type, device=device, dtype=dtype, adapters=adapters)
+        return _holding(found, options.context)
 
-    opened: list[Backend] = []  # the model's, and then a draft model's
-
-    def backend_for(checkpoint: Checkpoint, on_fallback: Callable[[], None] | None = None) -> Backend:
-        spec, tensors = checkpoint.spec, checkpoint.tensors
-        backend = open_backend(
-            spec, tensors, device=device, threads=threads, kv_type=kv_type, dtype=dtype, on_fallback=on_fallback
-        )
-        opened.append(backend)
-        return backend
-
-    # Reading the weights leaves the interpreter free.
-    tokenizers = _meanwhile(lambda: _tokenizers(checkpoint, adapters))
-    engine = Engine(backend_for(checkpoint, fit_on_cpu), context)
-    if not exact_head:
-        engine.shortlist = load_shortlist(checkpoint, engine.backend)
-    engine.drafting = bool(draft)
-    if draft and draft is not True:
-        engine.draft_model = _draft_model(
-            hub.resolve(draft, progress=progress, check=False), engine, tokenizers()[0], backend_for
-        )
-    adaptations = [_adaptation(adapter, engine) if adapter else None for adapter in adapters]
-    if isinstance(engine.backend, CardBackend):  # only now, since the draft model and the adapters are on the cards too
-        drafting = next((backend for backend in opened[1:] if isinstance(backend, CardBackend)), None)
-        fit = _holding(fit_on_cards(engine.backend, drafting, context), context)
-    if context:
-        engine.context_name = "the context that was set"
-    elif fit.longest_context < engine.context:
-        engine.context, engine.context_name = fit.longest_context, "the longest context that fits in memory"
-    engine.page_budget = fit.page_bytes
-    if cache:
-        engine.store = _prefix_store(engine, checkpoint, fit.store_bytes, on_disk=cache is True)
-        engine.pages.limit(fit.store_rooms, engine.store.give_way)
-    first = Model(checkpoint, engine, tokenizers()[0], progress)
-    return list(map(first.with_adapter, adaptations, tokenizers()))
+    fits = [fit_on(device, options.dtype)]  # the last counts
+    with ThreadPoolExecutor(1) as pool:  # reading the weights leaves the interpreter free
+        reading = pool.submit(_tokenizers, checkpoint, adapters)
+        backend = _open_backend(checkpoint, options, on_fallback=lambda: fits.append(fit_on("cpu", None)))
+        tokenizers = reading.result()
+    draft_model, draft_backend = _draft_model(backend, tokenizers[0], options)
+    loaded = [_load_adapter(adapter, backend) if adapter else None for adapter in adapters]
+    if backend.page_rooms():  # only now, since the draft model and the adapters are on the cards too
+        fits.append(_holding(fit_on_cards(backend, draft_backend, options.context), options.context))
+    engine = Engine(backend, _engine_config(checkpoint, fits[-1], draft_model, options))
+    first = Model(checkpoint, engine, tokenizers[0], options.progress)
+    return list(map(first.with_adapter, loaded, tokenizers))
 
 
 def adapter_path(folder: object) -> Path:
@@ -149,10 +114,10 @@ def _read_adapter(path: Path, checkpoint: Checkpoint) -> Adapter:
     return read_adapter(path, checkpoint)
 
 
-def _adaptation(adapter: Adapter, engine: Engine) -> LoadedAdapter:
+def _load_adapter(adapter: Adapter, backend: Backend) -> LoadedAdapter:
     from gemlet.adapters import adapter_fingerprint
 
-    return LoadedAdapter(engine.backend, adapter, adapter_fingerprint(adapter))
+    return LoadedAdapter(backend, adapter, adapter_fingerprint(adapter))
 
 
 def _tokenizers(checkpoint: Checkpoint, adapters: Sequence[Adapter | None]) -> list[Tokenizer | None]:
@@ -162,45 +127,12 @@ def _tokenizers(checkpoint: Checkpoint, adapters: Sequence[Adapter | None]) -> l
     return [loaded[wording_of(adapter)] for adapter in adapters]
 
 
-def _fit(
-    checkpoint: Checkpoint,
-    adapters: Sequence[Adapter | None],
-    context: int | None,
-    kv_type: KvType,
-    device: str,
-    dtype: str | None,
-) -> Fit:
-    return _holding(check_fits(checkpoint, kv_type=kv_type, device=device, dtype=dtype, adapters=adapters), context)
-
-
 def _holding(fit: Fit, context: int | None) -> Fit:
     if context and context > fit.longest_context:
         raise GemletError(
             f"A context of {context} does not fit in memory; the longest that does is {fit.longest_context}."
         )
     return fit
-
-
-def _meanwhile(work: Callable[[], T]) -> Callable[[], T]:
-    """Start `work` on another thread. The function returned waits for its result."""
-    results: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-
-    def wait() -> T:
-        thread.join()
-        if errors:
-            raise errors[0]
-        return results[0]
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    return wait
 
 
 def cache_mode(asked: object) -> bool | Literal["memory"]:
@@ -214,27 +146,71 @@ def cache_mode(asked: object) -> bool | Literal["memory"]:
     return order[min(order.index(modes[allowed]), order.index(asked))]
 
 
-def _prefix_store(engine: Engine, checkpoint: Checkpoint, memory_bytes: int, *, on_disk: bool) -> PrefixStore:
-    def budget(name: str, default: int) -> int:
-        return parse_size(text, name) if (text := os.environ.get(name)) else default
+def _open_checkpoint(model: Name, options: LoadOptions) -> Checkpoint:
+    checkpoint = open_checkpoint(hub.resolve(model, progress=options.progress))
+    spec = checkpoint.spec
+    if options.context and options.context > spec.context:
+        raise GemletError(f"A context of {options.context} is more than the {spec.context} that this model has.")
+    if not options.window:
+        return checkpoint
+    # The spec is part of the fingerprint, so stored prefixes and shortlists are kept apart.
+    layers = tuple(replace(layer, window=layer.window and options.window) for layer in spec.layers)
+    return replace(checkpoint, spec=replace(spec, layers=layers))
 
-    disk = None
-    if on_disk:
-        size = budget("GEMLET_CACHE_DISK", DISK_BUDGET)
-        disk = DiskStore(engine.pages, fingerprint(checkpoint), checkpoint.path.name, size)
-    return PrefixStore(budget("GEMLET_CACHE_MEMORY", memory_bytes), disk)
+
+def _open_backend(
+    checkpoint: Checkpoint, options: LoadOptions, on_fallback: Callable[[], None] | None = None
+) -> Backend:
+    return open_backend(
+        checkpoint.spec,
+        checkpoint.tensors,
+        device=options.device,
+        threads=options.threads,
+        kv_type=options.kv_type,
+        dtype=options.dtype,
+        sketch=None if options.exact_head else find_sketch(checkpoint),
+        on_fallback=on_fallback,
+    )
 
 
 def _draft_model(
-    path: Path, engine: Engine, tokenizer: Tokenizer | None, backend_for: Callable[[Checkpoint], Backend]
-) -> Proposer:
-    if is_assistant(path):
-        return AssistantModel(open_assistant(path, engine.backend))
+    target: Backend, tokenizer: Tokenizer | None, options: LoadOptions
+) -> tuple[Proposer | None, Backend | None]:
+    """With its back end, if it has one of its own."""
+    if options.draft is True or not options.draft:
+        return None, None
+    if is_assistant(path := hub.resolve(options.draft, progress=options.progress, check=False)):
+        return AssistantModel(open_assistant(path, target)), None
     checkpoint = open_checkpoint(path)
     own = load_tokenizer(checkpoint)
     sample = "Drafts need the same words: 草稿模型需要相同的词表。 for (i = 0; i < 10; ++i)"
     if own and tokenizer and own.encode(sample) != tokenizer.encode(sample):
         raise GemletError(f"{checkpoint.path.name} cannot draft for this model, since their vocabularies differ.")
     check_fits(checkpoint, kv_type="f16", device="cpu")
-    backend = backend_for(checkpoint)
-    return SmallerModel(backend, load_shortlist(checkpoint, backend), engine.backend.spec.vocab_size)
+    backend = _open_backend(checkpoint, replace(options, exact_head=False))  # its guesses never change a reply
+    return SmallerModel(backend, target.spec.vocab_size), backend
+
+
+def _engine_config(
+    checkpoint: Checkpoint, fit: Fit, draft_model: Proposer | None, options: LoadOptions
+) -> EngineConfig:
+    def budget(name: str, default: int) -> int:
+        return parse_size(text, name) if (text := os.environ.get(name)) else default
+
+    cache = disk = None
+    if options.cache is True:
+        disk = DiskConfig(fingerprint(checkpoint), checkpoint.path.name, budget("GEMLET_CACHE_DISK", DISK_BUDGET))
+    if options.cache:
+        cache = CacheConfig(budget("GEMLET_CACHE_MEMORY", fit.store_bytes), disk, fit.store_rooms)
+    config = EngineConfig(
+        page_budget=fit.page_bytes,
+        cache=cache,
+        paced=options.paced,
+        drafting=bool(options.draft),
+        draft_model=draft_model,
+    )
+    if options.context:
+        return replace(config, context=options.context, context_name="the context that was set")
+    if fit.longest_context < checkpoint.spec.context:
+        return replace(config, context=fit.longest_context, context_name="the longest context that fits in memory")
+    return config

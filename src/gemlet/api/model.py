@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -23,8 +24,7 @@ from gemlet.api.stream import Stream, Transcript, logprob_of
 from gemlet.chat import ChatFormat, image_parts, in_thought, thought_markers
 from gemlet.chat.messages import Message
 from gemlet.chat.tools import find_markers, read_tools
-from gemlet.engine import Engine, ImageSpan, LoadedAdapter, Prompt, Request, Thought
-from gemlet.engine.cache.prefix_store import OFF_DISK
+from gemlet.engine import Engine, ImageSpan, LoadedAdapter, Prompt, Request, Scope, Thought
 from gemlet.errors import CheckpointError
 from gemlet.fork_guard import unforked
 from gemlet.formats import Checkpoint
@@ -42,10 +42,10 @@ class Model:
         self.checkpoint, self.engine, self._tokenizer = checkpoint, engine, tokenizer
         self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
         self._grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
-        self._scope = ""
-        self._files: tuple[str, ...] = ()
+        # Made on first use, and shared with this model's scoped copies.
+        self._chat_format = cache(partial(ChatFormat, family=checkpoint.spec.family))
+        self.scope = Scope()
         self.adapter: LoadedAdapter | None = None
-        self._formats: list[ChatFormat] = []  # one, made on first use and shared with this model's copies
 
     def __repr__(self) -> str:
         return f"<gemlet.Model {self.checkpoint.path.name}: {self.description}>"
@@ -67,7 +67,8 @@ class Model:
     @property
     def description(self) -> str:
         """Where it computes, for people."""
-        return self.engine.backend.description + ", shortlisted head" * bool(self.engine.shortlist)
+        backend = self.engine.backend
+        return f"{backend.description}, shortlisted head" if backend.shortlisted else backend.description
 
     @unforked()
     def tokenize(self, text: str) -> list[int]:
@@ -80,7 +81,7 @@ class Model:
 
     def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`: after each token, the logits of the next. The ids are used as they are."""
-        return self._logits(self._ids(token_ids))
+        return self.engine.logits(self._ids(token_ids), self.adapter)
 
     def generate(self, prompt: RawPrompt, **options: Unpack[Options]) -> Reply:
         """Continue text (which gets one BOS), token ids (used as they are), or text that an iterator is yielding."""
@@ -95,11 +96,11 @@ class Model:
         check_names(options, Options.__optional_keys__)
         if isinstance(prompt, Iterator):
             growing = IncrementalPrompt(self.tokenizer.encode_prompt, self.tokenizer)
-            return self._start(
+            return self.submit(
                 StreamedPrompt(prompt, growing, lambda ids, complete: Prompt(ids, (), complete)), [], options
             )
         ids = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else self._ids(prompt)
-        return self._start(Prompt(ids), ids, options)
+        return self.submit(Prompt(ids), ids, options)
 
     @unforked()
     def chat_stream(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Stream:
@@ -108,12 +109,12 @@ class Model:
         conversation = self._conversation(known, options)
         ids = conversation.render(known)
         if not opening:
-            return self._start(conversation.prompt(ids, messages), ids, options, chat=True)
+            return self.submit(conversation.prompt(ids, messages), ids, options, chat=True)
         growing = IncrementalPrompt(lambda text: conversation.render(opening.fill(text)), self.tokenizer)
         arriving = StreamedPrompt(
             opening.pieces, growing, lambda ids, done: conversation.prompt(ids, known if done else ())
         )
-        return self._start(arriving, ids, options, chat=True)
+        return self.submit(arriving, ids, options, chat=True)
 
     def _conversation(self, messages: Sequence[Message], options: ChatOptions) -> Conversation:
         check_names(options, ChatOptions.__optional_keys__)
@@ -148,8 +149,8 @@ class Model:
                 break
         return found
 
-    def _start(self, prompt: Prompt | StreamedPrompt, ending: list[int], options: Any, chat: bool = False) -> Stream:
-        """`ending` ends as the prompt will, which says whether the reply begins inside a thought."""
+    def submit(self, prompt: Prompt | StreamedPrompt, ending: list[int], options: Any, chat: bool = False) -> Stream:
+        """Start a reply. `ending` ends as the prompt will, which says whether the reply begins inside a thought."""
         output, thought = OutputFormat(), None
         if any(options.get(name) is not None for name in (*FORMS, "tools", "tool_choice")):
             assert self.tokenizer is not None and self._grammars
@@ -168,11 +169,10 @@ class Model:
             stop_ids=frozenset() if options.get("ignore_eos") and not output.matcher else stop_ids,
             thought=thought,
             constraint=output.matcher,
-            scope=self._scope,
+            scope=self.scope,
             on_token=transcript.take,
             on_progress=options.get("on_progress"),
             adapter=self.adapter,
-            files=self._files,
         )
         job = self.engine.submit(request, prompt if isinstance(prompt, Prompt) else None)
         stream = Stream(self.engine, job, transcript)
@@ -181,10 +181,9 @@ class Model:
         return stream
 
     def scoped(self, *, tenant: str = "", on_disk: bool = True, files: Iterable[str] = ()) -> "Model":
-        other = copy.copy(self)
-        scope = self._scope.removeprefix(OFF_DISK)
-        other._scope = ("" if on_disk and scope == self._scope else OFF_DISK) + (tenant or scope)
-        other._files = tuple(files) or self._files
+        """The same model and engine in a narrower `Scope`. What is left out stays, and nothing returns to the disk."""
+        other, own = copy.copy(self), self.scope
+        other.scope = Scope(tenant or own.tenant, on_disk=on_disk and own.on_disk, files=tuple(files) or own.files)
         return other
 
     def with_adapter(self, adapter: LoadedAdapter | None, tokenizer: Tokenizer | None) -> "Model":
@@ -194,9 +193,6 @@ class Model:
         if tokenizer is self._tokenizer:
             other._grammars = self._grammars
         return other
-
-    def _logits(self, items: Sequence[int | ImageSpan]) -> NDArray[np.float32]:
-        return self.engine.logits(items, self.adapter)
 
     def _ids(self, ids: object) -> list[int]:
         return token_ids(ids, self.vocab_size)
@@ -209,9 +205,7 @@ class Model:
 
     @property
     def chat_format(self) -> ChatFormat:
-        if not self._formats:
-            self._formats.append(ChatFormat(self.tokenizer, self.checkpoint.spec.family))
-        return self._formats[0]
+        return self._chat_format(self.tokenizer)
 
 
 def _complete(stream: Stream) -> Reply:

@@ -81,9 +81,8 @@ def sampling_from(options: Mapping[str, Any], checkpoint: Checkpoint, banned: in
     if "top_p" in given:
         given["top_p"] = max(given["top_p"], _LEAST_TOP_P)
     biases = _biases(options.get("logit_bias"), checkpoint.spec.vocab_size)
-    if banned is not None:
-        biases[banned] = -1e9
-    return Sampling(**(_DEFAULTS | checkpoint.sampling | given), logit_bias=biases)  # type: ignore[arg-type]
+    suppressed = checkpoint.suppressed_ids if banned is None else (*checkpoint.suppressed_ids, banned)
+    return Sampling(**(_DEFAULTS | checkpoint.sampling | given), logit_bias=biases, suppressed=suppressed)  # type: ignore[arg-type]
 
 
 def _biases(biases: object, vocab_size: int) -> dict[int, float]:
@@ -104,6 +103,10 @@ def stop_strings(stop: object) -> list[str]:
 def _number(name: str, value: Any, whole: bool, least: float, most: float) -> float:
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not is_number or not least <= value <= most:
-        bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}" * (least > -math.inf)
-        raise GemletError(f"{name} must be a {'whole ' * whole}number{bounds}, not {value!r:.40}.")
+        kind = "a whole number" if whole else "a number"
+        if most < math.inf:
+            kind += f" from {least:g} to {most:g}"
+        elif least > -math.inf:
+            kind += f" of at least {least:g}"
+        raise GemletError(f"{name} must be {kind}, not {value!r:.40}.")
     return int(value) if whole else float(value)

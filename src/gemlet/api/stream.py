@@ -47,7 +47,8 @@ class Transcript:
         delta = self._parser.feed(token.id) if self._parser else Delta()
         calls = []
         for name, arguments in delta.calls:
-            self.calls += name is not None
+            if name is not None:
+                self.calls += 1
             calls.append(ToolCallDelta(self.calls - 1, name and f"call_{secrets.token_hex(12)}", name, arguments))
         self._add(Chunk(delta.text, delta.reasoning, [token.id], logprobs, calls))
         return bool(self._parser and self._parser.stopped)
@@ -80,6 +81,7 @@ class Stream:
 
     def __init__(self, engine: Engine, job: Job, transcript: Transcript) -> None:
         self._engine, self._job, self._transcript = engine, job, transcript
+        self.stats = job.stats
         self._ended_at = 0.0
         self._parsed: Any = None
         self._cancel_if_dropped = weakref.finalize(self, engine.cancel, job)
@@ -89,7 +91,7 @@ class Stream:
 
     def __next__(self) -> Chunk:
         job, unread = self._job, self._transcript.unread
-        self._engine.run_until(lambda: unread or job.finish_reason)
+        self._engine.run_until(lambda: self.ready)
         if not unread and not self._ended_at:
             self._end()
             if job.error:
@@ -98,11 +100,25 @@ class Stream:
             return unread.popleft()
         raise StopIteration
 
+    @property
+    def ended(self) -> bool:
+        """Whether the engine has finished with it. Some chunks may still be unread."""
+        return self._job.finish_reason is not None
+
+    @property
+    def ready(self) -> bool:
+        """Whether `next` would return without waiting for a step."""
+        return bool(self._transcript.unread) or self.ended
+
+    def cancel(self, error: BaseException | None = None) -> None:
+        """From any thread, without waiting: it ends before the next step, and reading it then raises `error`."""
+        if not self.ended:
+            self._engine.cancel(self._job, error)
+
     def close(self) -> None:
         """Stop the reply if it has not ended. What has been read so far stays in the prefix store."""
-        if not self._job.finish_reason:
-            self._engine.cancel(self._job)
-            self._engine.run_until(lambda: self._job.finish_reason)
+        self.cancel()
+        self._engine.run_until(lambda: self.ended)
         if not self._ended_at:
             self._end()
         self._transcript.unread.clear()
@@ -116,22 +132,22 @@ class Stream:
     @property
     def reply(self) -> Reply:
         """All that has been generated so far."""
-        job, chunks = self._job, list(self._transcript.chunks)
+        job, stats, chunks = self._job, self.stats, list(self._transcript.chunks)
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
-        first = job.first_token_at or job.submitted_at
-        sampled = len(token_ids) + job.met_stop_token
+        first = stats.first_token_at or stats.submitted_at
+        sampled = len(token_ids) + stats.met_stop_token
         called = job.finish_reason == "stop" and self._transcript.calls
         return Reply(
             text="".join(chunk.text for chunk in chunks),
             reasoning="".join(chunk.reasoning for chunk in chunks),
             token_ids=token_ids,
             finish_reason=None if not self._ended_at else "tool_calls" if called else job.finish_reason,
-            usage=Usage(job.prompt_tokens, job.cached_tokens, len(token_ids)),
+            usage=Usage(stats.prompt_tokens, stats.cached_tokens, len(token_ids)),
             timings=Timings(
-                first_token_seconds=first - job.submitted_at,
-                total_seconds=(self._ended_at or time.perf_counter()) - job.submitted_at,
-                prompt_tokens_per_second=_rate(job.prompt_tokens - job.cached_tokens, job.started_at, first),
-                completion_tokens_per_second=_rate(sampled - 1, first, job.last_token_at),
+                first_token_seconds=first - stats.submitted_at,
+                total_seconds=(self._ended_at or time.perf_counter()) - stats.submitted_at,
+                prompt_tokens_per_second=_rate(stats.prompt_tokens - stats.cached_tokens, stats.started_at, first),
+                completion_tokens_per_second=_rate(sampled - 1, first, stats.last_token_at),
             ),
             logprobs=[one for chunk in chunks for one in chunk.logprobs or ()] if self._transcript.logprobs else None,
             stop_string=self._transcript.stop_string,

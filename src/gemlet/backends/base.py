@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +16,16 @@ from gemlet.model.spec import LayerSpec, ModelSpec
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
+Mask = NDArray[np.bool_]  # over the vocabulary: the tokens that are allowed
+Hidden = Callable[[], Floats]  # brings a row's final hidden state to the host, for the few callers that need it
 
 KvType = Literal["f16", "q8"]  # 16 bits a value (the back end's own float type on torch), or 8 with a scale per 32
 StoredKv = Literal["f32", "f16", "q8"]
 
 PAGE_TOKENS = 64
+
+# Enough rows to make unpacking the weights negligible, few enough that a step is short and stays in cache.
+NATIVE_STEP_ROWS = 192
 
 # A model fits a GPU only if there is also room for the keys and values of this many tokens.
 LEAST_CONTEXT = 4096
@@ -52,6 +58,14 @@ def token_bytes(kv_heads: int, head_dim: int, kv_type: StoredKv) -> int:
     Heads are padded to 32 values, which in 8 bits share a float32 scale.
     """
     return 2 * kv_heads * -(-head_dim // 32) * {"f32": 128, "f16": 64, "q8": 36}[kv_type]
+
+
+def kv_bytes_per_token(spec: ModelSpec, kv_type: StoredKv) -> list[int]:
+    """By kind. Layers that read another's keys and values add nothing."""
+    sizes = [0, 0]
+    for layer in (spec.layers[index] for index in spec.kv_owners):
+        sizes[kind_of(layer)] += token_bytes(layer.kv_heads, layer.head_dim, kv_type)
+    return sizes
 
 
 def halves_adapters(weight_types: Iterable[str]) -> bool:
@@ -100,19 +114,61 @@ class Penalties(NamedTuple):
     biases: Floats
 
 
+class HeadRows(NamedTuple):
+    """Rows of a tied head that an adapter replaces. A back end's own head still has the old ones."""
+
+    ids: Ints  # rising
+    rows: Floats
+    logit_cap: float
+
+    def correct(self, hidden: Floats, logits: Floats, ids: Ints | None = None) -> None:
+        """Put right one row of the head's `logits`, which are those of `ids` or else of all tokens."""
+        # Not `@`: a BLAS might wake threads of its own, which would fight the back end's.
+        own = np.einsum("tw,w->t", self.rows, hidden)
+        if cap := self.logit_cap:
+            own = np.tanh(own / cap) * cap
+        if ids is None:
+            logits[self.ids] = own
+        else:
+            listed = np.isin(ids, self.ids)
+            logits[listed] = own[self.ids.searchsorted(ids[listed])]
+
+
 class Choice(NamedTuple):
     """What the sampler needs of one row: the `top_k` best allowed tokens, after penalties."""
 
-    top_k: int
-    allowed: NDArray[np.bool_] | None = None
+    top_k: int  # 0 asks for every logit, before the mask and the penalties
+    allowed: Mask | None = None
     penalties: Penalties | None = None
+    head_rows: HeadRows | None = None
 
 
 class Candidates(NamedTuple):
-    """The best first, and the lower id first in a tie. A NaN is listed as infinity."""
+    """The best first, and the lower id first in a tie. A row that is not finite has a logit that is not."""
 
-    ids: Ints
+    ids: Ints | None  # None for the whole vocabulary, in its own order
     logits: Floats
+    hidden: Hidden | None = None
+
+
+class PageRoom(NamedTuple):
+    """One card's memory for pages."""
+
+    card: str
+    free: int
+    page_costs: Sequence[int]  # by kind: the bytes that one more page takes on this card
+
+    def cost(self, pages: Sequence[int]) -> int:
+        """Of so many pages of each kind."""
+        return sum(count * cost for count, cost in zip(pages, self.page_costs, strict=True))
+
+
+class StoredSketch(NamedTuple):
+    """Where a shortlist's copy of the head lies on disk. Only the native back end has a use for one."""
+
+    path: Path
+    offset: int
+    checksum: int
 
 
 # A block that `Backend.attach` has prepared. It takes a step and the block's inputs, and returns all rows.
@@ -132,7 +188,19 @@ class Backend(Protocol):
     numerics: str  # equal for two back ends only if one may go on from the other's pages
     step_rows: int  # how many rows in a step use this back end well
     survives_fork: bool
+    kv_type: str  # as stored
     page_bytes: list[int]  # by kind; 0 for a kind that the model lacks
+
+    @property
+    def shortlisted(self) -> bool:
+        """Whether its candidates come from a shortlist."""
+
+    @property
+    def run_ahead(self) -> Callable[[Sequence[int]], None] | None:
+        """Takes a hint that the next step is the last one again, a position further on and with these tokens."""
+
+    def page_rooms(self) -> list[PageRoom]:
+        """What is free now on each card that limits its pages. The first is the one that block runners use."""
 
     def new_page(self, kind: int) -> Page: ...
 
@@ -147,8 +215,11 @@ class Backend(Protocol):
     def adapt(self, matrices: Mapping[str, LowRank]) -> Changes:
         """Prepare an adapter's matrices, for `Batch.changes`."""
 
+    def step(self, batch: Batch, choices: Sequence[Choice]) -> list[Candidates]:
+        """Write the rows' keys and values, and answer a choice for each of the `survivors[-1]` leading rows."""
+
     def forward(self, batch: Batch) -> Floats:
-        """Write the rows' keys and values; return the final hidden states of the `survivors[-1]` leading rows."""
+        """A step that returns the final hidden states instead. With `logits` it scores text; replies never use it."""
 
     def logits(self, hidden: Floats) -> Floats: ...
 
@@ -160,37 +231,3 @@ class Backend(Protocol):
 
         It may also `embed` with this model's table and `attend` over this model's layers, counted from the end (-1).
         """
-
-
-class PageRoom(NamedTuple):
-    """One card's memory for pages."""
-
-    card: str
-    free: int
-    page_costs: Sequence[int]  # by kind: the bytes that one more page takes on this card
-
-    def cost(self, pages: Sequence[int]) -> int:
-        """Of so many pages of each kind."""
-        return sum(count * cost for count, cost in zip(pages, self.page_costs, strict=True))
-
-
-@runtime_checkable
-class CardBackend(Backend, Protocol):
-    """A back end whose pages are on cards, so that their memory and not the host's limits the context."""
-
-    def page_rooms(self) -> list[PageRoom]:
-        """What is free now on each of its cards. The first is the one that block runners use."""
-
-
-@runtime_checkable
-class Chooser(Backend, Protocol):
-    """A back end that can go on from a step to candidates, so that no row of logits has to reach the host."""
-
-    most_chosen_rows: int
-    most_top_k: int
-
-    def choose(self, batch: Batch, choices: Sequence[Choice | None]) -> tuple[Floats, list[Candidates | None]]:
-        """What `forward` returns, and the candidates of each of those rows that has a choice."""
-
-    def run_ahead(self, tokens: Sequence[int]) -> None:
-        """A hint that the next step is the last one again, a position further on and with these tokens."""

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from gemlet.backends.base import Backend, KvType
+from gemlet.backends.base import Backend, KvType, StoredSketch
 from gemlet.errors import GemletError, needs_extra
 from gemlet.formats.tensors import StoredTensor
 from gemlet.model.spec import ModelSpec
@@ -92,6 +92,7 @@ def open_backend(
     threads: int | None = None,
     kv_type: KvType = "f16",
     dtype: str | None = None,
+    sketch: StoredSketch | None = None,
     on_fallback: Callable[[], None] | None = None,
 ) -> Backend:
     """With "auto", a model that the GPUs cannot run, such as one too large for them, runs on the CPU.
@@ -121,7 +122,7 @@ def open_backend(
 
     from gemlet.backends.native import NativeBackend
 
-    return NativeBackend(spec, tensors, threads, kv_type)
+    return NativeBackend(spec, tensors, threads, kv_type, sketch)
 
 
 def _gpu_is_possible() -> bool:

@@ -71,7 +71,8 @@ class Comparison:
 
     def run(self, trial: "Trial", table: Table, shortlist: bool = False) -> "Results":
         """A model that fails, or is interrupted, does not cost the results of the others."""
-        from gemlet.evaluation.subjects import NO_ADAPTER, Running, choose_subjects
+        from gemlet.api.loader import LoadOptions
+        from gemlet.evaluation.subjects import NO_ADAPTER, choose_subjects
         from gemlet.evaluation.worker import measure_apart
 
         if shortlist and self.windows:
@@ -79,14 +80,16 @@ class Comparison:
         adapters = [adapter for adapter in self.adapters or () if adapter != NO_ADAPTER]
         models = self.models or [options.one_model(None, options.model_for(None, adapters))]
         subjects = choose_subjects(models, self.adapters or (), self.windows or ())
-        running = Running(self.threads, self.device, self.dtype, self.context, self.kv_type, shortlist)
+        loading = LoadOptions(
+            self.threads, self.device, self.dtype, self.context, self.kv_type, exact_head=not shortlist
+        )
         progress, results = Progress(sys.stderr), list["Result"]()
         for number, subject in enumerate(subjects, 1):
             if len(subjects) > 1:
                 notice(f"[{number}/{len(subjects)}] {subject.label}")
             try:
                 results.append(
-                    measure_apart(subject, running, trial, lambda done, total: progress("eval", done, total))
+                    measure_apart(subject, loading, trial, lambda done, total: progress("eval", done, total))
                 )
             except (GemletError, MemoryError) as error:
                 if len(subjects) == 1:

@@ -128,7 +128,7 @@ class _Running:
             raise GemletError("Give either --draft or --no-draft, not both.")
 
         from gemlet import hub
-        from gemlet.api.loader import load_each
+        from gemlet.api.loader import LoadOptions, load_each
 
         if model is None:
             model = hub.DEFAULT_MODEL
@@ -140,9 +140,7 @@ class _Running:
                     notice(f"The default model, {model}, is not available. {error.__cause__ or error}")
                     notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
                     model = hub.FALLBACK_MODEL
-        return load_each(
-            model,
-            adapters,
+        options = LoadOptions(
             threads=self.threads,
             device=self.device,
             dtype=self.dtype,
@@ -152,7 +150,9 @@ class _Running:
             cache="memory" if self.no_cache else True,
             exact_head=self.exact_head,
             draft=not self.no_draft if self.draft is None else self.draft,
+            paced=isinstance(self, Serving),
         )
+        return load_each(model, adapters, options)
 
 
 @dataclass(frozen=True)

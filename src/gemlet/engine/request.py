@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from gemlet.backends.base import Floats
+from gemlet.backends.base import Floats, Mask
 from gemlet.engine.adapter import LoadedAdapter
-from gemlet.engine.sampler import Mask, Sampling, Scores
+from gemlet.engine.cache.snapshots import SHARED, Scope
+from gemlet.engine.sampler import Sampling, Scores
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class ImageSpan:
     encode: Callable[[Callable[[int, int], None]], Floats]  # (report(done, total)) -> [count, width]
 
 
+FinishReason = Literal["stop", "length", "cancelled"]
 Item = int | ImageSpan
 Progress = Callable[[str, int, int | None], None]  # ("image" or "prompt", done, total if it is known)
 
@@ -63,16 +65,25 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     thought: Thought | None = None
     constraint: Constraint | None = None
-    scope: str = ""  # requests share prefixes only within a scope, such as a tenant
+    scope: Scope = SHARED
     on_token: Callable[[Token], bool] = lambda token: False  # True ends the reply
     on_progress: Progress | None = None
     adapter: LoadedAdapter | None = None
-    files: tuple[str, ...] = ()  # the paths of those whose text is in the prompt
 
-    @property
-    def prefix_scope(self) -> str:
-        """An adapter changes keys and values, so it has prefixes of its own."""
-        return f"{self.scope}\0{self.adapter.fingerprint}" if self.adapter else self.scope
+
+@dataclass
+class Stats:
+    """How far a request has come. Times are `time.perf_counter`'s, and 0 until they happen."""
+
+    submitted_at: float
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    submitted_tokens: int = 0  # of the prompt's latest form, known before a step has come to it
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    met_stop_token: bool = False
 
 
 class Prompt(NamedTuple):

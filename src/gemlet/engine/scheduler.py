@@ -12,17 +12,18 @@ from weakref import WeakSet
 
 import numpy as np
 
-from gemlet.backends.base import Backend, Chooser, Floats
+from gemlet.backends.base import Backend, Candidates, Floats
 from gemlet.engine.adapter import LoadedAdapter
-from gemlet.engine.batch import Slice, Stepper
+from gemlet.engine.cache.disk import DiskStore
 from gemlet.engine.cache.pages import Pages
 from gemlet.engine.cache.prefix_store import PrefixStore
-from gemlet.engine.cache.snapshots import Keys
-from gemlet.engine.drafts import MOST_DRAFTED, Drafter, Proposer
-from gemlet.engine.head import Shortlist, logits_for, step_to_candidates, whole_head
+from gemlet.engine.cache.snapshots import Tokens
+from gemlet.engine.config import EngineConfig
+from gemlet.engine.drafts import MOST_DRAFTED, Drafter
 from gemlet.engine.job import Job, PromptUpdate
+from gemlet.engine.model_runner import ModelRunner, Slice
 from gemlet.engine.request import Item, Prompt, Request
-from gemlet.engine.sampler import Logits, Scores, check_finite, scores_of
+from gemlet.engine.sampler import Scores, check_finite, scores_of
 from gemlet.engine.sequence import PlacedImage, Sequence, lay_out
 from gemlet.errors import ContextError, GemletError
 from gemlet.fork_guard import unforked
@@ -33,26 +34,28 @@ _SCORED_ROWS = 32  # whose logits exist at once
 
 
 class Engine:
-    def __init__(self, backend: Backend, context: int | None = None) -> None:
-        self.backend = backend
-        self.context = context or backend.spec.context
-        self.context_name = "the model's context"  # in errors
-        self.step_rows = backend.step_rows
+    def __init__(self, backend: Backend, config: EngineConfig) -> None:
+        self.backend, self.config = backend, config
         self.pages = Pages(backend)
-        self.page_budget: int | None = None  # bytes; requests wait until their pages fit
         self.store: PrefixStore | None = None
-        self.shortlist: Shortlist | None = None
-        self.paced = False  # read little of a prompt beside replies, since each waits for the whole step
-        self.drafting = False
-        self.draft_model: Proposer | None = None
-        self._stepper = Stepper(backend)
-        self._chooser = backend if isinstance(backend, Chooser) else None
+        if cache := config.cache:
+            self.store = PrefixStore(cache.memory_bytes, cache.disk and DiskStore(self.pages, cache.disk))
+            self.pages.limit(cache.rooms, self.store.give_way)
+        self._runner = ModelRunner(backend)
         self._jobs: list[Job] = []
         self._short_first = False
         self._changed = threading.Condition()
         self._driver: int | None = None  # the thread whose turn it is
         self._forked = False
         _ENGINES.add(self)
+
+    @property
+    def context(self) -> int:
+        return self.config.context or self.backend.spec.context
+
+    @property
+    def step_rows(self) -> int:
+        return self.config.step_rows or self.backend.step_rows
 
     def after_fork(self) -> None:
         """In the child, which has none of the threads that were waiting for a turn or for their requests."""
@@ -61,7 +64,7 @@ class Engine:
             self.cancel(job, GemletError("A stream cannot be read in a forked process; start another one there."))
 
     def submit(self, request: Request, prompt: Prompt | None) -> Job:
-        drafter = Drafter(self.draft_model) if self.drafting else None
+        drafter = Drafter(self.config.draft_model) if self.config.drafting else None
         job = Job(request, self.context, self.pages, self.store, drafter)
         if prompt is not None:
             self.update(job, prompt)
@@ -71,9 +74,10 @@ class Engine:
 
     def update(self, job: Job, prompt: Prompt) -> None:
         """Replace the job's prompt, until it is complete. Whatever the two have in common is kept."""
-        keys, images = self._lay_out(prompt.items, prompt.complete)
+        tokens, images = self._lay_out(prompt.items, prompt.complete)
         with self._changed:
-            job.arrival = PromptUpdate(keys, images, prompt.boundaries, prompt.complete)
+            job.update = PromptUpdate(tokens, images, prompt.boundaries, prompt.complete)
+            job.stats.submitted_tokens = len(tokens)
             self._changed.notify_all()
 
     def cancel(self, job: Job, error: BaseException | None = None) -> None:
@@ -115,32 +119,36 @@ class Engine:
                 with self._turn():
                     logits = self._head(hidden[start : start + _SCORED_ROWS], adapter)
                 for row, token in zip(logits, following, strict=False):
-                    yield scores_of(Logits(row), token, alternatives)
+                    yield scores_of(row, token, alternatives)
 
     def _head(self, hidden: Floats, adapter: LoadedAdapter | None) -> Floats:
-        return whole_head(self.backend, hidden, [adapter] * len(hidden))
+        logits = self.backend.logits(hidden)
+        if adapter and adapter.head_rows:
+            for state, row in zip(hidden, logits, strict=True):
+                adapter.head_rows.correct(state, row)
+        return logits
 
     def _read(
         self, items: abc.Sequence[Item], adapter: LoadedAdapter | None, then: Callable[[Floats], Floats], first: int = 0
     ) -> Iterator[Floats]:
         sequence = Sequence(self.pages, adapter=adapter)
         sequence.replace(*self._lay_out(items, complete=True))
-        steps = self._stepper.read(sequence, first, self.step_rows)
-        while sequence.done < sequence.length:
+        steps = self._runner.read(sequence, first, self.step_rows)
+        while sequence.computed < sequence.length:
             with self._turn():
                 hidden = next(steps)
                 check_finite(hidden)
                 result = then(hidden)
             yield result
 
-    def _lay_out(self, items: abc.Sequence[Item], complete: bool) -> tuple[Keys, list[PlacedImage]]:
-        keys, images = lay_out(items)
-        if complete and not len(keys):
+    def _lay_out(self, items: abc.Sequence[Item], complete: bool) -> tuple[Tokens, list[PlacedImage]]:
+        tokens, images = lay_out(items)
+        if complete and not len(tokens):
             raise GemletError("The prompt is empty.")
-        if len(keys) > self.context:
-            count = f"{'' if complete else 'at least '}{len(keys)}"
-            raise ContextError(f"The prompt has {count} tokens, but {self.context_name} is {self.context}.")
-        return keys, images
+        if len(tokens) > self.context:
+            count = len(tokens) if complete else f"at least {len(tokens)}"
+            raise ContextError(f"The prompt has {count} tokens, but {self.config.context_name} is {self.context}.")
+        return tokens, images
 
     @contextmanager
     def _turn(
@@ -184,24 +192,24 @@ class Engine:
         most_drafts = _most_drafts(len(running))
         plan: dict[Job, Slice] = {}
         replies = [job for job in running if job.replying]
-        rows = len(replies) + max(1, self.step_rows // 4) if replies and self.paced else self.step_rows
+        rows = len(replies) + max(1, self.step_rows // 4) if replies and self.config.paced else self.step_rows
         for job in replies + self._reading_order([job for job in running if not job.replying]):
             if rows <= 0 and not job.replying:
                 break
             with _failing(job):
-                if part := job.plan_reply(most_drafts) if job.replying else job.plan_reading(self._stepper, rows):
+                if part := job.plan(self._runner, rows, most_drafts):
                     plan[job] = part
-                    rows -= part.end - part.sequence.done
+                    rows -= part.end - part.sequence.computed
         return plan
 
     def _admitted(self) -> list[Job]:
         """The oldest jobs whose pages fit together, and always one that can run. Shared pages count for each."""
         jobs = self._jobs[:MOST_RUNNING]
-        if self.page_budget is None:
+        if self.config.page_budget is None:
             return jobs
         totals = accumulate(job.page_bytes(self.step_rows) for job in jobs)
         first = next((index for index, job in enumerate(jobs) if job.runnable), 0)
-        return jobs[: max(first + 1, sum(total <= self.page_budget for total in totals))]
+        return jobs[: max(first + 1, sum(total <= self.config.page_budget for total in totals))]
 
     def _reading_order(self, jobs: list[Job]) -> list[Job]:
         """Prompts under half as long as the oldest go first in every other step, so that neither kind is starved.
@@ -209,27 +217,23 @@ class Engine:
         Those of like length keep their order, since a later one may then find the earlier one's prefix in the store.
         """
         self._short_first = not self._short_first
-        lengths = {job: job.prompt_length for job in jobs}
+        lengths = {job: job.stats.submitted_tokens for job in jobs}
         return sorted(jobs, key=lambda job: self._short_first and 2 * lengths[job] >= lengths[jobs[0]])
 
     def _run_ahead(self, jobs: list[Job]) -> None:
-        if self._chooser and jobs == self._jobs:
-            tokens = [token for job in jobs if (token := job.next_token(_most_drafts(len(jobs)))) is not None]
+        if self.backend.run_ahead and jobs == self._jobs:
+            most_drafts = _most_drafts(len(jobs))
+            tokens = [token for job in jobs if job.reply and (token := job.reply.next_token(most_drafts)) is not None]
             if len(tokens) == len(jobs):
-                self._chooser.run_ahead(tokens)
+                self.backend.run_ahead(tokens)
 
-    def _compute(self, plan: dict[Job, Slice]) -> tuple[Floats, list[Logits]]:
-        batch, waiting = self._stepper.batch(list(plan.values())), [job for job, part in plan.items() if part.wanted]
-        adapters = [part.sequence.adapter for part in plan.values() for _ in range(part.wanted)]
-        if self._chooser:
-            choices = [choice for job in waiting for choice in job.choices()]
-            return step_to_candidates(self._chooser, batch, choices, adapters)
-        hidden, wants = self.backend.forward(batch), [want for job in waiting for want in job.wants()]
-        return hidden, logits_for(self.backend, self.shortlist, hidden, wants, adapters)
+    def _compute(self, plan: dict[Job, Slice]) -> list[Candidates]:
+        choices = [choice for job, part in plan.items() if job.reply and part.wanted for choice in job.reply.choices]
+        return self.backend.step(self._runner.batch(list(plan.values())), choices)
 
     def _carry_out(self, plan: dict[Job, Slice]) -> None:
         try:
-            hidden, logits = self._compute(plan)
+            found = self._compute(plan)
         except Exception as error:
             for job in plan:
                 job.finish("cancelled", error)
@@ -239,7 +243,7 @@ class Engine:
         for job, part in plan.items():
             rows, first = slice(first, first + part.wanted), first + part.wanted
             try:
-                reason = job.advance(part, hidden[rows], logits[rows])
+                reason = job.advance(part, found[rows])
             except BaseException as error:
                 job.finish("cancelled", error, consistent=not job.replying)
                 if not isinstance(error, Exception):

@@ -8,33 +8,33 @@ import numpy as np
 
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, Floats, PageRun
 from gemlet.engine.adapter import LoadedAdapter
-from gemlet.engine.cache.pages import Page, Pages
-from gemlet.engine.cache.snapshots import Keys, Search, Snapshot
+from gemlet.engine.cache.pages import Page, Pages, held_pages, pages_for
+from gemlet.engine.cache.snapshots import SHARED, Prefix, Scope, Snapshot, Tokens
 from gemlet.engine.request import ImageSpan, Item
 
 
 @dataclass
 class PlacedImage:
     start: int
-    view: ImageSpan
+    image: ImageSpan
     rows: Floats | None = None  # encoded when a step first needs them
 
     @property
     def end(self) -> int:
-        return self.start + self.view.count
+        return self.start + self.image.count
 
 
-def lay_out(items: abc.Sequence[Item]) -> tuple[Keys, list[PlacedImage]]:
-    keys: list[int] = []
+def lay_out(items: abc.Sequence[Item]) -> tuple[Tokens, list[PlacedImage]]:
+    tokens: list[int] = []
     images = []
     for item in items:
         if isinstance(item, ImageSpan):
-            images.append(PlacedImage(len(keys), item))
+            images.append(PlacedImage(len(tokens), item))
             first = -1 - (int.from_bytes(hashlib.sha256(item.key).digest()[:8]) >> 2)
-            keys += range(first, first - item.count, -1)
+            tokens += range(first, first - item.count, -1)
         else:
-            keys.append(item)
-    return np.array(keys, np.int64), images
+            tokens.append(item)
+    return np.array(tokens, np.int64), images
 
 
 class Sequence:
@@ -42,24 +42,24 @@ class Sequence:
         self.adapter = adapter
         self._pages = pages
         self._spec = pages.backend.spec
-        self._buffer: Keys = np.empty(0, np.int64)
+        self._buffer: Tokens = np.empty(0, np.int64)
         self._tables: list[list[Page]] = [[], []]
         self._local_first = 0
         self.slack = slack  # how far it can always be rewound: local pages are kept this much longer
         self.length = 0
         self.images: list[PlacedImage] = []
-        self.done = 0  # positions whose keys and values are in the pages
-        # Rows far from any wanted one skip the last local layers, which leaves holes in their pages. No row
-        # from this position on is affected by a hole.
-        self.sound_from = 0
+        self.computed = 0  # positions whose keys and values are in the pages
+        # Rows far from any wanted one skip the last local layers, which leaves gaps in their pages. The cache is
+        # complete for the rows from this position on.
+        self.complete_from = 0
 
     @property
-    def keys(self) -> Keys:
+    def tokens(self) -> Tokens:
         return self._buffer[: self.length]
 
-    def replace(self, keys: Keys, images: abc.Sequence[PlacedImage] = ()) -> None:
-        """The caller resumes afterwards, unless the first `done` keys are the same."""
-        self._buffer, self.length, self.images = keys.copy(), len(keys), list(images)
+    def replace(self, tokens: Tokens, images: abc.Sequence[PlacedImage] = ()) -> None:
+        """The caller resumes afterwards, unless the first `computed` tokens are the same."""
+        self._buffer, self.length, self.images = tokens.copy(), len(tokens), list(images)
 
     def append(self, tokens: abc.Sequence[int]) -> None:
         end = self.length + len(tokens)
@@ -70,52 +70,47 @@ class Sequence:
 
     def truncate(self, length: int) -> None:
         """For rejected drafts: at most `slack` positions back, and never past a snapshot taken from this sequence."""
-        self.length, self.done = length, min(self.done, length)
+        self.length, self.computed = length, min(self.computed, length)
 
     def whole_image_at(self, position: int) -> PlacedImage | None:
         """The image that a cut before `position` would split, if its tokens must be computed together."""
         if self._spec.image_attention == "causal":
             return None
-        return next((view for view in self.images if view.start < position < view.end), None)
+        return next((image for image in self.images if image.start < position < image.end), None)
 
-    def search(self, scope: str = "") -> Search:
+    def prefix(self, scope: Scope = SHARED) -> Prefix:
         """All but the last position, whose row gives the next token."""
         limit = max(0, self.length - 1)
-        view = self.whole_image_at(limit)
-        return Search(self.keys[: view.start if view else limit], self._spec.window, scope)
+        image = self.whole_image_at(limit)
+        return Prefix(self.tokens[: image.start if image else limit], self._spec.window, scope)
 
-    def snapshot(self, scope: str = "") -> Snapshot:
-        end = -(-self.done // PAGE_TOKENS)
+    def snapshot(self, scope: Scope = SHARED) -> Snapshot:
+        end = pages_for(self.computed)
         pages = tuple(self._tables[GLOBAL][:end]), tuple(self._tables[LOCAL][: end - self._local_first])
-        return Snapshot(self._buffer[: self.done].copy(), scope, self._local_first, self.sound_from, pages)
+        return Snapshot(self._buffer[: self.computed].copy(), scope, self._local_first, self.complete_from, pages)
 
     def resume(self, snapshot: Snapshot | None, length: int) -> None:
         """Take the first `length` positions from `snapshot`, or with none, start again."""
         if snapshot is None:
-            self._tables, self._local_first, self.done, self.sound_from = [[], []], 0, 0, 0
+            self._tables, self._local_first, self.computed, self.complete_from = [[], []], 0, 0, 0
             return
-        end = -(-length // PAGE_TOKENS)
+        end = pages_for(length)
         tables = [list(snapshot.pages[GLOBAL][:end]), list(snapshot.pages[LOCAL][: end - snapshot.local_first])]
         for table in tables:
             if table and length % PAGE_TOKENS:
                 table[-1] = self._pages.copy(table[-1])
-        self._tables, self._local_first, self.done, self.sound_from = (
-            tables,
-            snapshot.local_first,
-            length,
-            snapshot.sound_from,
-        )
+        self._tables, self._local_first = tables, snapshot.local_first
+        self.computed, self.complete_from = length, snapshot.complete_from
 
     def most_bytes(self, length: int, step_rows: int) -> int:
         """Of the pages that `reserve` holds at once on the way to `length`."""
-        whole, sizes = -(-length // PAGE_TOKENS), self._pages.backend.page_bytes
-        local = -(-((self._spec.window or 0) + self.slack + step_rows) // PAGE_TOKENS) + 1
-        return whole * sizes[GLOBAL] + min(whole, local) * sizes[LOCAL]
+        counts = held_pages(self._spec.window, length, self.slack, step_rows)
+        return sum(count * size for count, size in zip(counts, self._pages.backend.page_bytes, strict=True))
 
     def reserve(self, end: int) -> list[PageRun]:
         """The page tables for computing up to `end`. Local pages behind the window are let go first."""
         if window := self._spec.window:
-            behind = (self.done - self.slack - window + 1) // PAGE_TOKENS - self._local_first
+            behind = (self.computed - self.slack - window + 1) // PAGE_TOKENS - self._local_first
             if behind > 0:
                 self._tables[LOCAL], self._local_first = self._tables[LOCAL][behind:], self._local_first + behind
         firsts = (0, self._local_first)

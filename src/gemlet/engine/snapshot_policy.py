@@ -4,8 +4,9 @@ from collections import abc
 from dataclasses import replace
 
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS
+from gemlet.engine.cache.pages import pages_for
 from gemlet.engine.cache.prefix_store import PrefixStore
-from gemlet.engine.cache.snapshots import Match, Snapshot
+from gemlet.engine.cache.snapshots import Match, Scope, Snapshot
 from gemlet.engine.sequence import Sequence
 
 # A snapshot can be resumed anywhere in its last so many positions, which is room for an ordinary question.
@@ -28,16 +29,22 @@ def interval_for(step_rows: int) -> int:
     return INTERVAL * -(-step_rows // SMALL_STEP)
 
 
+def pinned_pages(length: int, held: int, step_rows: int) -> int:
+    """The most local pages that the snapshots of one long read keep alive, beyond the `held` of the sequence itself."""
+    interval = interval_for(step_rows)
+    passed = (length - 1) // interval
+    snapshots = min(passed, MOST_INTERVALS)
+    if passed > 2 * MOST_INTERVALS:  # once they are thinned out, the latest is an extra one
+        snapshots += 1
+    since = pages_for(length) - pages_for(snapshots * interval)
+    return min(pages_for(length), snapshots * held + min(held, since)) - held
+
+
 class SnapshotPolicy:
     def __init__(
-        self,
-        store: PrefixStore | None,
-        sequence: Sequence,
-        scope: str,
-        step_rows: int = SMALL_STEP,
-        files: tuple[str, ...] = (),
+        self, store: PrefixStore | None, sequence: Sequence, scope: Scope, step_rows: int = SMALL_STEP
     ) -> None:
-        self._step_rows, self._files = step_rows, files
+        self._step_rows = step_rows
         self._store, self._sequence, self._scope = store, sequence, scope
         self._marks: list[int] = []  # positions, besides the prompt's end, where other prompts will probably branch off
         self._intervals: list[Snapshot] = []
@@ -47,15 +54,15 @@ class SnapshotPolicy:
         self._touched: list[Snapshot] = []
 
     def seek(self, own: Snapshot, boundaries: abc.Sequence[int]) -> int:
-        """Bring the sequence, which has new keys since `own` was taken, as far as it can get without computing.
+        """Bring the sequence, which has new tokens since `own` was taken, as far as it can get without computing.
 
         Returns how many positions the store added.
         """
-        sequence, search = self._sequence, self._sequence.search(self._scope)
+        sequence, prefix = self._sequence, self._sequence.prefix(self._scope)
         self._prompt_length = sequence.length
-        match = kept = Match().consider(own, search)
+        match = kept = Match().consider(own, prefix)
         if self._store:
-            match = self._store.match(search, kept)
+            match = self._store.match(prefix, kept)
             if match.length < kept.length + _LEAST_REUSE:
                 match = kept._replace(shared=match.shared)
             marks = {*boundaries[:1], *boundaries[1 - _MOST_BOUNDARIES :], match.shared}
@@ -63,18 +70,18 @@ class SnapshotPolicy:
             self._marks = sorted(
                 mark for mark in marks if match.length + REWIND // 4 < mark < sequence.length - REWIND // 2
             )
-        if match.snapshot is not own or match.length < sequence.done:
+        if match.snapshot is not own or match.length < sequence.computed:
             sequence.resume(match.snapshot, match.length)
         if match.snapshot and match.snapshot is not own:
             self._touched.append(_noted(match.snapshot))
         return match.length - kept.length
 
     def next_mark(self) -> int:
-        return next((mark for mark in self._marks if mark > self._sequence.done), self._sequence.length)
+        return next((mark for mark in self._marks if mark > self._sequence.computed), self._sequence.length)
 
     def passed(self, start: int, prompt_length: int | None) -> None:
         """After a step that read the prompt from `start`."""
-        done = self._sequence.done
+        done = self._sequence.computed
         if not self._store:
             return
         if done == prompt_length or any(start < mark <= done for mark in self._marks):
@@ -87,7 +94,9 @@ class SnapshotPolicy:
 
     def finish(self) -> None:
         if self._store:
-            if self._sequence.done and not (self._unsaved and len(self._unsaved[-1].keys) == self._sequence.done):
+            if self._sequence.computed and not (
+                self._unsaved and len(self._unsaved[-1].tokens) == self._sequence.computed
+            ):
                 self._unsaved.append(self._take(self._store))
             self.write_now()
 
@@ -103,9 +112,9 @@ class SnapshotPolicy:
             self._store.forget([*self._touched, *self._intervals])
 
     def _take(self, store: PrefixStore) -> Snapshot:
-        snapshot = replace(self._sequence.snapshot(self._scope), files=self._files)
+        snapshot = self._sequence.snapshot(self._scope)
         if self._step_rows > SMALL_STEP:
-            snapshot = _trimmed(snapshot, self._sequence.search().window)
+            snapshot = _trimmed(snapshot, self._sequence.prefix().window)
         store.add(snapshot)
         return snapshot
 
@@ -114,16 +123,16 @@ class SnapshotPolicy:
         latest = self._take(store)
         store.persist([*self._unsaved, latest])
         self._unsaved = []
-        while len(latest.keys) // self._spacing > MOST_INTERVALS:
+        while len(latest.tokens) // self._spacing > MOST_INTERVALS:
             self._spacing *= 2
-        kept = [snapshot for snapshot in self._intervals if len(snapshot.keys) % self._spacing < self._interval]
+        kept = [snapshot for snapshot in self._intervals if len(snapshot.tokens) % self._spacing < self._interval]
         store.forget(snapshot for snapshot in self._intervals if snapshot not in kept)
         self._intervals = [*kept, _noted(latest)]
 
 
 def _trimmed(snapshot: Snapshot, window: int | None) -> Snapshot:
     """With the local pages that a small step would have left. Those of a large step are several windows' worth."""
-    first = (len(snapshot.keys) - SMALL_STEP - REWIND - window + 1) // PAGE_TOKENS if window else 0
+    first = (len(snapshot.tokens) - SMALL_STEP - REWIND - window + 1) // PAGE_TOKENS if window else 0
     if first <= snapshot.local_first:
         return snapshot
     local = snapshot.pages[LOCAL][first - snapshot.local_first :]

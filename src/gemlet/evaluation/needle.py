@@ -60,7 +60,7 @@ class Needle:
         predictions, began = [], time.perf_counter()
         for case in cases:
             # The next case has the same filler up to this needle, so a snapshot is left there.
-            stream = model._start(Prompt(case.ids, [case.position]), case.ids, options, chat)
+            stream = model.submit(Prompt(case.ids, [case.position]), case.ids, options, chat)
             deque(stream, maxlen=0)
             predictions.append(_mark(case, stream.reply))
             done += case.length

@@ -163,11 +163,11 @@ class _Asker:
             if not waiting or len(running) >= BATCH:
                 return False
             # Once the first row has read a document, the others find it in the prefix store.
-            unread = reader in running and not running[reader]._job.replying
+            unread = reader in running and not running[reader].stats.first_token_at
             return not (unread and document and waiting[0][1].question.document == document)
 
         def ended() -> list[int]:
-            return [row for row, x in running.items() if x._job.finish_reason or self._first_line(rows[row], x)]
+            return [row for row, x in running.items() if x.ended or self._first_line(rows[row], x)]
 
         while waiting or running:
             while can_start():

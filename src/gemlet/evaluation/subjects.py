@@ -1,31 +1,17 @@
 """The models of a comparison: which there are, and how each is loaded and described."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from gemlet import hub
 from gemlet.adapters import read_adapter
 from gemlet.api import Model
-from gemlet.api.loader import load_each
-from gemlet.backends.base import KvType
+from gemlet.api.loader import LoadOptions, load_each
 from gemlet.errors import GemletError
 from gemlet.formats import open_checkpoint
 
 NO_ADAPTER = "none"
-
-
-@dataclass(frozen=True)
-class Running:
-    """The settings that all subjects share."""
-
-    threads: int | None = None
-    device: str = "auto"
-    dtype: Literal["bfloat16", "float32"] | None = None
-    context: int | None = None
-    kv_type: KvType = "f16"
-    shortlist: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,19 +22,9 @@ class Subject:
     adapter: Path | None = None
     window: int | None = None  # only if it is narrower than the model's own
 
-    def load(self, running: Running) -> Model:
-        return load_each(
-            self.path,
-            [self.adapter],
-            threads=running.threads,
-            device=running.device,
-            context=running.context,
-            kv_type=running.kv_type,
-            dtype=running.dtype,
-            cache="memory",  # users' rows stay off the disk, and no earlier run can shorten this one
-            exact_head=not running.shortlist,
-            window=self.window,
-        )[0]
+    def load(self, options: LoadOptions) -> Model:
+        # Users' rows stay off the disk, and no earlier run can shorten this one.
+        return load_each(self.path, [self.adapter], replace(options, cache="memory", window=self.window))[0]
 
 
 def choose_subjects(models: Sequence[str], adapters: Sequence[str], windows: Sequence[int]) -> list[Subject]:

@@ -9,10 +9,9 @@ import sys
 import warnings
 from dataclasses import dataclass
 
-from gemlet.backends.base import stored_kv
-from gemlet.backends.native import NativeBackend
+from gemlet.api.loader import LoadOptions
 from gemlet.errors import GemletError
-from gemlet.evaluation.subjects import Running, Subject
+from gemlet.evaluation.subjects import Subject
 from gemlet.evaluation.trial import Outcome, Report, Trial
 from gemlet.system import KILLED_STATUS, peak_memory, start_python
 
@@ -30,30 +29,30 @@ class Result:
     peak_memory_bytes: int
 
 
-def measure(subject: Subject, running: Running, trial: Trial, report: Report) -> Result:
+def measure(subject: Subject, options: LoadOptions, trial: Trial, report: Report) -> Result:
     """In this process."""
-    model = subject.load(running)
+    model = subject.load(options)
     outcome = trial.run(model, report)
-    engine, types = model.engine, (tensor.type for tensor in model.checkpoint.tensors.values())
+    backend = model.engine.backend
     return Result(
         subject=subject,
         outcome=outcome,
         template=model.chat_format.source if outcome.chat else None,
         context=model.context,
-        window=engine.backend.spec.window,
-        kv_type=stored_kv(running.kv_type, types) if isinstance(engine.backend, NativeBackend) else running.kv_type,
-        shortlist=bool(engine.shortlist),
-        backend=engine.backend.description,
+        window=backend.spec.window,
+        kv_type=backend.kv_type,
+        shortlist=backend.shortlisted,
+        backend=backend.description,
         peak_memory_bytes=peak_memory(),
     )
 
 
-def measure_apart(subject: Subject, running: Running, trial: Trial, report: Report) -> Result:
+def measure_apart(subject: Subject, options: LoadOptions, trial: Trial, report: Report) -> Result:
     with start_python(f"from {__name__} import serve; serve()") as process:
         assert process.stdin and process.stdout
         try:
             with process.stdin:
-                pickle.dump((subject, running, trial), process.stdin)
+                pickle.dump((subject, options, trial), process.stdin)
             while not isinstance(message := pickle.load(process.stdout), Result):
                 if isinstance(message, Warning):
                     warnings.warn(f"{subject.label}: {message}", stacklevel=1)
@@ -84,8 +83,8 @@ def serve() -> None:
             os._exit(1)
 
     warnings.showwarning = lambda message, *where, **more: send(UserWarning(str(message)))
-    subject, running, trial = pickle.load(sys.stdin.buffer)
+    subject, options, trial = pickle.load(sys.stdin.buffer)
     try:
-        send(measure(subject, running, trial, lambda done, total: send((done, total))))
+        send(measure(subject, options, trial, lambda done, total: send((done, total))))
     except (GemletError, OSError, MemoryError) as error:
         send(error)

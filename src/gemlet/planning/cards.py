@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, CardBackend, PageRoom, StoredKv, kind_of
+from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, Backend, PageRoom, StoredKv, kind_of, token_bytes
 from gemlet.backends.cuda import memory
 from gemlet.backends.devices import TooLargeError, choose_device, runs_kernels
+from gemlet.engine.cache.pages import held_pages
+from gemlet.engine.snapshot_policy import REWIND
 from gemlet.errors import GemletError
 from gemlet.model.spec import ModelSpec, layer_of
 from gemlet.planning.fit import MINIMAL_CONTEXT, Fit
-from gemlet.planning.footprint import MOST_TOKENS, Footprint, Parts, held_pages, layer_bytes
+from gemlet.planning.footprint import MOST_TOKENS, Footprint, Parts
 from gemlet.planning.released import released_tower
 from gemlet.planning.weights import Sizes, tower_bytes
 
@@ -54,7 +56,7 @@ class CardFootprint(Footprint):
         return _page_budget(rooms, [PAGE_TOKENS * size for size in self.bytes_per_token]) // 2
 
     def parts_by_card(self, context: int) -> list[Parts]:
-        pages = [self.streams * count for count in held_pages(self.spec, context, self.step_rows)]
+        pages = [self.streams * count for count in held_pages(self.spec.window, context, REWIND, self.step_rows)]
         return [
             parts._replace(
                 global_pages=pages[GLOBAL] * card.page_costs[GLOBAL], local_pages=pages[LOCAL] * card.page_costs[LOCAL]
@@ -85,7 +87,7 @@ def plan_on_cards(
         weights[places[0 if (layer := layer_of(name)) is None else 1 + layer]] += size
     for index in spec.kv_owners:
         owner = spec.layers[index]
-        shares[places[1 + index]][kind_of(owner)] += PAGE_TOKENS * layer_bytes(owner, kv_type)
+        shares[places[1 + index]][kind_of(owner)] += PAGE_TOKENS * token_bytes(owner.kv_heads, owner.head_dim, kv_type)
     whole = [sum(column) for column in zip(*shares.values(), strict=True)]
     cards = [
         PlannedCard(name, capacities[name], weights[name], places[1:].count(name), memory.page_costs(share, whole))
@@ -125,7 +127,7 @@ def _ask_cards(costs: Sequence[int], working: int) -> tuple[list[str], dict[str,
     return list(map(str, devices)), capacities, loads
 
 
-def fit_on_cards(backend: CardBackend, draft: CardBackend | None, context: int | None) -> Fit:
+def fit_on_cards(backend: Backend, draft: Backend | None, context: int | None) -> Fit:
     """Call once all weights are loaded and before any page exists. A draft model has pages of its own."""
     spec = backend.spec
     drafting = {room.card: room for room in draft.page_rooms()} if draft else {}
@@ -136,13 +138,13 @@ def fit_on_cards(backend: CardBackend, draft: CardBackend | None, context: int |
         for room in found:
             taken = memory.later_bytes()
             if draft and room.card in drafting:
-                pages = held_pages(draft.spec, min(length, draft.spec.context), draft.step_rows)
+                pages = held_pages(draft.spec.window, min(length, draft.spec.context), REWIND, draft.step_rows)
                 taken += memory.later_bytes() + drafting[room.card].cost(pages)
             rooms.append(room._replace(free=room.free - taken))
         return rooms
 
     def overflows(length: int) -> bool:
-        pages = held_pages(spec, length, backend.step_rows)
+        pages = held_pages(spec.window, length, REWIND, backend.step_rows)
         return any(room.cost(pages) > room.free for room in rooms_at(length))
 
     longest = bisect_right(range(1, MOST_TOKENS + 1), False, key=overflows)

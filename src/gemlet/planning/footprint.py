@@ -1,16 +1,16 @@
-"""The arithmetic: peak memory as a function of context. It mirrors the engine and the native back end."""
+"""Peak memory on the native back end as a function of context, from the engine's own layout of pages."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS, StoredKv, kind_of, token_bytes
-from gemlet.engine.snapshot_policy import MOST_INTERVALS, REWIND, interval_for
-from gemlet.model.spec import LayerSpec, ModelSpec
+from gemlet.backends.base import GLOBAL, LOCAL, NATIVE_STEP_ROWS, PAGE_TOKENS, StoredKv, kv_bytes_per_token
+from gemlet.engine.cache.pages import held_pages
+from gemlet.engine.snapshot_policy import REWIND, pinned_pages
+from gemlet.model.spec import ModelSpec
 from gemlet.planning.sizes import GIB, MIB
 
-STEP_ROWS = 192  # the native back end's, which planning does not load
 MOST_TOKENS = 1 << 30
 
 # Measured: the interpreter with its libraries, and the tokenizer for each entry of the vocabulary. The library that
@@ -19,24 +19,9 @@ _INTERPRETER = 38 * MIB
 _GGUF_ENTRY, _JSON_ENTRY, _GEMMA_JSON_ENTRY = 120, 680, 500
 
 
-def layer_bytes(layer: LayerSpec, kv_type: StoredKv) -> int:
-    """One position's keys and values."""
-    return token_bytes(layer.kv_heads, layer.head_dim, kv_type)
-
-
 def store_budget(spare: int) -> int:
     """The memory that the prefix store may hold."""
     return min(GIB, max(0, spare) // 4)
-
-
-def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
-def held_pages(spec: ModelSpec, context: int, step_rows: int) -> tuple[int, int]:
-    """By kind, the most pages that one sequence holds on its way to `context`."""
-    # A sequence keeps room to rewind, writes a step before the window moves, and need not start at a page's edge.
-    return _pages(context), min(_pages(context), _pages((spec.window or 0) + REWIND + step_rows) + 1)
 
 
 class Parts(NamedTuple):
@@ -58,17 +43,13 @@ class Footprint:
     kv_type: StoredKv = "f16"
     streams: int = 1  # each at the full context, sharing nothing
     is_gguf: bool = True
-    step_rows: int = STEP_ROWS
+    step_rows: int = NATIVE_STEP_ROWS
     image_workspace: int = 0
     tokenizers: int = 1  # an adapter with terms or a template has its own
 
     @cached_property
     def bytes_per_token(self) -> list[int]:
-        """By kind. Layers that read another's keys and values add nothing."""
-        sizes = [0, 0]
-        for index in self.spec.kv_owners:
-            sizes[kind_of(self.spec.layers[index])] += layer_bytes(self.spec.layers[index], self.kv_type)
-        return sizes
+        return kv_bytes_per_token(self.spec, self.kv_type)
 
     @cached_property
     def _window(self) -> int:
@@ -113,15 +94,10 @@ class Footprint:
 
     def parts(self, context: int) -> Parts:
         global_page, local_page = (self.streams * PAGE_TOKENS * self.bytes_per_token[kind] for kind in (GLOBAL, LOCAL))
-        whole, held = held_pages(self.spec, context, self.step_rows)
-        # The snapshot at each interval pins as much again. Once they are thinned out, the latest is an extra one.
-        interval = interval_for(STEP_ROWS)  # by the back end's own steps, which an image does not change
-        passed = (context - 1) // interval
-        points = min(passed, MOST_INTERVALS + (passed > 2 * MOST_INTERVALS))
-        since = whole - _pages(points * interval)
-        pinned = local_page * (min(whole, points * held + min(held, since)) - held)
-        # Points hold the global pages too, which use up the store's budget but are already counted. The last point
-        # that fits the budget stays.
+        whole, held = held_pages(self.spec.window, context, REWIND, self.step_rows)
+        pinned = local_page * pinned_pages(context, held, NATIVE_STEP_ROWS)  # an image does not change the intervals
+        # Snapshots hold the global pages too, which use up the store's budget but are already counted. The last
+        # one that fits the budget stays.
         budget = self.store_budget
         room = max(budget - whole * global_page, min(budget, held * local_page))
         return Parts(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from gemlet.backends.base import GLOBAL, LOCAL, KvType, halves_adapters, kind_of, stored_kv
+from gemlet.backends.base import GLOBAL, LOCAL, KvType, halves_adapters, kind_of, stored_kv, token_bytes
 from gemlet.backends.cuda import memory as card_memory
 from gemlet.errors import ContextError, GemletError, HubError
 from gemlet.formats.tensors import FLOAT_TYPES
@@ -13,7 +13,7 @@ from gemlet.model.adapter import Adapter, wording_of
 from gemlet.model.spec import ModelSpec
 from gemlet.planning import weights
 from gemlet.planning.cards import CardFootprint, plan_on_cards
-from gemlet.planning.footprint import Footprint, layer_bytes
+from gemlet.planning.footprint import Footprint
 from gemlet.planning.machine import available_memory
 from gemlet.planning.released import RELEASED, released, released_tower
 
@@ -92,7 +92,10 @@ def make_report(
             raise ContextError(f"{images:,} images take {image_tokens:,} tokens, but the context is {context:,}.")
     parts, kv = footprint.parts(context), footprint.kv(context)
     total, active = weights.parameters(spec)
-    unshared = sum(layer_bytes(layer, stored) * min(context, layer.window or context) for layer in spec.layers)
+    unshared = sum(
+        token_bytes(layer.kv_heads, layer.head_dim, stored) * min(context, layer.window or context)
+        for layer in spec.layers
+    )
     report: dict[str, Any] = {
         "context": context,
         "streams": streams,

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from gemlet.api import Reply
-from gemlet.engine import Engine, Job
+from gemlet.engine import Engine, Stats
 
 _WAITS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _GAPS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
@@ -42,16 +42,15 @@ class Metrics:
             lambda: sum(engine.pages.live_bytes)
         )
         gauge("prefix_store_bytes", "KV pages held by the prefix store.").set_function(
-            # Copied in one step, since the driver changes them meanwhile.
-            lambda: sum(page.size for page in list(engine.store._holders)) if engine.store else 0
+            lambda: engine.store.page_bytes if engine.store else 0
         )
 
-    def ended(self, job: Job, reply: Reply) -> None:
-        self._replies.labels("error" if job.error else reply.finish_reason).inc()
+    def ended(self, stats: Stats, reply: Reply, *, failed: bool) -> None:
+        self._replies.labels("error" if failed else reply.finish_reason).inc()
         self._prompt.inc(reply.usage.prompt_tokens)
         self._cached.inc(reply.usage.cached_tokens)
         self._completion.inc(reply.usage.completion_tokens)
-        if job.started_at:
-            self._queue.observe(job.started_at - job.submitted_at)
-        if job.first_token_at:
+        if stats.started_at:
+            self._queue.observe(stats.started_at - stats.submitted_at)
+        if stats.first_token_at:
             self._first_token.observe(reply.timings.first_token_seconds)

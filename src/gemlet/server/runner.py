@@ -16,23 +16,21 @@ RunEvent = tuple[int, Chunk | Reply | BaseException]  # (which of a request's re
 class Run:
     """The replies to one request. Each ends with a `Reply` or an error in `events`, unless the run was cancelled."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.events: asyncio.Queue[RunEvent | None] = asyncio.Queue()  # None only wakes the reader
         self.streams: list[Stream] = []
         self.cancelled = False
-        self._engine = engine
 
     @property
     def prompt_tokens(self) -> int:
         """Of the first reply, even before the engine has come to it."""
-        return self.streams[0]._job.prompt_length
+        return self.streams[0].stats.submitted_tokens
 
     def cancel(self) -> None:
         self.cancelled = True
         for stream in self.streams:
-            if not stream._job.finish_reason:
-                self._engine.cancel(stream._job)
+            stream.cancel()
 
 
 @dataclass(eq=False)
@@ -42,20 +40,16 @@ class _Followed:
     stream: Stream
     last_token_at: float = 0.0
 
-    def has_news(self) -> bool:
-        return bool(self.stream._transcript.unread or self.stream._job.finish_reason)
-
 
 class Runner:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine, self._metrics = engine, metrics
-        engine.paced = True
         self._lock = threading.Lock()
         self._followed: Sequence[_Followed] = ()  # replaced and never changed, so that it can be read unlocked
         self._driving = False
         self.stopping: ApiError | None = None
-        metrics.running.set_function(lambda: sum(bool(one.stream._job.started_at) for one in self._followed))
-        metrics.waiting.set_function(lambda: sum(not one.stream._job.started_at for one in self._followed))
+        metrics.running.set_function(lambda: sum(bool(one.stream.stats.started_at) for one in self._followed))
+        metrics.waiting.set_function(lambda: sum(not one.stream.stats.started_at for one in self._followed))
 
     def follow(self, run: Run, stream: Stream) -> None:
         run.streams.append(stream)
@@ -66,13 +60,13 @@ class Runner:
                 threading.Thread(target=self._drive, name="gemlet-driver", daemon=False).start()
                 self._driving = True
         if self.stopping or run.cancelled:
-            self._engine.cancel(stream._job, self.stopping)
+            stream.cancel(self.stopping)
 
     def stop(self) -> None:
         """End every reply, now and from now on, with an error that says why."""
         self.stopping = ApiError(503, "The server is stopping.")
         for one in self._followed:
-            self._engine.cancel(one.stream._job, self.stopping)
+            one.stream.cancel(self.stopping)
 
     def _drive(self) -> None:
         while True:
@@ -81,10 +75,10 @@ class Runner:
                     self._driving = False
                     return
             try:
-                self._engine.run_until(lambda: any(one.has_news() for one in self._followed))
+                self._engine.run_until(lambda: any(one.stream.ready for one in self._followed))
             except Exception as error:  # the clients must hear of it, or they would wait for ever
                 for one in self._followed:
-                    self._engine.cancel(one.stream._job, error)
+                    one.stream.cancel(error)
             self._deliver()
 
     def _deliver(self) -> None:
@@ -97,12 +91,12 @@ class Runner:
                 loop.call_soon_threadsafe(_post, batch)
 
     def _collect(self, one: _Followed) -> Iterator[Chunk | Reply | BaseException]:
-        job = one.stream._job
-        if job.last_token_at > one.last_token_at > 0:
-            self._metrics.between_tokens.observe(job.last_token_at - one.last_token_at)
-        one.last_token_at = job.last_token_at
+        stats = one.stream.stats
+        if stats.last_token_at > one.last_token_at > 0:
+            self._metrics.between_tokens.observe(stats.last_token_at - one.last_token_at)
+        one.last_token_at = stats.last_token_at
         try:
-            while one.has_news():
+            while one.stream.ready:
                 yield next(one.stream)
             return
         except StopIteration:
@@ -110,12 +104,12 @@ class Runner:
         except Exception as error:
             failure = error
         reply = one.stream.reply
-        self._metrics.ended(job, reply)
+        self._metrics.ended(stats, reply, failed=failure is not None)
         with self._lock:
             self._followed = [other for other in self._followed if other is not one]
         yield failure or reply
 
 
 def _post(batch: list[tuple[Run, RunEvent]]) -> None:
-    for run, news in batch:
-        run.events.put_nowait(news)
+    for run, event in batch:
+        run.events.put_nowait(event)

@@ -9,16 +9,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from gemlet.backends.base import Floats
+from gemlet.backends.base import Floats, StoredSketch
 from gemlet.backends.native import NativeBackend
 from gemlet.backends.native.shortlist import SketchLayout
-from gemlet.engine import Engine
+from gemlet.engine import Engine, EngineConfig
 from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.shortlist import store
 from gemlet.shortlist.check import measure, passes
 from gemlet.shortlist.passages import LONGEST, prompts
-from gemlet.shortlist.search import Shortlist
 from gemlet.shortlist.sketch import sketch_parts
 from gemlet.shortlist.store import Accuracy, Header
 from gemlet.storage import atomic_writer
@@ -126,8 +125,7 @@ def _build(checkpoint: Checkpoint, file: BinaryIO, threads: int | None, progress
     file.flush()
 
     # What is checked is the file itself, through the code that will use it.
-    with Path(file.name).open("rb") as written:
-        shortlist = Shortlist.read(backend, written, checksum)
+    shortlist = backend.read_shortlist(StoredSketch(Path(file.name), store.HEADER_BYTES, checksum))
     if shortlist is None:
         raise OSError(0, "the file does not read back as it was written")
     accuracy = measure(shortlist, backend, other, progress.stage(0.15))
@@ -142,7 +140,7 @@ def _build(checkpoint: Checkpoint, file: BinaryIO, threads: int | None, progress
 
 
 def _hidden_states(backend: NativeBackend, texts: list[list[int]], advance: Advance) -> Floats:
-    engine, total, states = Engine(backend, context=LONGEST + 1), sum(map(len, texts)), []
+    engine, total, states = Engine(backend, EngineConfig(context=LONGEST + 1)), sum(map(len, texts)), []
     for ids in texts:
         states.append(engine.hidden_states(ids))
         advance(len(ids) / total)

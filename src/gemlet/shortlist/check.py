@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gemlet.backends.base import Backend, Floats
-from gemlet.engine.sampler import Want
-from gemlet.shortlist.search import Shortlist
+from gemlet.backends.native.shortlist import Search, Shortlist
 from gemlet.shortlist.store import Accuracy
 
 LEAST_SAME_TOP = 0.9998
@@ -36,7 +35,7 @@ def measure(
 def _compare(shortlist: Shortlist, backend: Backend, hidden: Floats) -> Iterator[tuple[bool, float]]:
     """Greedy decoding has a shorter list than sampling, so each is judged on its own."""
     greedy, sampled = (
-        shortlist.candidates(hidden, [Want(top_k, np.empty(0, np.int32), None)] * len(hidden)) for top_k in (1, _TOP)
+        shortlist.candidates(hidden, [Search(top_k, np.empty(0, np.int32))] * len(hidden)) for top_k in (1, _TOP)
     )
     for logits, (ids, scores), (listed, _) in zip(backend.logits(hidden), greedy, sampled, strict=True):
         if not (len(ids) and np.isfinite(logits).all()):

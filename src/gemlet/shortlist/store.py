@@ -3,23 +3,19 @@
 magic, version, length and CRC-32 of the JSON | JSON | zeros up to HEADER_BYTES | the sketch, if it was kept
 """
 
-from __future__ import annotations
-
 import json
 import struct
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from gemlet.backends.base import Bytes, StoredSketch
+from gemlet.formats import Checkpoint
 from gemlet.formats.fingerprint import fingerprint
 from gemlet.storage import home
-
-if TYPE_CHECKING:
-    from gemlet.backends.base import Bytes
-    from gemlet.formats import Checkpoint
 
 # Raise it when the layout changes, and also when a search keeps fewer rows than those that the check passed.
 VERSION = 1
@@ -50,6 +46,18 @@ def folder() -> Path:
 
 def path_for(checkpoint: Checkpoint) -> Path:
     return folder() / f"{fingerprint(checkpoint)}.shortlist"
+
+
+def find_sketch(checkpoint: Checkpoint) -> StoredSketch | None:
+    """None unless one has been built and kept. The back end checks its bytes as it reads them."""
+    try:
+        if not folder().is_dir():
+            return None
+        with (path := path_for(checkpoint)).open("rb", buffering=0) as file:
+            header = read_header(file)
+    except OSError:
+        return None
+    return StoredSketch(path, HEADER_BYTES, header.checksum) if header and header.kept else None
 
 
 def write_header(file: BinaryIO, header: Header) -> None:

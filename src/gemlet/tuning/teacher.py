@@ -18,8 +18,8 @@ from gemlet.backends.devices import choose_device, open_backend
 from gemlet.chat.family_template import is_base
 from gemlet.datasets import Example
 from gemlet.datasets.encoder import text_end
-from gemlet.engine.batch import Stepper
 from gemlet.engine.cache.pages import Pages
+from gemlet.engine.model_runner import ModelRunner
 from gemlet.engine.sampler import check_finite
 from gemlet.engine.sequence import Sequence, lay_out
 from gemlet.errors import ContextError, GemletError
@@ -173,17 +173,17 @@ class _Position(NamedTuple):
 def _hidden_rows(
     backend: Backend, inputs: abc.Sequence[_TeacherInput], seed: int, advance: Callable[[int], None]
 ) -> Iterator[_Position]:
-    stepper, pages = Stepper(backend), Pages(backend)
+    runner, pages = ModelRunner(backend), Pages(backend)
     for item in inputs:
         random = np.random.default_rng([seed, int.from_bytes(item.key)])
         sequence, wanted, done = Sequence(pages), set(item.positions.tolist()), 0
         sequence.replace(*lay_out(item.tokens.tolist()))
-        for hidden in stepper.read(sequence, min(wanted), backend.step_rows):
-            for position, row in enumerate(hidden, sequence.done - len(hidden)):
+        for hidden in runner.read(sequence, min(wanted), backend.step_rows):
+            for position, row in enumerate(hidden, sequence.computed - len(hidden)):
                 if position in wanted:
                     yield _Position(row.copy(), item.endings, random)
-            advance(sequence.done - done)
-            done = sequence.done
+            advance(sequence.computed - done)
+            done = sequence.computed
 
 
 def _records(backend: Backend, positions: Iterator[_Position], shared: int) -> Iterator[tuple[Ints, Floats]]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gemlet
-from gemlet.api.loader import load_each
+from gemlet.api.loader import LoadOptions, load_each
 from tests.api.adapters.making import random_adapter, tuned_by_peft
 from tests.backends.steps import DEVICES, TOLERANCE, error_of
 from tests.engine.rig import tokens
@@ -45,7 +45,9 @@ def test_an_adapter_adds_no_error_to_that_of_a_quantised_model(tiny, tmp_path):
     """The torch back end computes in float32 with the same quantised weights, and so shows what rounding costs."""
     path = tiny.convert(tiny.folder("gemma3"), "adapted-q8", "MOSTLY_Q8_0")
     adapters = [None, random_adapter(path, tmp_path, 0)]
-    native, exact = (load_each(path, adapters, threads=1, device=device, cache=False) for device in DEVICES)
+    native, exact = (
+        load_each(path, adapters, LoadOptions(threads=1, device=device, cache=False)) for device in DEVICES
+    )
     plain, adapted = (np.std(a.logits(IDS) - b.logits(IDS)) for a, b in zip(native, exact, strict=True))
     assert adapted < 1.5 * plain
     assert np.std(native[0].logits(IDS) - exact[1].logits(IDS)) > 10 * plain

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import gemlet
-from gemlet.api.loader import load_each
+from gemlet.api.loader import LoadOptions, load_each
+from gemlet.backends.native.shortlist import Shortlist
 from gemlet.errors import GemletError
-from gemlet.shortlist import Shortlist
 from gemlet.shortlist.build import ensure_shortlist
 from tests.api.adapters.making import random_adapter
-from tests.engine.rig import tokens
+from tests.engine.rig import reconfigure, tokens
 from tests.tiny import VOCAB, build
 
 SCORED = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 2}  # equal scores mean equal bits
@@ -36,8 +36,10 @@ def replies(streams):
 
 
 def watch_steps(model, monkeypatch):
-    steps, forward = [], model.engine.backend.forward
-    monkeypatch.setattr(model.engine.backend, "forward", lambda batch: steps.append(batch) or forward(batch))
+    steps, step = [], model.engine.backend.step
+    monkeypatch.setattr(
+        model.engine.backend, "step", lambda batch, choices: steps.append(batch) or step(batch, choices)
+    )
     return steps
 
 
@@ -48,8 +50,8 @@ def test_a_mixed_batch_equals_each_alone(path, adapters, monkeypatch, device):
     expected = [alone[index % 3].generate(prompt, **SCORED) for index, prompt in enumerate(prompts)]
     assert len({tuple(model.generate(prompts[0], **SCORED).logprobs) for model in alone}) == 3
 
-    models = load_each(path, adapters, threads=3, device=device, cache=False)
-    models[0].engine.step_rows = 37
+    models = load_each(path, adapters, LoadOptions(threads=3, device=device, cache=False))
+    reconfigure(models[0].engine, step_rows=37)
     steps = watch_steps(models[0], monkeypatch)
     found = replies([models[index % 3].generate_stream(prompt, **SCORED) for index, prompt in enumerate(prompts)])
     assert max(len({id(changes) for changes in step.changes}) for step in steps) == 3
@@ -73,7 +75,7 @@ def test_drafts_change_nothing(tiny, path, adapters, monkeypatch):
 @pytest.mark.parametrize("restart", [False, True])
 def test_each_adapter_resumes_from_its_own_prefixes_only(path, adapters, restart):
     def start(cache=True if restart else "memory"):
-        return load_each(path, adapters, threads=1, device="cpu", cache=cache)
+        return load_each(path, adapters, LoadOptions(threads=1, device="cpu", cache=cache))
 
     models = start()
     for index, cold in enumerate(start(cache=False)):

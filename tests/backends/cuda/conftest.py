@@ -73,6 +73,10 @@ def load(card):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(loader, "open_backend", open_backend)
             options = {"device": "cpu", "cache": False, "draft": False} | options
-            return loader.load_each(path, adapters, **options) if adapters else gemlet.load(path, **options)
+            return (
+                loader.load_each(path, adapters, loader.LoadOptions(**options))
+                if adapters
+                else gemlet.load(path, **options)
+            )
 
     return load

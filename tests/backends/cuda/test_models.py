@@ -18,6 +18,7 @@ from tests.backends.cuda.models import GREEDY, LENGTH, SCORED, WINDOW, native, t
 from tests.backends.cuda.rig import ON_GPU, new_card
 from tests.backends.steps import TOLERANCE, Reader, batch_of, error_of, log_softmax, mean_kl, token_ids
 from tests.conversion.helpers import with_tokenizer
+from tests.engine.rig import reconfigure
 from tests.media import models as seeing
 from tests.media.test_prompts import scores_of
 from tests.model.test_assistant import CLUSTERED, their_drafts
@@ -60,7 +61,7 @@ def test_a_cached_prefix_gives_what_transformers_computes_cold(tiny, load, layou
 def test_steps_in_which_no_row_is_wanted(tiny, load, steps):
     """The last two layers are local, so rows far from the end need only the first layer's keys."""
     model, prompt = load(tiny.folder("gemma3")), token_ids(PAGE_TOKENS + 2 * WINDOW + 18)
-    model.engine.step_rows = 16
+    reconfigure(model.engine, step_rows=16)
     assert_follows(lambda ids: tiny.logits("gemma3", ids), prompt, model.generate(prompt, max_tokens=2, **SCORED))
     assert steps[0].batch.survivors == [0, 0, 0]
     for layer in (0, 1):
@@ -141,7 +142,7 @@ def test_an_image_goes_through_the_tower_and_sees_ahead(tiny, load):
     pixels = seeing.gemma3_processor(56).image_processor([image], return_tensors="pt")["pixel_values"]
     ids = before + [IMAGE_TOKEN] * view.count + after
     expected = seeing.logits_of(tiny.reference(layout), ids, {"pixel_values": pixels})
-    assert error_of(model._logits([*before, view, *after]), expected) < TOLERANCE
+    assert error_of(model.engine.logits([*before, view, *after]), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize(("layout", "homes"), [("gemma4-e", (0, 0, 0, 1, 1)), ("gemma4-moe", (0, 0, 1))])

@@ -27,6 +27,7 @@ from gemlet.backends.base import (
     kind_of,
     open_batch,
 )
+from gemlet.backends.candidates import rank_rows
 from gemlet.backends.cuda import memory
 from gemlet.backends.cuda.cards import Card
 from gemlet.backends.cuda.inputs import check_step
@@ -49,8 +50,7 @@ _PAGE_VERSION = 1
 
 class CudaBackend:
     survives_fork = False
-    most_chosen_rows = memory.MOST_CHOSEN_ROWS
-    most_top_k = memory.MOST_TOP_K
+    shortlisted = False
 
     def __init__(
         self,
@@ -67,6 +67,7 @@ class CudaBackend:
         stored = memory.kv_on_card(kv_type, dtype)
         self.spec, self.step_rows = spec, memory.step_rows(spec)
         self.description = f"cuda {dtype}, {_describe(home, self._cards)}"
+        self.kv_type: str = stored
         self.numerics = f"cuda {_PAGE_VERSION} {dtype} {stored}"
         # Each step of a long prompt lets go of as many local pages as it takes.
         self._pages = [Pages(GLOBAL, stored), Pages(LOCAL, stored, spare=self.step_rows // PAGE_TOKENS)]
@@ -110,10 +111,17 @@ class CudaBackend:
             recorder = _AdaptingRecorder(self.weights, matrices, self._place_of)
         return self._record(recorder)
 
+    def step(self, batch: Batch, choices: Sequence[Choice]) -> list[Candidates]:
+        # The head on the card does not have the rows that an adapter replaces.
+        asked = [each if 0 < each.top_k <= memory.MOST_TOP_K and not each.head_rows else None for each in choices]
+        hidden, found = self.choose(batch, asked if len(asked) <= memory.MOST_CHOSEN_ROWS else ())
+        return rank_rows(hidden, choices, self.logits, {}, {row: each for row, each in enumerate(found) if each})
+
     def forward(self, batch: Batch) -> Floats:
         return self.choose(batch, ())[0]
 
     def choose(self, batch: Batch, choices: Sequence[Choice | None]) -> Results:
+        """One graph, and one copy back: the hidden states, and the candidates of the rows that have a choice."""
         programs = [changes or self.decoder for changes in batch.changes] or [self.decoder]
         program = programs[0] if len(set(programs)) == 1 else None
         ahead, self._ahead = self._ahead, None
@@ -138,8 +146,8 @@ class CudaBackend:
     def logits(self, hidden: Floats) -> Floats:
         logits = np.empty((len(hidden), self.spec.vocab_size), np.float32)
         with memory_checked():
-            for first in range(0, len(hidden), self.most_chosen_rows):
-                part = hidden[first : first + self.most_chosen_rows]
+            for first in range(0, len(hidden), memory.MOST_CHOSEN_ROWS):
+                part = hidden[first : first + memory.MOST_CHOSEN_ROWS]
                 logits[first : first + len(part)] = self._head.run(open_batch(len(part)), [len(part)], [part])[0]
         return logits
 

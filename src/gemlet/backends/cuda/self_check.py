@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gemlet.backends.base import PAGE_TOKENS, Backend, Batch, Choice, Chooser, Floats, KvType, PageRun
+from gemlet.backends.base import PAGE_TOKENS, Backend, Batch, Choice, Floats, KvType, PageRun
 from gemlet.backends.native import NativeBackend
 from gemlet.formats.tensors import BLOCKS, OpenFile, StoredTensor
 from gemlet.model.family import GEMMA4
@@ -63,10 +63,10 @@ def _exercise(backend: Backend) -> tuple[Floats, bool]:
         ranges = np.stack([[0 * positions, positions + 1]] * 2)
         tables = [[PageRun(0, pages), PageRun(0, [])]]
         batch = Batch(positions * 37 % _SPEC.vocab_size, positions, 0 * positions, ranges, tables, [rows])
-        if isinstance(backend, Chooser) and rows == 1:
-            hidden, (best,) = backend.choose(batch, [Choice(64)])
-            logits.append(row := backend.logits(hidden))
-            ranks &= best is not None and np.array_equal(best.ids, np.argsort(-row[0], kind="stable")[:64])
+        if rows == 1:
+            (best,) = backend.step(batch, [Choice(64)])
+            logits.append(row := backend.logits(best.hidden()[None]) if best.hidden else best.logits[None])
+            ranks &= best.ids is not None and np.array_equal(best.ids, np.argsort(-row[0], kind="stable")[:64])
         else:
             logits.append(backend.logits(backend.forward(batch)[-16:]))
     return np.concatenate(logits), ranks

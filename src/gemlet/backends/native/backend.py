@@ -1,14 +1,32 @@
 """A model on the native executor."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from gemlet.backends.base import Attached, Batch, Block, Bytes, Floats, KvType, halves_adapters, kind_of, stored_kv
+from gemlet.backends.base import (
+    NATIVE_STEP_ROWS,
+    Attached,
+    Batch,
+    Block,
+    Bytes,
+    Candidates,
+    Choice,
+    Floats,
+    KvType,
+    PageRoom,
+    StoredSketch,
+    halves_adapters,
+    kind_of,
+    stored_kv,
+)
+from gemlet.backends.candidates import rank_rows
 from gemlet.backends.native import _core
 from gemlet.backends.native.adapter import pack_adapter
 from gemlet.backends.native.blocks import NativeBlockRunner
 from gemlet.backends.native.graph import NativeRecorder
+from gemlet.backends.native.shortlist import Shortlist
 from gemlet.backends.native.targets import choose_kernels
 from gemlet.backends.native.weights import Weights, reading_weights
 from gemlet.errors import CheckpointError
@@ -20,17 +38,23 @@ from gemlet.system import usable_cores
 
 
 class NativeBackend:
-    # Enough rows to make unpacking the weights negligible, few enough that a step is short and stays in cache.
-    step_rows = 192
+    step_rows = NATIVE_STEP_ROWS
     survives_fork = True
+    run_ahead = None
 
     def __init__(
-        self, spec: ModelSpec, tensors: Mapping[str, StoredTensor], threads: int | None = None, kv_type: KvType = "f16"
+        self,
+        spec: ModelSpec,
+        tensors: Mapping[str, StoredTensor],
+        threads: int | None = None,
+        kv_type: KvType = "f16",
+        sketch: StoredSketch | None = None,
     ) -> None:
         kernels, threads = choose_kernels(), threads or usable_cores()
         self.spec = spec
-        self.description = f"native {kernels}, {threads} thread{'s' * (threads > 1)}"
+        self.description = f"native {kernels}, {threads} {'thread' if threads == 1 else 'threads'}"
         stored = stored_kv(kv_type, (tensor.type for tensor in tensors.values()))
+        self.kv_type: str = stored
         self.numerics = f"native {kernels} {stored}"
         self.page_bytes = [0, 0]
         self._halves = halves_adapters(tensor.type for tensor in tensors.values())
@@ -42,9 +66,25 @@ class NativeBackend:
             self._decoder = recorder.program(decode(recorder, spec), levels=len(spec.layers) + 1)
             self._places = recorder.places
             recorder = NativeRecorder(self.weights)
-            self._head = recorder.program(head(recorder, spec, recorder.input(spec.width)))
+            program = recorder.program(head(recorder, spec, recorder.input(spec.width)))
         except ValueError as error:
             raise CheckpointError(f"The native back end cannot run this model: {error}.") from None
+        self._head = partial(
+            _run_head, self._executor, program
+        )  # not a method: a cycle would delay freeing the weights
+        self.shortlist = self.read_shortlist(sketch) if sketch else None
+
+    @property
+    def shortlisted(self) -> bool:
+        return self.shortlist is not None
+
+    def read_shortlist(self, sketch: StoredSketch) -> Shortlist | None:
+        """None if the file is damaged or has gone."""
+        shortlist = Shortlist(self.spec, self.weights, self._head)
+        return shortlist if shortlist.read(sketch) else None
+
+    def page_rooms(self) -> list[PageRoom]:
+        return []
 
     def new_page(self, kind: int) -> _core.Buffer:
         return _core.Buffer(self.page_bytes[kind])
@@ -62,6 +102,11 @@ class NativeBackend:
 
     def adapt(self, matrices: Mapping[str, LowRank]) -> _core.Adapter:
         return pack_adapter(matrices, self.weights, half=self._halves)
+
+    def step(self, batch: Batch, choices: Sequence[Choice]) -> list[Candidates]:
+        hidden = self.forward(batch)
+        listed = self.shortlist.lists(hidden, choices) if self.shortlist else {}
+        return rank_rows(hidden, choices, self.logits, listed, {})
 
     def forward(self, batch: Batch) -> Floats:
         hidden = np.empty((batch.survivors[-1], self.spec.width), np.float32)
@@ -83,9 +128,7 @@ class NativeBackend:
         return hidden
 
     def logits(self, hidden: Floats) -> Floats:
-        logits = np.empty((len(hidden), self.spec.vocab_size), np.float32)
-        self._executor.run(self._head, logits, [len(hidden)], [hidden])
-        return logits
+        return self._head(hidden)
 
     def block_runner(self, tensors: Mapping[str, StoredTensor]) -> NativeBlockRunner:
         return NativeBlockRunner(tensors, self._executor)
@@ -110,3 +153,9 @@ class NativeBackend:
         place = _core.KvPlace(kind, self.page_bytes[kind], heads, dim, self._kv_type)
         self.page_bytes[kind] += heads * _core.kv_head_bytes(self._kv_type, dim)
         return place
+
+
+def _run_head(executor: _core.Executor, program: _core.Program, hidden: Floats) -> Floats:
+    logits = np.empty((len(hidden), program.result_width), np.float32)
+    executor.run(program, logits, [len(hidden)], [hidden])
+    return logits

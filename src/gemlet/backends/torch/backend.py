@@ -16,11 +16,15 @@ from gemlet.backends.base import (
     Batch,
     Block,
     Bytes,
+    Candidates,
+    Choice,
     Floats,
     KvType,
+    PageRoom,
     kind_of,
     open_batch,
 )
+from gemlet.backends.candidates import always_listed, not_finite, rank
 from gemlet.backends.torch.attention import OpenAttention
 from gemlet.backends.torch.ops import Attention, Factors, TorchOps
 from gemlet.backends.torch.paged_attention import PagedAttention
@@ -40,6 +44,10 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 class TorchBackend:
+    survives_fork = False  # neither a GPU's context nor OpenMP's threads do
+    shortlisted = False
+    run_ahead = None
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -60,7 +68,7 @@ class TorchBackend:
         self.description = f"torch {dtype}, {_describe(home, devices)}"
         self.numerics = f"torch {home.type} {dtype} {kv_type}"
         self.step_rows = 1024 if home.type == "cuda" else 256
-        self.survives_fork = False  # neither a GPU's context nor OpenMP's threads do
+        self.kv_type: str = kv_type
 
         self.weights = Weights(tensors, compute, home, devices)
         with memory_checked():
@@ -74,6 +82,9 @@ class TorchBackend:
         self.page_bytes = [
             PAGE_TOKENS * sum(token_bytes(spec.layers[i], compute, kv_type) for i in owners) for owners in kinds
         ]
+
+    def page_rooms(self) -> list[PageRoom]:
+        return []
 
     def new_page(self, kind: int) -> Page:
         return self.pools[kind].new()
@@ -100,11 +111,18 @@ class TorchBackend:
                 factors[name] = a, b * change.scale
         return factors
 
+    def step(self, batch: Batch, choices: Sequence[Choice]) -> list[Candidates]:
+        hidden = self._decode(batch)
+        if not choices:
+            return []
+        attention = OpenAttention(self.weights.dtype)
+        logits = _run(lambda ops: head(ops, self.spec, hidden), self.weights, open_batch(len(hidden)), attention, [])
+        with memory_checked():
+            rows = zip(hidden.isfinite().all(dim=1).tolist(), hidden, logits, choices, strict=True)
+            return [_candidates(state, row, choice) if finite else not_finite() for finite, state, row, choice in rows]
+
     def forward(self, batch: Batch) -> Floats:
-        # On a GPU an index out of range is no exception: it ends the use of that GPU by this process.
-        if not ((batch.tokens >= 0) & (batch.tokens < self.spec.vocab_size)).all():
-            raise ValueError("A step has a token outside the vocabulary.")
-        return _run(lambda ops: decode(ops, self.spec), self.weights, batch, self._attention(batch), [])
+        return _to_host(self._decode(batch))
 
     def logits(self, hidden: Floats) -> Floats:
         return TorchBlockRunner(self.weights).run(lambda ops, x: head(ops, self.spec, x), hidden)
@@ -115,7 +133,13 @@ class TorchBackend:
     def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
         weights = Weights(tensors, self.weights.dtype, self.weights.home)
         weights.matrices["embedding"] = self.weights.matrix("embedding")
-        return lambda batch, inputs: _run(block, weights, batch, self._attention(batch), inputs)
+        return lambda batch, inputs: _to_host(_run(block, weights, batch, self._attention(batch), inputs))
+
+    def _decode(self, batch: Batch) -> Tensor:
+        # On a GPU an index out of range is no exception: it ends the use of that GPU by this process.
+        if not ((batch.tokens >= 0) & (batch.tokens < self.spec.vocab_size)).all():
+            raise ValueError("A step has a token outside the vocabulary.")
+        return _run(lambda ops: decode(ops, self.spec), self.weights, batch, self._attention(batch), [])
 
     def _attention(self, batch: Batch) -> PagedAttention:
         with memory_checked():
@@ -129,14 +153,37 @@ class TorchBlockRunner:
         self.weights = weights
 
     def run(self, block: Block, *inputs: Floats) -> Floats:
-        return _run(block, self.weights, open_batch(len(inputs[0])), OpenAttention(self.weights.dtype), inputs)
+        return _to_host(
+            _run(block, self.weights, open_batch(len(inputs[0])), OpenAttention(self.weights.dtype), inputs)
+        )
 
 
-def _run(block: Block, weights: Weights, batch: Batch, attention: Attention, inputs: Sequence[Floats]) -> Floats:
+def _run(block: Block, weights: Weights, batch: Batch, attention: Attention, inputs: Sequence[Floats]) -> Tensor:
     with memory_checked(), sdpa_kernel(_KERNELS):
         values = [torch.tensor(np.ascontiguousarray(x, np.float32), device=weights.home) for x in inputs]
         result: Tensor = block(TorchOps(weights, batch, attention), *values)
-        return result.contiguous().cpu().numpy()
+        return result
+
+
+def _to_host(values: Tensor) -> Floats:
+    with memory_checked():
+        return values.contiguous().cpu().numpy()
+
+
+def _candidates(hidden: Tensor, logits: Tensor, choice: Choice) -> Candidates:
+    """Of one row. Only the tokens that could be among the best leave the device, and the host puts them in order."""
+    ids = None
+    if choice.top_k:
+        also = torch.tensor(always_listed(choice), dtype=torch.long, device=logits.device)
+        others = logits.index_fill(0, also, -torch.inf)
+        allowed = torch.ones_like(logits, dtype=torch.bool)
+        if choice.allowed is not None:
+            allowed = torch.tensor(choice.allowed, device=logits.device)
+        least = others.masked_fill(~allowed, -torch.inf).topk(min(choice.top_k, len(logits))).values[-1]
+        listed = (~(others < least)).index_fill(0, also, True)  # a NaN stays listed
+        places = (listed & allowed).nonzero()[:, 0]
+        ids, logits = places.to(torch.int32).cpu().numpy(), logits[places]
+    return rank(Candidates(ids, _to_host(logits), lambda: _to_host(hidden)), choice)
 
 
 def default_dtype(device: str) -> str:
@@ -150,7 +197,9 @@ def default_dtype(device: str) -> str:
 def _describe(home: torch.device, devices: Sequence[torch.device]) -> str:
     if home.type == "cpu":
         threads = torch.get_num_threads()
-        return f"{threads} thread{'s' * (threads > 1)}"
+        return f"{threads} {'thread' if threads == 1 else 'threads'}"
     if set(devices) == {home}:
         return str(home)
-    return " + ".join(f"{count} layer{'s' * (count > 1)} on {device}" for device, count in Counter(devices).items())
+    return " + ".join(
+        f"{count} {'layer' if count == 1 else 'layers'} on {device}" for device, count in Counter(devices).items()
+    )

@@ -8,15 +8,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from gemlet.backends.base import PAGE_TOKENS, Bytes
 from gemlet.engine.cache.disk_format import DamagedError, Folder, Header, digest, names_in, read_snapshot
-from gemlet.engine.cache.pages import Page, Pages
-from gemlet.engine.cache.snapshots import Extent, Keys, Match, Search, Snapshot
+from gemlet.engine.cache.pages import Page, Pages, pages_for
+from gemlet.engine.cache.snapshots import Extent, Match, Prefix, Scope, Snapshot, Tokens
 from gemlet.pipeline import run_pipeline
 from gemlet.storage import atomic_writer
 from gemlet.system import usable_cores
@@ -33,50 +33,61 @@ _LEFT_FREE = 256 << 20  # a cache should not be what fills a disk
 _IN_FLIGHT_BYTES = 128 << 20
 
 
+class DiskConfig(NamedTuple):
+    weights: str  # their fingerprint
+    label: str  # names the model for people
+    budget: int  # bytes
+
+
 class DiskStore:
-    def __init__(self, pages: Pages, weights: str, label: str, budget: int, folder: Folder | None = None) -> None:
-        """`weights` identifies them; `label` names the model for people."""
-        self._pages, self._label, self._budget = pages, label, budget
-        self._model = f"{weights}\n{pages.backend.numerics}\n"
-        self._folder = folder or Folder()
+    def __init__(self, pages: Pages, config: DiskConfig) -> None:
+        self._pages, self._label, self._budget = pages, config.label, config.budget
+        self._model = f"{config.weights}\n{pages.backend.numerics}\n"
+        self._folder = Folder()
         self._in_memory: WeakValueDictionary[tuple[int, str], Page] = WeakValueDictionary()
         self._warned = False
 
-    def match(self, search: Search, best: Match) -> Match:
+    def match(self, prefix: Prefix, best: Match) -> Match:
         """Load the snapshot that saves the most, if it saves at least a page more than `best`."""
-        if len(search.keys) < max(_FILING_TOKENS, best.length + PAGE_TOKENS):
+        if len(prefix.tokens) < max(_FILING_TOKENS, best.length + PAGE_TOKENS):
             return best
-        drawer, found = self._drawer(search.keys, search.scope), []
+        start, found = self._name_start(prefix.tokens, prefix.scope), []
         for name in names_in(self._folder.snapshots):
             with self._reading(name):
-                if name.startswith(drawer) and int(name.split("-")[1]) >= best.length + PAGE_TOKENS:
-                    header, keys = read_snapshot(self._folder.snapshots / name)
-                    extent = Extent(np.frombuffer(keys, "<i8"), search.scope, header.local_first, header.sound_from)
-                    shared = extent.shared(search)
+                if name.startswith(start) and int(name.split("-")[1]) >= best.length + PAGE_TOKENS:
+                    header, tokens = read_snapshot(self._folder.snapshots / name)
+                    extent = Extent(np.frombuffer(tokens, "<i8"), prefix.scope, header.local_first, header.sound_from)
+                    shared = extent.shared(prefix)
                     best = best._replace(shared=max(shared, best.shared))
-                    if shared >= best.length + PAGE_TOKENS and extent.resumes(search, shared):
+                    if shared >= best.length + PAGE_TOKENS and extent.resumes(prefix, shared):
                         found.append((shared, name, header))
         for shared, name, header in sorted(found, key=lambda item: item[:2], reverse=True):
             with self._reading(name):
-                snapshot = self._load(name, header, search, shared)
+                snapshot = self._load(name, header, prefix, shared)
                 with suppress(OSError):
                     os.utime(self._folder.snapshots / name)
                 return Match(snapshot, shared, best.shared)
         return best
 
     def save(self, snapshot: Snapshot) -> None:
-        if len(snapshot.keys) < _FILING_TOKENS or sum(page.size for page in chain(*snapshot.pages)) > self._budget:
+        if len(snapshot.tokens) < _FILING_TOKENS or sum(page.size for page in chain(*snapshot.pages)) > self._budget:
             return
-        keys = snapshot.keys.astype("<i8").tobytes()
+        tokens = snapshot.tokens.astype("<i8").tobytes()
         # A page's name is known only once it is exported, and room must be made before it is written. So that one
         # export serves for both, pages without a name count as new, under stand-ins of a digest's length.
         names = [[page.digest or f"{id(page):032x}" for page in pages] for pages in snapshot.pages]
         sizes = self._pages.backend.page_bytes
         header = Header(
-            self._label, len(snapshot.keys), digest(keys), snapshot.local_first, snapshot.sound_from, names, sizes
+            self._label,
+            len(snapshot.tokens),
+            digest(tokens),
+            snapshot.local_first,
+            snapshot.complete_from,
+            names,
+            sizes,
         )
-        header = replace(header, files=list(snapshot.files))
-        record_bytes = len(header.encode()) + len(keys)
+        header = replace(header, files=list(snapshot.scope.files))
+        record_bytes = len(header.encode()) + len(tokens)
         if record_bytes + sum(header.sizes().values()) > self._budget:
             return
         with self._warning(), self._writing():
@@ -84,13 +95,13 @@ class DiskStore:
             missing = sum(size for name, size in header.sizes().items() if name not in present)
             if shutil.disk_usage(self._folder.root).free < missing + _LEFT_FREE:
                 raise OSError("the disk is nearly full")
-            whole = len(snapshot.keys) // PAGE_TOKENS
+            whole = len(snapshot.tokens) // PAGE_TOKENS
             names = [
                 self._write_pages(kind, snapshot.pages[kind], whole - first, present)
                 for kind, first in enumerate((0, snapshot.local_first))
             ]
             with atomic_writer(self._folder.snapshots / self._name(snapshot), durable=False) as file:
-                file.write(replace(header, pages=names).encode() + keys)
+                file.write(replace(header, pages=names).encode() + tokens)
 
     def forget(self, snapshot: Snapshot) -> None:
         path = self._folder.snapshots / (snapshot.source or self._name(snapshot))
@@ -99,12 +110,13 @@ class DiskStore:
             with self._writing():
                 self._folder.sweep(self._budget)
 
-    def _drawer(self, keys: Keys, scope: str) -> str:
-        return digest(f"{self._model}{scope!r}".encode() + keys[:_FILING_TOKENS].astype("<i8").tobytes()) + "-"
+    def _name_start(self, tokens: Tokens, scope: Scope) -> str:
+        owner = f"{scope.tenant}\0{scope.adapter}" if scope.adapter else scope.tenant
+        return digest(f"{self._model}{owner!r}".encode() + tokens[:_FILING_TOKENS].astype("<i8").tobytes()) + "-"
 
     def _name(self, snapshot: Snapshot) -> str:
-        keys = snapshot.keys
-        return f"{self._drawer(keys, snapshot.scope)}{len(keys)}-{digest(keys.astype('<i8').tobytes())}.point"
+        tokens = snapshot.tokens
+        return f"{self._name_start(tokens, snapshot.scope)}{len(tokens)}-{digest(tokens.astype('<i8').tobytes())}.point"
 
     def _write_pages(self, kind: int, pages: Sequence[Page], final: int, present: set[str]) -> list[str]:
         """Write those that are not `present`, and return all names. Nothing will change the first `final` pages."""
@@ -129,17 +141,17 @@ class DiskStore:
         self._transfer(kind, len(wanted), exported, write, note)
         return names
 
-    def _load(self, name: str, header: Header, search: Search, length: int) -> Snapshot:
+    def _load(self, name: str, header: Header, prefix: Prefix, length: int) -> Snapshot:
         """The part of a stored snapshot that covers `length` positions."""
-        end, sizes = -(-length // PAGE_TOKENS), self._pages.backend.page_bytes
+        end, sizes = pages_for(length), self._pages.backend.page_bytes
         pages = []
         for kind, first in enumerate((0, header.local_first)):
             names = header.pages[kind][: end - first]
             if header.page_bytes != sizes or len(names) != (end - first if sizes[kind] else 0):
                 raise DamagedError
             pages.append(self._read_pages(kind, names))
-        keys = search.keys[:length].copy()
-        return Snapshot(keys, search.scope, header.local_first, header.sound_from, tuple(pages), name)
+        tokens = prefix.tokens[:length].copy()
+        return Snapshot(tokens, prefix.scope, header.local_first, header.sound_from, tuple(pages), name)
 
     def _read_pages(self, kind: int, names: Sequence[str]) -> tuple[Page, ...]:
         found = {name: page for name in names if (page := self._in_memory.get((kind, name)))}

@@ -39,7 +39,7 @@ class Header:
     tokens: int
     keys: str  # the digest of what follows the header: a little-endian int64 for each token
     local_first: int
-    sound_from: int
+    sound_from: int  # `Sequence.complete_from`
     pages: list[list[str]]  # by kind: the digests that name their files
     page_bytes: list[int]
     files: list[str] = field(default_factory=list)  # the documents whose text is among its tokens

@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 from weakref import WeakMethod
 
 from gemlet.backends import base
-from gemlet.backends.base import Backend, Bytes, OutOfMemoryError, PageRoom
+from gemlet.backends.base import PAGE_TOKENS, Backend, Bytes, OutOfMemoryError, PageRoom
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def held_pages(window: int | None, length: int, slack: int, step_rows: int) -> tuple[int, int]:
+    """By kind, the most pages that one sequence holds on its way to `length`."""
+    # It keeps `slack` positions to rewind, writes a step before the window moves, and need not start at a page's edge.
+    return pages_for(length), min(pages_for(length), pages_for((window or 0) + slack + step_rows) + 1)
 
 
 class Page:

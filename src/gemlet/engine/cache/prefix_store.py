@@ -10,11 +10,9 @@ import numpy as np
 
 from gemlet.engine.cache.disk import DiskStore
 from gemlet.engine.cache.pages import Page
-from gemlet.engine.cache.snapshots import Match, Search, Snapshot
+from gemlet.engine.cache.snapshots import Match, Prefix, Snapshot
 
 _MOST_SNAPSHOTS = 1024  # every search looks at each
-
-OFF_DISK = "off disk:"  # snapshots in a scope that starts so are never written
 
 
 class Backlog(Protocol):
@@ -32,6 +30,11 @@ class PrefixStore:
         self.backlogs: WeakSet[Backlog] = WeakSet()
         self.bytes = 0
 
+    @property
+    def page_bytes(self) -> int:
+        """Safe to read from any thread, since the pages are copied in one step."""
+        return sum(page.size for page in list(self._holders))
+
     def shrink(self, budget: int) -> None:
         """Takes effect when the next snapshot is added."""
         self._budget = min(self._budget, budget)
@@ -43,38 +46,38 @@ class PrefixStore:
             return True
         return any(backlog.write_now() for backlog in list(self.backlogs))
 
-    def match(self, search: Search, best: Match) -> Match:
+    def match(self, prefix: Prefix, best: Match) -> Match:
         """Whatever improves on `best`."""
         given = best.snapshot
         for snapshot in reversed(self._snapshots):
-            best = best.consider(snapshot, search)
-        if self._disk:
-            best = self._disk.match(search, best)
+            best = best.consider(snapshot, prefix)
+        if self._disk and prefix.scope.on_disk:
+            best = self._disk.match(prefix, best)
         if best.snapshot and best.snapshot is not given:
             self.add(best.snapshot)
         return best
 
     def add(self, snapshot: Snapshot) -> None:
         pages = list(chain(*snapshot.pages))
-        if snapshot.keys.nbytes + sum(page.size for page in pages) > self._budget:
+        if snapshot.tokens.nbytes + sum(page.size for page in pages) > self._budget:
             return
         self._remove_same(snapshot)
         self._snapshots[snapshot] = None
         self._holders.update(pages)
-        self.bytes += snapshot.keys.nbytes + sum(page.size for page in pages if self._holders[page] == 1)
+        self.bytes += snapshot.tokens.nbytes + sum(page.size for page in pages if self._holders[page] == 1)
         while self.bytes > self._budget or len(self._snapshots) > _MOST_SNAPSHOTS:
             self._remove(next(iter(self._snapshots)))
 
     def persist(self, snapshots: Iterable[Snapshot]) -> None:
         if self._disk:
             for snapshot in snapshots:
-                if not snapshot.scope.startswith(OFF_DISK):
+                if snapshot.scope.on_disk:
                     self._disk.save(snapshot)
 
     def forget(self, snapshots: Iterable[Snapshot]) -> None:
         for snapshot in snapshots:
             self._remove_same(snapshot)
-            if self._disk:
+            if self._disk and snapshot.scope.on_disk:
                 self._disk.forget(snapshot)
 
     def _remove_same(self, snapshot: Snapshot) -> None:
@@ -83,7 +86,7 @@ class PrefixStore:
 
     def _remove(self, snapshot: Snapshot) -> None:
         del self._snapshots[snapshot]
-        self.bytes -= snapshot.keys.nbytes
+        self.bytes -= snapshot.tokens.nbytes
         for page in chain(*snapshot.pages):
             self._holders[page] -= 1
             if not self._holders[page]:
@@ -92,4 +95,4 @@ class PrefixStore:
 
 
 def _same_prefix(a: Snapshot, b: Snapshot) -> bool:
-    return len(a.keys) == len(b.keys) and a.scope == b.scope and np.array_equal(a.keys, b.keys)
+    return len(a.tokens) == len(b.tokens) and a.scope == b.scope and np.array_equal(a.tokens, b.tokens)

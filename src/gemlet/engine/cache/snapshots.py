@@ -1,6 +1,6 @@
 """Snapshots: what a later sequence needs to go on from the middle of an earlier one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,37 +10,53 @@ from gemlet.backends.base import PAGE_TOKENS
 from gemlet.engine.cache.pages import Page
 
 # One for each position: the token's id, or a negative hash where an image stands.
-Keys = NDArray[np.int64]
+Tokens = NDArray[np.int64]
 
 
-def common_length(a: Keys, b: Keys) -> int:
+def common_length(a: Tokens, b: Tokens) -> int:
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     return int(differs.argmax()) if differs.any() else length
 
 
-class Search(NamedTuple):
-    keys: Keys  # the positions of a prompt that need not be computed: all before its first wanted row
+@dataclass(frozen=True)
+class Scope:
+    """Requests share prefixes only within a scope."""
+
+    tenant: str = ""
+    adapter: str = ""  # its fingerprint, since an adapter changes keys and values
+    on_disk: bool = True  # otherwise its snapshots are never written, nor share pages with any that are
+    # The documents whose text is in the prompt. A stored snapshot is deleted when one of them is gone.
+    files: tuple[str, ...] = field(default=(), compare=False)
+
+
+SHARED = Scope()
+
+
+class Prefix(NamedTuple):
+    """What a prompt asks of the store."""
+
+    tokens: Tokens  # the positions of a prompt that need not be computed: all before its first wanted row
     window: int | None
-    scope: str
+    scope: Scope
 
 
 @dataclass(frozen=True, eq=False)
 class Extent:
     """What a snapshot covers."""
 
-    keys: Keys
-    scope: str
+    tokens: Tokens
+    scope: Scope
     local_first: int  # the number of the first local page that it holds
-    sound_from: int  # see `Sequence.sound_from`
+    complete_from: int  # see `Sequence.complete_from`
 
-    def shared(self, search: Search) -> int:
-        return common_length(self.keys, search.keys) if self.scope == search.scope else 0
+    def shared(self, prefix: Prefix) -> int:
+        return common_length(self.tokens, prefix.tokens) if self.scope == prefix.scope else 0
 
-    def resumes(self, search: Search, shared: int) -> bool:
+    def resumes(self, prefix: Prefix, shared: int) -> bool:
         """Whether a sequence can go on after `shared` positions: the local window before them must still exist."""
-        oldest = max(0, shared - search.window + 1) if search.window else 0
-        return oldest >= self.local_first * PAGE_TOKENS and len(search.keys) >= self.sound_from
+        oldest = max(0, shared - prefix.window + 1) if prefix.window else 0
+        return oldest >= self.local_first * PAGE_TOKENS and len(prefix.tokens) >= self.complete_from
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +65,6 @@ class Snapshot(Extent):
 
     pages: tuple[tuple[Page, ...], ...]  # by kind
     source: str | None = None  # the file that it was read from
-    files: tuple[str, ...] = ()  # see `Request.files`; it is deleted from the disk when one of them is gone
 
 
 class Match(NamedTuple):
@@ -57,8 +72,8 @@ class Match(NamedTuple):
     length: int = 0  # positions that `snapshot` supplies
     shared: int = 0  # the longest prefix in common with any snapshot, whether or not it can be resumed
 
-    def consider(self, snapshot: Snapshot, search: Search) -> "Match":
-        shared = snapshot.shared(search)
-        if shared > self.length and snapshot.resumes(search, shared):
+    def consider(self, snapshot: Snapshot, prefix: Prefix) -> "Match":
+        shared = snapshot.shared(prefix)
+        if shared > self.length and snapshot.resumes(prefix, shared):
             return Match(snapshot, shared, max(shared, self.shared))
         return self._replace(shared=shared) if shared > self.shared else self

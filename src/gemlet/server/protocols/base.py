@@ -65,7 +65,7 @@ class ReplyResponse(Response):
         super().__init__()
         self._service, self._tasks, self._writer, self._stream = service, tasks, writer, stream
         self._extra_headers = headers
-        self._run = Run(service.engine)
+        self._run = Run()
         self._replies: dict[int, Reply] = {}  # those that have ended, by the index of their task
         self._opened = False
 

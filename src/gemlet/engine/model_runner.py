@@ -1,4 +1,4 @@
-"""One step over any number of sequences: each row goes only as deep into the model as something needs it."""
+"""Laying out a step over any number of sequences. Each row goes only as deep into the model as something needs it."""
 
 from collections import abc
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ def reaches(spec: ModelSpec) -> list[int]:
 
 
 class Slice(NamedTuple):
-    """The rows of `sequence` from its `done` up to `end`."""
+    """The rows of `sequence` from its `computed` up to `end`."""
 
     sequence: Sequence
     end: int
@@ -32,7 +32,7 @@ class Slice(NamedTuple):
     anchor: int = 0  # no row before this position will ever be wanted
 
 
-class Stepper:
+class ModelRunner:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._layers = len(backend.spec.layers)
@@ -40,24 +40,20 @@ class Stepper:
 
     def end_of(self, sequence: Sequence, rows: int) -> int:
         """Where a slice of about `rows` rows may end."""
-        end = min(sequence.length, sequence.done + rows)
-        view = sequence.whole_image_at(end)
-        return view.end if view else end
+        end = min(sequence.length, sequence.computed + rows)
+        image = sequence.whole_image_at(end)
+        return image.end if image else end
 
     def encode_images(self, sequence: Sequence, end: int, report: Callable[[int, int], None]) -> None:
         for placed in sequence.images:
-            if placed.end <= sequence.done:
+            if placed.end <= sequence.computed:
                 placed.rows = None
             elif placed.start < end and placed.rows is None:
-                placed.rows = placed.view.encode(report)
-
-    def run(self, slices: abc.Sequence[Slice]) -> Floats:
-        """Returns the wanted hidden states, in order. The caller moves each sequence's `done`."""
-        return self._backend.forward(self.batch(slices))
+                placed.rows = placed.image.encode(report)
 
     def batch(self, slices: abc.Sequence[Slice]) -> Batch:
         """Its wanted rows come first, in order."""
-        spans = [np.arange(part.sequence.done, part.end, dtype=np.int32) for part in slices]
+        spans = [np.arange(part.sequence.computed, part.end, dtype=np.int32) for part in slices]
         depths = np.concatenate([self._depths(part, span) for part, span in zip(slices, spans, strict=True)])
         order = np.argsort(-depths, kind="stable")
         positions = np.concatenate(spans)
@@ -67,9 +63,9 @@ class Stepper:
             ranges[LOCAL, 0] = np.maximum(positions - (window - 1), 0)
         supplied_rows, supplied = self._supplied(slices, ranges)
         changes = [part.sequence.adapter and part.sequence.adapter.changes for part in slices]
-        keys = np.concatenate([part.sequence.keys[part.sequence.done : part.end] for part in slices])
+        tokens = np.concatenate([part.sequence.tokens[part.sequence.computed : part.end] for part in slices])
         return Batch(
-            tokens=np.maximum(keys, 0).astype(np.int32)[order],
+            tokens=np.maximum(tokens, 0).astype(np.int32)[order],
             positions=positions[order],
             owners=np.repeat(np.arange(len(slices), dtype=np.int32), [len(span) for span in spans])[order],
             key_ranges=np.ascontiguousarray(ranges[:, :, order]),
@@ -82,13 +78,12 @@ class Stepper:
 
     def read(self, sequence: Sequence, wanted_from: int, rows: int) -> Iterator[Floats]:
         """Compute the rest of one sequence, giving each step's hidden states from `wanted_from` on."""
-        while sequence.done < sequence.length:
+        while sequence.computed < sequence.length:
             end = self.end_of(sequence, rows)
             self.encode_images(sequence, end, lambda done, total: None)
-            hidden = self.run(
-                [Slice(sequence, end, max(0, end - max(wanted_from, sequence.done)), wanted_from - sequence.slack)]
-            )
-            sequence.done = end
+            part = Slice(sequence, end, max(0, end - max(wanted_from, sequence.computed)), wanted_from - sequence.slack)
+            hidden = self._backend.forward(self.batch([part]))
+            sequence.computed = end
             yield hidden
 
     def _depths(self, part: Slice, positions: Ints) -> Ints:
@@ -99,7 +94,7 @@ class Stepper:
             depths[:unwanted] = np.searchsorted(-self._reach, -distances, side="right")
             missed = self._reach[depths[:unwanted]]  # how far the first layer that a row skips would have carried it
             spoiled = np.where(missed > 0, positions[:unwanted] + missed + 1, 0)
-            part.sequence.sound_from = max(part.sequence.sound_from, int(spoiled.max()))
+            part.sequence.complete_from = max(part.sequence.complete_from, int(spoiled.max()))
         return depths
 
     def _supplied(self, slices: abc.Sequence[Slice], ranges: Ints) -> tuple[Ints | None, Floats | None]:
@@ -112,16 +107,16 @@ class Stepper:
         offset = 0
         for sequence, end, _, _ in slices:
             for placed in sequence.images:
-                low, high = max(placed.start, sequence.done), min(placed.end, end)
+                low, high = max(placed.start, sequence.computed), min(placed.end, end)
                 if low < high:
                     assert placed.rows is not None
-                    rows = slice(offset + low - sequence.done, offset + high - sequence.done)
+                    rows = slice(offset + low - sequence.computed, offset + high - sequence.computed)
                     sources[rows] = sum(map(len, supplied)) + np.arange(high - low)
                     supplied.append(placed.rows[low - placed.start : high - placed.start])
                     ranges[kinds, 1, rows] = placed.end
             if sequence.adapter:
-                places, embeddings = sequence.adapter.embeddings(sequence.keys[sequence.done : end])
+                places, embeddings = sequence.adapter.embeddings(sequence.tokens[sequence.computed : end])
                 sources[offset + places] = sum(map(len, supplied)) + np.arange(len(places))
                 supplied.append(embeddings)
-            offset += end - sequence.done
+            offset += end - sequence.computed
         return (sources, np.concatenate(supplied, dtype=np.float32)) if supplied else (None, None)
