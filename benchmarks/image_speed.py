@@ -50,7 +50,7 @@ def main() -> None:
         reference = random_model(arguments.layers, getattr(torch, arguments.weights), Path(folder))
         checkpoint = open_checkpoint(Path(folder))
         backend = NativeBackend(checkpoint.spec, checkpoint.tensors, arguments.threads)
-        view = Encoder(open_vision(checkpoint, progress=False), backend).view(pixels)
+        view = Encoder(open_vision(checkpoint, progress=False), backend).span(pixels)
 
         @torch.inference_mode()
         def theirs() -> np.ndarray:

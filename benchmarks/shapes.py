@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from gemlet.formats.gguf.container import write_gguf
 from gemlet.formats.gguf.metadata import general_keys, model_keys
-from gemlet.formats.tensors import BLOCKS, NARROW_TYPES, StoredTensor, held
+from gemlet.formats.tensors import BLOCKS, NARROW_TYPES, StoredTensor, in_memory
 from gemlet.formats.weights import PlannedTensor, plan_tensors
 from gemlet.model.family import GEMMA4
 from gemlet.model.spec import ModelSpec
@@ -62,7 +62,7 @@ def write_shape(name: str, path: Path, kind: str = "Q4_0", layers: int | None = 
     cap = 30.0 if spec.family == GEMMA4 else spec.logit_cap
     spec = replace(spec, vocab_size=VOCABULARY, layers=spec.layers[:layers], logit_cap=cap)
     # Planning looks at the tensors' types, but never reads them.
-    empty = {weight: StoredTensor(held(b""), 0, kind, shape) for weight, shape in spec.shapes().items()}
+    empty = {weight: StoredTensor(in_memory(b""), 0, kind, shape) for weight, shape in spec.shapes().items()}
 
     weights, entries = _Weights(spec), []
     for tensor in plan_tensors(spec, empty, (), gguf=True):

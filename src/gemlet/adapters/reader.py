@@ -128,7 +128,7 @@ class _Reader:
         return dict(zip(tokens, rows, strict=True))
 
     def matrices(self) -> dict[str, LowRank]:
-        """After `rows`, since it refuses all that is left."""
+        """Call this after `rows`, since it refuses every tensor that is left."""
         for name in self.tensors:
             if _TABLE.search(name) or not _FACTOR.fullmatch(name):
                 self.unsupported(f"{_kind_of(name)} ({quoted(name)})")
@@ -156,7 +156,7 @@ class _Reader:
         return {name: found[name] for name in shapes if name in found}
 
     def skip(self, module: str) -> None:
-        """Tuning on text leaves the B of every tower's module at its zeros."""
+        """Ignore a module of an image or audio encoder if its B is all zeros, as tuning on text leaves it."""
         if "experts" in module:
             self.unsupported(f"LoRA on experts ({quoted(module)})")
         if not _MEDIA.search(module):
@@ -226,11 +226,13 @@ class _Reader:
 def _kind_of(name: str) -> str:
     if _TABLE.search(name):
         return "LoRA on an embedding or the head" if ".lora_" in name else "an embedding or head of its own"
-    return "biases" if name.endswith("bias") else "DoRA" if "magnitude" in name else "weights other than LoRA's"
+    if name.endswith("bias"):
+        return "biases"
+    return "DoRA" if "magnitude" in name else "weights other than LoRA's"
 
 
 def _by_layer(names: list[str], whole: LowRank) -> dict[str, LowRank]:
-    """Each layer gets its rows of B. Ranks that are zero there are other layers', in an adapter that gemlet wrote."""
+    """Give each layer its rows of B, without the ranks that are zero there: gemlet wrote those for other layers."""
     parts = {}
     for name, b in zip(names, np.split(whole.b, len(names)), strict=True):
         if (used := b.any(axis=0)).any():

@@ -49,7 +49,7 @@ def write_adapter(adapter: Adapter, folder: Path, checkpoint: Checkpoint, base_n
 
 
 def _install(folder: Path, files: Mapping[str, bytes], entries: list[Entry]) -> None:
-    """All is written before anything is replaced. While files move there are no settings, so nothing loads a mix."""
+    """Write every file before replacing any. The config is removed first and put back last, so nothing loads a mix."""
     if not any((folder / name).exists() for name in (CONFIG, TERMS)):
         for name in ("config.json", *_TOKENIZER_FILES):
             if (folder / name).exists():

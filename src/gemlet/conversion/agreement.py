@@ -26,7 +26,7 @@ MOST_TOKENS = 16_384
 _MOST_BYTES = 64 * MOST_TOKENS
 _SLICE = 1024  # tokens of the vocabulary, and positions
 
-Advance = Callable[[float], None]  # hears of each further share of the work
+Advance = Callable[[float], None]  # called with each further share of the work that is done
 
 
 @dataclass(frozen=True)
@@ -79,20 +79,20 @@ def compare(source: tuple[Source, Floats], written: tuple[Source, Floats], advan
     count, spec = len(source[1]), source[0].spec
     vocabulary, head, cap = spec.vocab_size, spec.head, np.float32(spec.logit_cap)
     parts = [slice(first, first + _SLICE) for first in range(0, count, _SLICE)]
-    tallies = [_Tally(len(source[1][part])) for part in parts]
+    softmaxes = [_RunningSoftmax(len(source[1][part])) for part in parts]
     for first in range(0, vocabulary, _SLICE):
         tokens = range(first, min(first + _SLICE, vocabulary))
         heads = [weights.values(head, tokens) for weights, _ in (source, written)]
-        for part, tally in zip(parts, tallies, strict=True):
+        for part, softmax in zip(parts, softmaxes, strict=True):
             logits = np.stack([source[1][part] @ heads[0].T, written[1][part] @ heads[1].T])
-            tally.add(first, np.tanh(logits / cap) * cap if cap else logits)
+            softmax.add(first, np.tanh(logits / cap) * cap if cap else logits)
         advance(len(tokens) / vocabulary)
-    mean_kl = sum(float(tally.kl().sum()) for tally in tallies) / count
-    same = sum(int(np.sum(tally.top[0] == tally.top[1])) for tally in tallies)
+    mean_kl = sum(float(softmax.kl().sum()) for softmax in softmaxes) / count
+    same = sum(int(np.sum(softmax.top[0] == softmax.top[1])) for softmax in softmaxes)
     return Agreement(count, max(mean_kl, 0.0), same / count)
 
 
-class _Tally:
+class _RunningSoftmax:
     """Two softmaxes for each position, built up over slices of the vocabulary. Axis 0 is the model."""
 
     def __init__(self, positions: int) -> None:

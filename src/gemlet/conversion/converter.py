@@ -41,7 +41,7 @@ def convert(
     threads: int | None,
     on_progress: OnProgress,
 ) -> Conversion:
-    """All that can be found wrong cheaply is, before the model is downloaded and again before it is written."""
+    """The cheap checks come first: some before the model is downloaded, and the rest before it is written."""
     checked_type(type, gguf=is_gguf(out))
     adapter = None if adapter_folder is None else adapter_path(adapter_folder)
     refuse_replacing(out, [path for path in (Path(model), adapter, text) if path])

@@ -1,23 +1,21 @@
 """Everything about a model that is to be written, apart from its decoder's weights."""
 
 import json
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from gemlet.errors import CheckpointError
 from gemlet.formats.checkpoint import Checkpoint
-from gemlet.formats.files import names_in, parse_json, quoted, read_small
+from gemlet.formats.files import names_in, read_small
 from gemlet.formats.gguf.container import GgufFile
 from gemlet.formats.gguf.metadata import SUPPRESS_KEY, general_keys, model_keys, spec_from_gguf
 from gemlet.formats.hf.config import config_from_spec, spec_from_config
-from gemlet.formats.hf.safetensors import VALUE_BYTES
-from gemlet.formats.tensors import Entry, OpenFile, StoredTensor, held
+from gemlet.formats.hf.safetensors import copied_entries
+from gemlet.formats.tensors import Entry, StoredTensor, in_memory
 from gemlet.formats.weights import HEADS, PlannedTensor
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
@@ -33,7 +31,6 @@ _TOKENIZER_FILES = (
 )
 _OTHER_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _OTHER_STARTS = ("LICENSE", "NOTICE", "video_preprocessor_config.json")
-_COPIED_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -60,14 +57,14 @@ def describe_gguf(
         general_keys(spec, name, file_type, checkpoint.sampling, checkpoint.metadata if checkpoint.is_gguf else {})
         | keys
     )
-    # Of all tensors, reading the settings back needs the values of only this one.
-    values = held(b"" if divisors is None else divisors.tobytes())
+    # Reading the settings back needs every tensor's shape, but the values of `rope_freqs` only.
+    values = in_memory(b"" if divisors is None else divisors.tobytes())
     extra: list[Entry] = []
     if divisors is not None:
         extra.append(("rope_freqs.weight", "F32", divisors.shape, lambda: [divisors.tobytes()]))
     shapes = {tensor.name: tensor.shape for tensor in tensors} | {entry[0]: tuple(entry[2]) for entry in extra}
     file = GgufFile(keys, {name: StoredTensor(values, 0, "F32", shape) for name, shape in shapes.items()})
-    _check_same(checkpoint, spec_from_gguf(file, str(checkpoint.path)), "GGUF")
+    _check_read_back(checkpoint, spec_from_gguf(file, str(checkpoint.path)), "GGUF")
     if spec.window and spec.window < spec.context and spec.family.architecture.local_layers != "periodic":
         warnings.warn(
             f"gemlet keeps this model's window of {spec.window:,} tokens, but llama.cpp ignores it in "
@@ -87,7 +84,7 @@ def describe_folder(checkpoint: Checkpoint, adapter: Adapter | None, float_type:
     if checkpoint.is_gguf:
         tensors, tokens = [], _special_ids(checkpoint, vocabulary)
         config = config_from_spec(checkpoint.spec) | tokens
-        _check_same(checkpoint, spec_from_config(config, str(checkpoint.path)), "config.json")
+        _check_read_back(checkpoint, spec_from_config(config, str(checkpoint.path)), "config.json")
         generation = tokens | checkpoint.sampling
         if checkpoint.sampling:
             generation["do_sample"] = True
@@ -121,26 +118,14 @@ def _special_ids(checkpoint: Checkpoint, vocabulary: Vocabulary | None) -> dict[
 
 
 def _other_tensors(checkpoint: Checkpoint) -> Iterator[Entry]:
-    """From the headers again, since `raw_tensors` leaves out integers and gives scalars an axis."""
+    """The tensors that are not the decoder's. A copy of a tied head is left out, since it could go stale."""
     starts = {(tensor.file, tensor.offset) for tensor in checkpoint.tensors.values()}
     for file in dict.fromkeys(tensor.file for tensor in checkpoint.raw_tensors.values()):
-        length = int.from_bytes(file.read(0, 8), "little")
-        for name, entry in parse_json(file.read(8, length), str(file.path)).items():
-            # A copy of a tied head would go stale when the embedding changes.
-            if name != "__metadata__" and name not in HEADS:
-                begin, end = (8 + length + offset for offset in entry["data_offsets"])
-                if (file, begin) not in starts:
-                    if math.prod(entry["shape"]) * VALUE_BYTES.get(entry["dtype"], -1) != end - begin:
-                        raise CheckpointError(f"{file.path} stores {quoted(name)} in a way that gemlet cannot copy.")
-                    yield name, entry["dtype"], entry["shape"], partial(_copy, file, begin, end)
+        yield from copied_entries(file, lambda name, place: name not in HEADS and place not in starts)
 
 
-def _copy(file: OpenFile, begin: int, end: int) -> Iterator[bytes]:
-    return (file.read(at, min(_COPIED_BYTES, end - at)) for at in range(begin, end, _COPIED_BYTES))
-
-
-def _check_same(checkpoint: Checkpoint, found: ModelSpec, where: str) -> None:
-    """A setting that was dropped would give a model that loads, and is wrong."""
+def _check_read_back(checkpoint: Checkpoint, found: ModelSpec, where: str) -> None:
+    """Refuse a model whose settings do not survive being written: it would load, and give wrong answers."""
     spec = checkpoint.spec
     # GGUF holds neither of these, and text depends on neither: a Mistral without a window is read back as a Llama.
     found = replace(found, family=spec.family, image_attention=spec.image_attention)

@@ -3,29 +3,21 @@
 import shutil
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats.checkpoint import Checkpoint
 from gemlet.formats.file_names import projector_name
 from gemlet.formats.files import names_in
 from gemlet.formats.gguf.container import write_gguf
-from gemlet.formats.tensors import Entry, byte_count
-from gemlet.formats.vision import PROJECTORS, VisionCheckpoint, open_projector
-from gemlet.formats.vision_weights import has_vision_weights, stored_name, stored_shape
+from gemlet.formats.tensors import byte_count
+from gemlet.formats.vision import has_vision_weights, open_projector, projector_contents
 from gemlet.hub import projector_for, stored_at
 from gemlet.hub.selection import projector_beside
 from gemlet.media.encoder import open_vision
-from gemlet.model.vision_spec import BOUNDS, VisionSpec
 from gemlet.storage import atomic_writer
-
-_FLOAT32 = ("patch", "positions", "projection")  # llama.cpp does more with these than multiply by them
-_WITHOUT_SUFFIX = (".bias", ".std_bias", ".std_scale", *BOUNDS)
 
 
 class Projector(NamedTuple):
@@ -47,7 +39,9 @@ def plan_projector(checkpoint: Checkpoint, out: Path, *, gguf: bool) -> Projecto
         if gguf and any("audio" in name for name in checkpoint.raw_tensors):
             warnings.warn(f"The audio encoder is left out of {out}.", stacklevel=2)
         if gguf and has_vision_weights(checkpoint.raw_tensors):
-            return _converted(open_vision(checkpoint, progress=False), projector_path(out))
+            entries, keys = projector_contents(open_vision(checkpoint, progress=False))
+            size = sum(byte_count(kind, shape) for _, kind, shape, _ in entries)
+            return Projector(size, partial(write_gguf, projector_path(out), entries, keys))
     except GemletError as error:
         warnings.warn(f"The image encoder is left out, so {out} reads only text. {error}", stacklevel=2)
     return None
@@ -82,60 +76,3 @@ def _belongs(projector: Path, checkpoint: Checkpoint) -> bool:
         return bool(open_projector(projector, checkpoint.spec))
     except CheckpointError:
         return False
-
-
-def _converted(vision: VisionCheckpoint, path: Path) -> Projector:
-    if vision.spec.rope_base != VisionSpec.rope_base:
-        raise GemletError("GGUF has no key for its RoPE base.")
-    entries: list[Entry] = []
-    as_written = replace(vision.spec, channels_first=True, axes_interleaved=False)
-    for name, tensor in vision.tensors.items():
-        stored = stored_name(vision.spec.kind, name, is_gguf=True, swapped=False)
-        stored += "" if stored.endswith(_WITHOUT_SUFFIX) else ".weight"
-        kind = "F32" if len(tensor.shape) == 1 or name in _FLOAT32 else tensor.type
-        entries.append((stored, kind, stored_shape(as_written, name, tensor.shape), partial(_data, vision, name)))
-    size = sum(byte_count(kind, shape) for _, kind, shape, _ in entries)
-    return Projector(size, partial(write_gguf, path, entries, _keys(vision.spec)))
-
-
-def _data(vision: VisionCheckpoint, name: str) -> list[bytes]:
-    spec, tensor = vision.spec, vision.tensors[name]
-    if len(tensor.shape) > 1 and name not in _FLOAT32:
-        return [tensor.file.read(tensor.offset, tensor.nbytes)]
-    values = tensor.floats()
-    if name in ("patch", "pixel_norm", "pixel_norm.bias") and not spec.channels_first:
-        values = values.reshape(-1, spec.patch**2, 3).swapaxes(1, 2)
-    elif name == "positions" and spec.axes_interleaved:
-        values = values.reshape(-1, 2, spec.width).swapaxes(0, 1)
-    return [values.tobytes()]
-
-
-def _keys(spec: VisionSpec) -> dict[str, Any]:
-    name = next(name for name, kind in PROJECTORS.items() if kind == spec.kind)
-    siglip = spec.kind == "siglip"
-    # Readers multiply the patch of a model without a tower by its pooling, which they take to be 3.
-    patch, pool = (spec.patch // 3, 3) if spec.kind == "direct" and spec.patch % 3 == 0 else (spec.patch, spec.pool)
-    vision = {
-        "projection_dim": spec.text_width,
-        "image_size": spec.positions * spec.patch if siglip else 224,  # required, but unused by Gemma 4
-        "patch_size": patch,
-        "embedding_length": spec.width,
-        "feed_forward_length": spec.ffn,
-        "block_count": spec.layers,
-        "attention.head_count": spec.heads,
-        "attention.layer_norm_epsilon": spec.eps,
-        "image_mean": np.full(3, 0.5 if siglip else 0, np.float32),
-        "image_std": np.full(3, 0.5 if siglip else 1, np.float32),
-        "projector.scale_factor": pool,
-    }
-    if spec.heads and spec.heads * spec.head_dim != spec.width:
-        vision["attention.head_dim"] = spec.head_dim
-    if spec.kv_heads != spec.heads:
-        vision["attention.head_count_kv"] = spec.kv_heads
-    return {
-        "general.architecture": "clip",
-        "general.type": "mmproj",
-        "clip.has_vision_encoder": True,
-        **({"clip.projector_type": name, "clip.use_gelu": True} if siglip else {"clip.vision.projector_type": name}),
-        **{"clip.vision." + key: value for key, value in vision.items()},
-    }

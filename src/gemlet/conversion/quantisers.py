@@ -125,7 +125,7 @@ def _symmetric_scales(x: Floats, most: int) -> Floats:
 
 
 def _scales_and_offsets(x: Floats) -> tuple[Floats, Floats]:
-    """The same for `scale * level - offset`, with levels in 0..15 and no negative offset."""
+    """As `_symmetric_scales`, for `scale * level - offset`, with levels in 0..15 and no negative offset."""
     lowest, weights = np.minimum(x.min(axis=0), 0), _importance(x)
     raised, span = x - lowest, x.max(axis=0) - lowest
     total, total_x = weights.sum(axis=0), _sums(weights, x)

@@ -26,9 +26,11 @@ def checked_type(name: str | None, *, gguf: bool) -> str | None:
 
 
 def safetensors_type(tensor: PlannedTensor, source: Source, asked: str | None) -> str:
-    """Unless asked, floats keep their type."""
+    """Floats keep their type unless another is asked for."""
     own = _own_type(tensor, source)
-    return asked.upper() if asked else own if own in FLOAT_TYPES else "BF16"
+    if asked:
+        return asked.upper()
+    return own if own in FLOAT_TYPES else "BF16"
 
 
 def gguf_type(tensor: PlannedTensor, every: Sequence[PlannedTensor], source: Source, asked: str) -> str:
@@ -41,7 +43,7 @@ def gguf_type(tensor: PlannedTensor, every: Sequence[PlannedTensor], source: Sou
         wanted = NARROW_TYPES.get(wanted, wanted)
     if width % BLOCKS[wanted][0] or tensor.role in _FLOAT_ROLES:
         wanted = own if own in FLOAT_TYPES else "BF16"
-    # More bits cannot bring back what the source has lost, and as many of another kind would lose more.
+    # Keep a smaller type: more bits cannot restore what the source has lost, and requantising would lose more.
     if own and _bits(own) <= _bits(wanted) and _copyable(tensor, source, own):
         return own
     return wanted
@@ -53,7 +55,7 @@ def _own_type(tensor: PlannedTensor, source: Source) -> str | None:
 
 
 def _copyable(tensor: PlannedTensor, source: Source, own: str) -> bool:
-    """All of it, or all but the rows of new terms."""
+    """Whether its stored bytes can be kept: all of them, or all but the rows of new terms."""
     weights = {run.weight for run in tensor.runs if run.weight}
     patched = any(source.replaced_rows(weight, range(tensor.shape[0])) for weight in weights)
     return not any(map(source.changed, weights)) and (own in ENCODERS or not patched)

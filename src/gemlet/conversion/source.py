@@ -31,7 +31,7 @@ class Source:
                 raise ValueError(f"the model has no weight {name} of shape {values.shape}")
 
     def changed(self, weight: str) -> bool:
-        """Apart from single rows."""
+        """Whether the weight as a whole differs from the stored one. Replaced rows do not count."""
         return weight in self._weights or weight in self._adapter.matrices or weight in self._factors
 
     def replaced_rows(self, weight: str, rows: range) -> list[int]:
@@ -44,7 +44,7 @@ class Source:
         return data if (order := part.row_order()) is None else data[order]
 
     def values(self, weight: str, rows: range, shift: float = 0.0) -> Floats:
-        """Less `shift`."""
+        """`[rows, values]` with every change merged in, and `shift` taken off."""
         if weight in self._weights:
             whole = self._weights[weight]
             values = whole.reshape(-1, whole.shape[-1])[rows.start : rows.stop].astype(np.float32)

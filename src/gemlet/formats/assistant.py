@@ -17,7 +17,7 @@ from gemlet.formats.gguf.metadata import spec_from_gguf
 from gemlet.formats.hf.config import spec_from_config
 from gemlet.formats.hf.safetensors import Safetensors, read_safetensors
 from gemlet.formats.tensors import StoredTensor
-from gemlet.formats.weights import gguf_weights, safetensors_weights
+from gemlet.formats.weights import gguf_weights, name_in_format, safetensors_weights
 from gemlet.model.assistant import AssistantSpec
 from gemlet.model.family import GEMMA4
 from gemlet.model.spec import ModelSpec
@@ -60,12 +60,12 @@ def open_assistant_checkpoint(path: Path, target: ModelSpec) -> AssistantCheckpo
 def _open_safetensors(folder: Path, target: ModelSpec) -> AssistantCheckpoint:
     source = str(folder / "config.json")
     config = Fields(read_json(folder / "config.json"), source)
-    # Read as an ordinary decoder whose layers own their keys; `_bound` then points them at the target's.
+    # Read as an ordinary decoder whose layers own their keys; `_bind_to_target` then points them at the target's.
     text = {**config.section("text_config").values, "num_kv_shared_layers": 0}
     plain = {"model_type": _TEXT_TYPES[config.text("model_type")], "tie_word_embeddings": True, "text_config": text}
     plain |= {key: config.values[key] for key in ("tie_word_embeddings", "quantization_config") if config.has(key)}
     width = config.integer("backbone_hidden_size")
-    decoder = _bound(spec_from_config(plain, source), width, target, folder)
+    decoder = _bind_to_target(spec_from_config(plain, source), width, target, folder)
     files = read_safetensors(folder)
     decoder, tensors = safetensors_weights(decoder, files, str(folder))
 
@@ -77,7 +77,7 @@ def _open_safetensors(folder: Path, target: ModelSpec) -> AssistantCheckpoint:
         chosen = config.integer("centroid_intermediate_top_k", 32, high=clusters)
         spec = replace(spec, clusters=clusters, chosen_clusters=chosen)
         members = _ordering(files, decoder.vocab_size, folder).reshape(clusters, -1)
-    return AssistantCheckpoint(spec, _completed(spec, tensors, files.tensors, folder), members)
+    return AssistantCheckpoint(spec, _all_tensors(spec, tensors, files.tensors, folder), members)
 
 
 def _open_gguf(path: Path, target: ModelSpec) -> AssistantCheckpoint:
@@ -85,13 +85,13 @@ def _open_gguf(path: Path, target: ModelSpec) -> AssistantCheckpoint:
     width = Fields(file.metadata, str(path), _ARCHITECTURE + ".").integer("embedding_length_out")
     metadata = {key.replace(_ARCHITECTURE, "gemma4", 1): value for key, value in file.metadata.items()}
     metadata |= {"general.architecture": "gemma4", "gemma4.attention.shared_kv_layers": 0}
-    decoder = _bound(spec_from_gguf(GgufFile(metadata, file.tensors), str(path)), width, target, path)
+    decoder = _bind_to_target(spec_from_gguf(GgufFile(metadata, file.tensors), str(path)), width, target, path)
     tensors = gguf_weights(decoder, file.tensors, str(path))
     spec = AssistantSpec(replace(decoder, tied_head=False), width)
-    return AssistantCheckpoint(spec, _completed(spec, tensors, file.tensors, path), None)
+    return AssistantCheckpoint(spec, _all_tensors(spec, tensors, file.tensors, path), None)
 
 
-def _bound(own: ModelSpec, target_width: int, target: ModelSpec, path: Path) -> ModelSpec:
+def _bind_to_target(own: ModelSpec, target_width: int, target: ModelSpec, path: Path) -> ModelSpec:
     def refuse(reason: str) -> NoReturn:
         raise CheckpointError(f"{path} is the assistant of another model: {reason}.")
 
@@ -117,7 +117,7 @@ def _bound(own: ModelSpec, target_width: int, target: ModelSpec, path: Path) -> 
     return replace(own, layers=tuple(layers))
 
 
-def _completed(
+def _all_tensors(
     spec: AssistantSpec, decoder: Mapping[str, StoredTensor], stored: Mapping[str, StoredTensor], path: Path
 ) -> dict[str, StoredTensor]:
     """The decoder's tensors and the assistant's own."""
@@ -125,10 +125,10 @@ def _completed(
     tensors.setdefault("head", tensors.pop("embedding"))
     for name, shape in spec.shapes().items():
         if name in _NAMES:
-            theirs = _NAMES[name][not path.is_dir()]
-            if theirs not in stored or stored[theirs].shape != shape:
-                raise CheckpointError(f"{path} lacks a tensor {theirs} of shape {list(shape)}.")
-            tensors[name] = stored[theirs]
+            stored_name = name_in_format(_NAMES[name], is_gguf=not path.is_dir())
+            if stored_name not in stored or stored[stored_name].shape != shape:
+                raise CheckpointError(f"{path} lacks a tensor {stored_name} of shape {list(shape)}.")
+            tensors[name] = stored[stored_name]
     return tensors
 
 

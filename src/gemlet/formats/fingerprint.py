@@ -41,7 +41,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def _stated_fields(record: object) -> dict[str, object]:
-    """Those that differ from their defaults, so that a field added in a later release orphans nothing stored."""
+    """The fields that differ from their defaults, so that adding a field changes no existing fingerprint."""
     assert is_dataclass(record), record
     return {field.name: value for field in fields(record) if (value := getattr(record, field.name)) != field.default}
 

@@ -61,16 +61,16 @@ class OpenFile:
         return data
 
 
-class _Held(NamedTuple):
+class _InMemory(NamedTuple):
     data: bytes
 
     def read(self, offset: int, count: int) -> bytes:
         return self.data[offset : offset + count]
 
 
-def held(data: bytes) -> OpenFile:
+def in_memory(data: bytes) -> OpenFile:
     """Bytes in memory, for code that only reads from a file."""
-    return cast(OpenFile, _Held(data))
+    return cast(OpenFile, _InMemory(data))
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,11 @@ def safetensors_weights(spec: ModelSpec, files: Safetensors, source: str) -> tup
     return spec, _Reader(spec, files.tensors, files.other_types, source, prefix).read()
 
 
+def name_in_format(names: tuple[str, str], is_gguf: bool) -> str:
+    hf_name, gguf_name = names
+    return gguf_name if is_gguf else hf_name
+
+
 def _decoder_prefix(names: Container[str]) -> str:
     return next((prefix for prefix in PREFIXES if prefix + "embed_tokens.weight" in names), "model.")
 
@@ -116,11 +121,11 @@ def _is_interleaved(spec: ModelSpec, role: str, is_gguf: bool) -> bool:
 def _layer_stem(spec: ModelSpec, role: str, is_gguf: bool) -> str:
     if role == "mlp_norm" and not is_gguf and not spec.post_norms:
         role = "post_attention_norm"  # with two norms a layer, transformers calls the MLP's this
-    return LAYER_NAMES[role][is_gguf]
+    return name_in_format(LAYER_NAMES[role], is_gguf)
 
 
 def _look_equal(a: StoredTensor, b: StoredTensor) -> bool:
-    """Judged by 4 KB at 64 places, to leave gigabytes unread: training a head moves every row of it."""
+    """Compares 4 KB at each of 64 places, which is enough because training a head changes every row of it."""
     if (a.type, a.shape) != (b.type, b.shape):
         return False
     count = min(a.nbytes, 4096)
@@ -184,7 +189,7 @@ class _Reader:
     def projection(self, index: int, name: str, shape: Shape) -> StoredTensor:
         """Q, K or V, or the bias of one. A file may hold all three as one tensor."""
         layer = self.spec.layers[index]
-        if self.find(fused := self.layer_name(index, "qkv" + name[1:])):
+        if self.find(fused := self.layer_name(index, "qkv_bias" if name.endswith("_bias") else "qkv")):
             queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
             whole = self.take(fused, (queries + 2 * keys, *shape[1:]))
             before = {"q": 0, "k": queries, "v": queries + keys}[name[0]]
@@ -196,7 +201,7 @@ class _Reader:
         return tensor
 
     def model_name(self, name: str) -> str:
-        return self.prefix + MODEL_NAMES[name][self.is_gguf]
+        return self.prefix + name_in_format(MODEL_NAMES[name], self.is_gguf)
 
     def layer_name(self, index: int, name: str) -> str:
         return f"{self.layer_prefix}{index}.{_layer_stem(self.spec, name, self.is_gguf)}"
@@ -249,7 +254,7 @@ class PlannedTensor:
     role: str  # a key of MODEL_NAMES or LAYER_NAMES
     layer: int | None
     shape: tuple[int, ...]
-    runs: tuple[RowRange, ...]
+    runs: tuple[RowRange, ...]  # what fills it, in order
     shift: float = 0.0  # the file holds each value less this
     interleaved: bool = False  # the file keeps the two rows of each RoPE pair side by side
 
@@ -336,7 +341,9 @@ class _Planner:
 
     def name(self, role: str, layer: int | None) -> str:
         if layer is None:
-            return self.head if role == "head" else f"{self.prefix}{MODEL_NAMES[role][self.gguf]}.weight"
+            if role == "head":
+                return self.head
+            return f"{self.prefix}{name_in_format(MODEL_NAMES[role], self.gguf)}.weight"
         stem = _layer_stem(self.spec, role, self.gguf)
         bare = stem.endswith((".bias", ".scale")) or (not self.gguf and role in _BARE_PARAMETERS)
         name = f"blk.{layer}.{stem}" if self.gguf else f"{self.prefix}layers.{layer}.{stem}"

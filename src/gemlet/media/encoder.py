@@ -1,4 +1,4 @@
-"""A tower bound to its weights and to a back end."""
+"""An image encoder bound to its weights and to a back end."""
 
 import hashlib
 from functools import cached_property, partial
@@ -25,8 +25,8 @@ class Encoder:
         self.spec = checkpoint.spec
         self._tensors, self._identity, self._backend = checkpoint.tensors, checkpoint.identity(), backend
 
-    def view(self, pixels: Pixels) -> ImageSpan:
-        """Nothing is computed, and no weight is read, unless the view's `encode` is called."""
+    def span(self, pixels: Pixels) -> ImageSpan:
+        """Nothing is computed, and no weight is read, unless the span's `encode` is called."""
         spec, (height, width, _) = self.spec, pixels.shape
         if max(height, width) > spec.positions * spec.patch:
             raise CheckpointError(

@@ -1,4 +1,4 @@
-"""From an image part to a decoded picture, within limits. Nothing is ever fetched."""
+"""From an image part to a picture as a viewer would show it, within limits. Nothing is ever fetched."""
 
 import base64
 import io
@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, UnidentifiedImageError
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from gemlet.errors import GemletError
-from gemlet.media.appearance import as_seen
 
 MAX_BYTES = 64 << 20
 MAX_PIXELS = 80_000_000
@@ -26,6 +26,17 @@ _NAMED = "PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF or PNM"
 
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _DATA_URL = re.compile(r"\s*data:([^,]{0,256}),", re.IGNORECASE)
+
+# EXIF's orientation -> what makes the picture upright.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Python's warning filters belong to the whole process.
 _DECODING = threading.Lock()
@@ -41,7 +52,7 @@ def read_image(part: Mapping[str, Any]) -> Image.Image:
             picture = source if isinstance(source, Image.Image) else _open(source, name)
             _check_size(picture, name)
             picture.load()
-            return as_seen(picture)
+            return _normalised(picture)
         except (GemletError, MemoryError):
             raise
         except Image.DecompressionBombError:
@@ -120,3 +131,76 @@ def _check_size(picture: Image.Image, name: str) -> None:
 
 def _too_large(name: str) -> GemletError:
     return GemletError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB; save it smaller.")
+
+
+def _normalised(picture: Image.Image) -> Image.Image:
+    """Upright, opaque and in sRGB. `picture` is not changed, and may itself be returned."""
+    turn, profile = _orientation(picture), picture.info.get("icc_profile")
+    if picture.mode.startswith(("I", "F")):
+        picture = _eight_bits(picture)
+    alpha = None
+    if picture.has_transparency_data:
+        picture = picture.convert("LA" if picture.mode in ("1", "L", "LA", "La") else "RGBA")
+        picture, alpha = picture.convert(picture.mode.removesuffix("A")), picture.getchannel("A")
+    if profile:
+        picture = _in_srgb(picture, profile)
+    if picture.mode != "RGB":
+        picture = picture.convert("RGB")
+    if alpha is not None:
+        picture = _on_background(picture, alpha)
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _orientation(picture: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows a picture whose metadata is damaged
+        return None
+
+
+def _eight_bits(picture: Image.Image) -> Image.Image:
+    """Scale grey of more than 8 bits, which Pillow would clip to white. Its decoders already scale deep colour."""
+    stored = np.asarray(picture)
+    values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
+    low, high = float(values.min()), float(values.max())
+    if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
+        low, high = 0, 65_535
+    elif low >= 0 and high <= 65_535:
+        # Integers of 32 bits and floats have no agreed white: take the least of the usual ones that fits, unless that
+        # leaves the picture nearly black, as when it just overshoots the one before.
+        usual = next(white for white in (1, 255, 65_535) if high <= white)
+        low, high = 0, usual if high > usual / 8 else high
+    grey = Image.fromarray(np.rint((values - low) * (255 / (high - low or 1))).clip(0, 255).astype(np.uint8))
+    if isinstance(clear := picture.info.get("transparency"), int):
+        grey.putalpha(Image.fromarray((stored != clear) * np.uint8(255)))
+    return grey
+
+
+def _in_srgb(picture: Image.Image, profile: bytes) -> Image.Image:
+    """As in a browser, a profile that is damaged or does not suit the picture is ignored."""
+    try:
+        from PIL import ImageCms
+
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    except (ImportError, OSError, TypeError):
+        return picture
+    try:
+        # The many copies of sRGB differ by a rounding, which is not worth a pass over a photograph.
+        if ImageCms.getProfileDescription(source).startswith("sRGB IEC61966"):
+            return picture
+        colours = picture if picture.mode in ("L", "RGB", "CMYK") else picture.convert("RGB")
+        return ImageCms.profileToProfile(colours, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or picture
+    except ImageCms.PyCMSError:
+        return picture
+
+
+def _on_background(picture: Image.Image, alpha: Image.Image) -> Image.Image:
+    """On white, unless that hides everything, as it does a white logo made for dark pages."""
+
+    def on(colour: str) -> Image.Image:
+        return Image.composite(picture, Image.new("RGB", picture.size, colour), alpha)
+
+    light = on("white")
+    if np.min(light.getextrema()) >= 240 and np.max((dark := on("black")).getextrema()) >= 128:
+        return dark
+    return light

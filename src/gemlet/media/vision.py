@@ -1,4 +1,4 @@
-"""A model's sight. Pillow and the encoders are imported, and their files opened, when the first image arrives."""
+"""Images in a prompt. Pillow and the encoders are imported, and their files opened, when the first one arrives."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ class Vision:
     def expand(
         self, part: Mapping[str, Any], *, image_tokens: int | None = None, pan_and_scan: bool | None = None
     ) -> list[int | str | ImageSpan]:
-        """What takes an image part's place in the prompt: marker ids, text, and a view for each run of image tokens.
+        """What takes an image part's place in the prompt: marker ids, text, and a span for each run of image tokens.
 
-        The back end is not used until a view is encoded.
+        The back end is not used until a span is encoded.
         """
         from gemlet.media.crops import fitted, square_views
         from gemlet.media.image_files import read_image
@@ -48,13 +48,13 @@ class Vision:
             budget = DEFAULT_BUDGET if image_tokens is None else image_tokens
             if budget not in BUDGETS:
                 raise GemletError(f"Image tokens must be 70, 140, 280, 560 or 1120, not {budget!r:.40}.")
-            return [start, encoder.view(fitted(read_image(part), spec.token_side, int(budget))), end]
+            return [start, encoder.span(fitted(read_image(part), spec.token_side, int(budget))), end]
 
         if image_tokens not in (None, count := (spec.positions // spec.pool) ** 2):
             raise GemletError(f"Gemma 3 always takes {count} tokens for a view; only Gemma 4 has a choice of budget.")
         pictures = square_views(read_image(part), spec.positions * spec.patch, pan_and_scan in (None, True))
         runs: list[list[int | str | ImageSpan]] = [
-            ["\n\n", start, encoder.view(view), end, "\n\n"] for view in pictures
+            ["\n\n", start, encoder.span(view), end, "\n\n"] for view in pictures
         ]
         if len(runs) == 1:
             return runs[0]

@@ -10,7 +10,7 @@ from gemlet.model.spec import ExpertSpec, ModelSpec
 
 
 def head(ops: Ops[T], spec: ModelSpec, hidden: T) -> T:
-    """Logits from final hidden states. Apart from the decoder because one row of logits is 1 MiB."""
+    """Logits from final hidden states. Kept apart from the decoder because one row of logits is 1 MiB."""
     logits = ops.linear(hidden, spec.head)
     if spec.logit_cap:
         logits = ops.scale(ops.tanh(ops.scale(logits, 1 / spec.logit_cap)), spec.logit_cap)

@@ -4,7 +4,7 @@ from typing import Any
 
 from gemlet.formats import spec_from_config
 from gemlet.model.spec import ModelSpec
-from gemlet.model.vision_spec import VisionSpec
+from gemlet.model.vision import VisionSpec
 
 _KEYS = (
     "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",

@@ -7,7 +7,7 @@ from gemlet.errors import GemletError
 from gemlet.formats.tensors import BLOCKS, NARROW_TYPES, StoredTensor, byte_count
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
-from gemlet.model.vision_spec import VisionSpec
+from gemlet.model.vision import VisionSpec
 
 # Read a row at a time, and so never in memory.
 PER_LAYER_TABLE = "per_layer_embedding"

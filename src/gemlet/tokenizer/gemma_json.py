@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemlet.formats.gguf.container import StringArray
-from gemlet.formats.tensors import held
+from gemlet.formats.tensors import in_memory
 from gemlet.tokenizer.stages import MARK_SPACES
 from gemlet.tokenizer.token_names import TokenNames
 
@@ -61,7 +61,7 @@ def read_gemma_json(data: bytes) -> GemmaJson | None:
         return None
     return GemmaJson(
         TokenNames.of(spelled.get(name, name).encode() for name in sorted(ids, key=ids.get)),
-        StringArray(held(bytes(packed)), np.array(bounds, np.int64)),
+        StringArray(in_memory(bytes(packed)), np.array(bounds, np.int64)),
         [entry["id"] for entry in added if entry["special"]],
         # Added tokens are matched before spaces are replaced, so spaces reach one with U+2581 only through merges.
         [entry["id"] for entry in added if not entry["special"] and "▁" not in entry["content"]],

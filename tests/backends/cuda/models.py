@@ -27,6 +27,9 @@ SHALLOW = {
     "gemma4-unified": layers(_L, _G),
     "gemma4-moe": layers(_L, _G),
     "llama": {"num_hidden_layers": 2},
+    "mistral": {},
+    "qwen2": {},
+    "qwen3": {},
 }
 
 

@@ -8,7 +8,7 @@ from gemlet.backends.cuda.backend import CudaBackend
 from gemlet.backends.cuda.cards import Card, Chip
 from gemlet.backends.cuda.inputs import bucket
 from gemlet.backends.cuda.source import Shape
-from gemlet.formats.tensors import BLOCKS, StoredTensor, held
+from gemlet.formats.tensors import BLOCKS, StoredTensor, in_memory
 
 CHIPS = {
     "sm_80": Chip(80, 108, 166_912),  # A100
@@ -17,7 +17,7 @@ CHIPS = {
     "sm_90": Chip(90, 132, 232_448),  # H100
 }
 
-_ZEROS = held(bytes(1 << 20))
+_ZEROS = in_memory(bytes(1 << 20))
 
 
 class PlanningCard(Card):

@@ -13,7 +13,7 @@ from gemlet.backends.cuda.formats import FORMATS, HEADER_BYTES, matrix_bytes, ro
 from gemlet.backends.native.weights import dequantise
 from gemlet.backends.torch.block_formats import LEVELS, six_bit_scales
 from gemlet.backends.torch.weights import dtype_of
-from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor, held
+from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor, in_memory
 from gemlet.model.adapter import LowRank
 from gemlet.model.spec import layer_of
 
@@ -73,7 +73,7 @@ class Weights:
         base = self.matrix(name)
 
         def upload(values: Floats) -> Matrix:
-            stored = StoredTensor(held(values.astype("<f4").tobytes()), 0, "F32", values.shape)
+            stored = StoredTensor(in_memory(values.astype("<f4").tobytes()), 0, "F32", values.shape)
             data = base.card.allocate(_size(stored))
             _fill(data, stored)
             return Matrix(base.card, data, "F32", len(values), values.shape[1], base.quantised, base.small)

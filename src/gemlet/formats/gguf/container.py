@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gemlet.errors import CheckpointError
 from gemlet.formats.file_names import split_parts
 from gemlet.formats.files import open_file, quoted
-from gemlet.formats.tensors import BLOCKS, Entry, OpenFile, StoredTensor, byte_count, held
+from gemlet.formats.tensors import BLOCKS, Entry, OpenFile, StoredTensor, byte_count, in_memory
 from gemlet.storage import atomic_writer
 
 MAGIC = b"GGUF"
@@ -50,7 +50,7 @@ class StringArray(Sequence[str]):
     @classmethod
     def of(cls, strings: Iterable[str]) -> "StringArray":
         packed = [len(data).to_bytes(8, "little") + data for data in map(str.encode, strings)]
-        return cls(held(b"".join(packed)), np.cumsum([0, *map(len, packed)]))
+        return cls(in_memory(b"".join(packed)), np.cumsum([0, *map(len, packed)]))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from gemlet.formats.files import MAX_JSON_BYTES, names_in, open_file, parse_json
 from gemlet.formats.tensors import BLOCKS, FLOAT_TYPES, Entry, OpenFile, StoredTensor
 from gemlet.storage import atomic_writer
 
-VALUE_BYTES = {"BOOL": 1, "BF16": 2} | {f"{kind}{8 * size}": size for kind in "FIU" for size in (1, 2, 4, 8)}
+_VALUE_BYTES = {"BOOL": 1, "BF16": 2} | {f"{kind}{8 * size}": size for kind in "FIU" for size in (1, 2, 4, 8)}
+_COPIED_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -98,18 +100,38 @@ def _well_formed(entry: Any) -> bool:
     return False
 
 
+def copied_entries(file: OpenFile, wanted: Callable[[str, tuple[OpenFile, int]], bool]) -> Iterator[Entry]:
+    """Tensors of a file that has been read, exactly as it holds them: also integers, and scalars without an axis.
+
+    `wanted` is given each one's name and place.
+    """
+
+    def chunks(begin: int, end: int) -> Iterator[bytes]:
+        return (file.read(at, min(_COPIED_BYTES, end - at)) for at in range(begin, end, _COPIED_BYTES))
+
+    length = int.from_bytes(file.read(0, 8), "little")
+    entries = parse_json(file.read(8, length), str(file.path))
+    entries.pop("__metadata__", None)
+    for name, entry in entries.items():
+        begin, end = (8 + length + offset for offset in entry["data_offsets"])
+        if wanted(name, (file, begin)):
+            if math.prod(entry["shape"]) * _VALUE_BYTES.get(entry["dtype"], -1) != end - begin:
+                raise CheckpointError(f"{file.path} stores {quoted(name)} in a way that gemlet cannot copy.")
+            yield name, entry["dtype"], entry["shape"], partial(chunks, begin, end)
+
+
 def write_safetensors(path: Path, entries: Sequence[Entry], metadata: Mapping[str, str]) -> None:
     """Write atomically, a tensor at a time, readable as the umask allows. Failures are plain `OSError`s.
 
     Tensors of wider types go first, and otherwise in the order given, so that each is aligned when the file is mapped.
     """
-    ordered = sorted(entries, key=lambda entry: -VALUE_BYTES[entry[1]])
+    ordered = sorted(entries, key=lambda entry: -_VALUE_BYTES[entry[1]])
     header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     ends = [0]
     for name, kind, shape, _ in ordered:
         if name in header:
             raise ValueError(f"{name} is given twice")
-        ends.append(ends[-1] + math.prod(shape) * VALUE_BYTES[kind])
+        ends.append(ends[-1] + math.prod(shape) * _VALUE_BYTES[kind])
         header[name] = {"dtype": kind, "shape": list(shape), "data_offsets": ends[-2:]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
