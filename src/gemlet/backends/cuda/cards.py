@@ -21,7 +21,7 @@ _IMPORTS = """\
 import triton
 import triton.language as tl
 
-from gemlet.backends.cuda.kernels import attention, blocks, instructions, products, ranking, rows
+from gemlet.backends.cuda.kernels import attention, blocks, instructions, products, rows, top_k
 
 """
 

@@ -40,22 +40,22 @@ def lower_ranking(logits: Node, context: Context) -> Lowered:
     programs, sizes = -(-groups // _GROUPS_AT_ONCE), f"{groups}, {power_of_two(groups)}, {_GROUPS_AT_ONCE}, {count}"
     launches = [
         launch(
-            "penalise", _PENALISING_PROGRAMS, 4, f"ranking.penalise({{logits}}, {{penalties}}, {_PENALISED_AT_ONCE})"
+            "penalise", _PENALISING_PROGRAMS, 4, f"top_k.penalise({{logits}}, {{penalties}}, {_PENALISED_AT_ONCE})"
         ),
         launch(
             "find_peaks",
             programs,
             4,
             f"groups = tl.program_id(1) * {_GROUPS_AT_ONCE} + tl.arange(0, {_GROUPS_AT_ONCE})",
-            f"keys = ranking.keys_of({{logits}}, {{mask}}, groups, {vocabulary})",
+            f"keys = top_k.keys_of({{logits}}, {{mask}}, groups, {vocabulary})",
             f"tl.store({{peaks}} + groups, tl.max(keys, 1), groups < {groups})",
         ),
-        launch("choose_groups", programs, 8, f"ranking.choose_groups({{peaks}}, {{chosen}}, {{best}}, {sizes})"),
+        launch("choose_groups", programs, 8, f"top_k.choose_groups({{peaks}}, {{chosen}}, {{best}}, {sizes})"),
         launch(
             "rank_group",
             min(count, groups),
             min(max(count // 4, 1), 16),
-            f"ranking.rank_group({{logits}}, {{mask}}, {{chosen}}, {{best}}, {vocabulary}, {groups}, {count})",
+            f"top_k.rank_group({{logits}}, {{mask}}, {{chosen}}, {{best}}, {vocabulary}, {groups}, {count})",
         ),
     ]
     return Lowered(launches, {_PEAKS: 8 * rows * groups, _CHOSEN: 4 * rows * count, BEST: 8 * rows * count}, {})
