@@ -16,7 +16,7 @@ from torch import Tensor
 from gemlet.backends.base import Batch, Floats
 from gemlet.backends.torch.attention import attend
 from gemlet.datasets.rows import Example
-from gemlet.engine.batch import reaches
+from gemlet.engine.model_runner import reaches
 from gemlet.model.spec import ModelSpec
 
 Indices = NDArray[np.int64]
