@@ -52,7 +52,7 @@ def child(tiny, code):
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8"])
-@pytest.mark.parametrize("layout", ["gemma3", "gemma4-e", "llama"])
+@pytest.mark.parametrize("layout", ["gemma3", "gemma4-e", "llama", "mistral"])
 def test_after_a_restart_only_the_question_is_computed(tiny, restart, layout, kv_type):
     path = tiny.half(layout)
     restart(path, kv_type=kv_type).run(DOCUMENT + tokens(30, 1))

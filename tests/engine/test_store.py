@@ -8,7 +8,7 @@ import pytest
 from gemlet.engine import Prompt, Scope, snapshot_policy
 from tests.engine.rig import PLENTY, Rig, tokens
 
-LAYOUTS = ["gemma3", "gemma4-e"]
+LAYOUTS = ["gemma3", "gemma4-e", "mistral"]  # the last has only local layers
 
 
 def test_a_second_question_computes_only_itself(tiny):
