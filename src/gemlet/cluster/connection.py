@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import psutil
 
 from gemlet.errors import GemletError, needs_extra
-from gemlet.planning.machine import available_memory
+from gemlet.planning.sizes import available_memory
 from gemlet.system import SHORT_TEMPORARY_FOLDER, STOP_SIGNALS, usable_cores
 
 T = TypeVar("T")

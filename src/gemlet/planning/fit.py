@@ -9,8 +9,7 @@ from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint
 from gemlet.model.adapter import Adapter, wording_of
 from gemlet.planning.footprint import MOST_TOKENS, Footprint, store_budget
-from gemlet.planning.machine import available_memory
-from gemlet.planning.sizes import format_size
+from gemlet.planning.sizes import available_memory, format_size
 from gemlet.planning.weights import adapter_bytes, resident_bytes, stored_sizes
 
 MINIMAL_CONTEXT = 256

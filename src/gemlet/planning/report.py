@@ -14,8 +14,8 @@ from gemlet.model.spec import ModelSpec
 from gemlet.planning import weights
 from gemlet.planning.cards import CardFootprint, plan_on_cards
 from gemlet.planning.footprint import Footprint
-from gemlet.planning.machine import available_memory
 from gemlet.planning.released import RELEASED, released, released_tower
+from gemlet.planning.sizes import available_memory
 
 
 class PlannedModel(NamedTuple):

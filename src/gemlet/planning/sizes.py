@@ -1,8 +1,10 @@
-"""Byte counts as people write them."""
+"""Byte counts as people write them, and the memory that plans can count on."""
 
+import os
 import re
 
 from gemlet.errors import GemletError
+from gemlet.system import free_memory
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 _UNITS = {"K": KIB, "M": MIB, "G": GIB, "T": TIB}
@@ -21,3 +23,10 @@ def format_size(size: float) -> str:
         if (value := size / unit) >= 1:
             return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {letter}iB"
     return f"{size:.0f} B"
+
+
+def available_memory() -> int:
+    """GEMLET_MEMORY, or else what the system has free."""
+    if given := os.environ.get("GEMLET_MEMORY"):
+        return parse_size(given, "GEMLET_MEMORY")
+    return free_memory()

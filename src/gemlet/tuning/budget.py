@@ -10,8 +10,7 @@ from gemlet.backends.torch.weights import ON_DISK
 from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint
 from gemlet.model.spec import LayerSpec, ModelSpec
-from gemlet.planning.machine import available_memory
-from gemlet.planning.sizes import format_size
+from gemlet.planning.sizes import available_memory, format_size
 from gemlet.tuning.loss import LOGIT_BYTES
 from gemlet.tuning.settings import Machine, Recipe
 from gemlet.tuning.weights import trained_shapes
