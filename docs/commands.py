@@ -1,4 +1,4 @@
-"""`python docs/commands.py` writes commands.md from the command line's own help."""
+"""`python docs/commands.py` writes reference/commands.md from the command line's own help."""
 
 import inspect
 import re
@@ -7,15 +7,15 @@ from pathlib import Path
 
 from gemlet.cli import COMMANDS, command_group
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).parent / "reference" / "commands.md"
 _SHARED_BY = 3  # commands, from which on an option is described only once
 _OPENING = """\
 <!-- Written by `python docs/commands.py` from the commands' help. Edit that, not this page. -->
 
 # Command reference
 
-`gemlet COMMAND --help` prints the same. [The command line](cli.md) explains input, output and the environment, and
-[Limits](limits.md) has further bounds."""
+`gemlet COMMAND --help` prints the same. Other pages give the [environment variables and exit statuses](environment.md),
+and further [limits](limits.md)."""
 
 Row = tuple[str, str]  # an argument or an option, and its help
 
@@ -68,7 +68,9 @@ def _table(rows: list[Row]) -> str:
         notes = [note for brackets in re.findall(r"(?:^|  )\[(.*?)\]", text) for note in brackets.split("; ")]
         default = next((note.removeprefix("default: ") for note in notes if note.startswith("default: ")), "")
         bounds = next((f"`{note}`" for note in notes if re.search(r"x[<>]|=x|<x", note)), "")
-        meaning = re.sub(r"(?:^|  )\[.*?\]", "", text) + " Required." * ("required" in notes)
+        meaning = re.sub(r"(?:^|  )\[.*?\]", "", text)
+        if "required" in notes:
+            meaning += " Required."
         cells = (f"`{name}`", _prose(meaning), _prose(default), bounds)
         lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     return "\n".join(lines)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 _BLOCK = re.compile(r"^(?: *<!-- not run: ([^\n]+?) -->\n+)?( *)```(\w*)\n(.*?)^\2```$", re.MULTILINE | re.DOTALL)
 
@@ -26,12 +26,16 @@ class Block:
         return [(command, shown.splitlines()) for command, shown in turns]
 
 
+def name(page: Path) -> str:
+    return page.relative_to(ROOT).as_posix()
+
+
 def blocks(page: Path) -> list[Block]:
     text, found = page.read_text(encoding="utf-8"), []
     for match in _BLOCK.finditer(text):
         excuse, indent, language, body = match.groups()
         line = text.count("\n", 0, match.start(3)) + 1
-        found.append(Block(f"{page.name}:{line}", language, re.sub(f"(?m)^{indent}", "", body), excuse))
+        found.append(Block(f"{name(page)}:{line}", language, re.sub(f"(?m)^{indent}", "", body), excuse))
     return found
 
 

@@ -28,14 +28,14 @@ import pytest
 from gemlet.cli import command_group
 from gemlet.engine import Engine
 from tests.manual import launcher
-from tests.manual.pages import PAGES, ROOT, Block, blocks
+from tests.manual.pages import PAGES, ROOT, Block, blocks, name
 from tests.manual.stand_ins import StandIns
 
 RUN = ("sh", "console", "python")
 
 # Other pages get the tiny Gemma 4, which is much quicker. These show or use replies that must make sense.
-_TRAINED = ("README.md", "asking.md", "clients.md", "structured-output.md", "tools.md")
-STAND_INS = dict.fromkeys(_TRAINED, StandIns.smollm) | {"memory.md": StandIns.nothing}
+_TRAINED = ("README.md", "docs/guide/asking.md", "docs/guide/serving.md", "docs/guide/structured-output.md")
+STAND_INS = dict.fromkeys(_TRAINED, StandIns.smollm) | {"docs/guide/memory.md": StandIns.nothing}
 
 
 def runnable(page: Path) -> list[Block]:
@@ -60,8 +60,8 @@ def port(tmp_path, monkeypatch) -> Iterator[str]:
     note = tmp_path / "server.pid"
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
     settings = {"PATH": path, "HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1,localhost"}
-    for name, value in (settings | {"MANUAL_PORT": port, "MANUAL_SERVER": str(note)}).items():
-        monkeypatch.setenv(name, value)
+    for variable, value in (settings | {"MANUAL_PORT": port, "MANUAL_SERVER": str(note)}).items():
+        monkeypatch.setenv(variable, value)
     monkeypatch.delenv("GEMLET_API_KEY", raising=False)
     monkeypatch.setattr(Engine, "submit", launcher.submit_briefly)
     monkeypatch.chdir(tmp_path / "work")
@@ -69,9 +69,9 @@ def port(tmp_path, monkeypatch) -> Iterator[str]:
     launcher.stop_server(note)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=name)
 def test_a_pages_examples_run(page, stand_ins, port):
-    STAND_INS.get(page.name, StandIns.gemma4)(stand_ins)
+    STAND_INS.get(name(page), StandIns.gemma4)(stand_ins)
     names = {"__name__": "__main__"}
     for block in runnable(page):
         if block.language == "python":
@@ -116,7 +116,7 @@ def _commands(script: str) -> Iterator[list[str]]:
                 words.append(word)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_blocks_that_do_not_run_still_parse(page):
     for block in blocks(page):
         assert block.language, f"{block.place}: name the block's language, or `text`"

@@ -1,4 +1,4 @@
-"""The manual agrees with itself and with the command line."""
+"""The manual agrees with itself, with the command line and with the source tree."""
 
 import re
 import runpy
@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from gemlet.cli import COMMANDS
-from tests.manual.pages import PAGES, ROOT, prose
+from tests.manual.pages import PAGES, ROOT, name, prose
 
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PACKAGE = ROOT / "src" / "gemlet"
+every_page = pytest.mark.parametrize("page", PAGES, ids=name)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def anchors(page: Path) -> set[str]:
 
 
 def test_the_command_reference_is_current(reference):
-    written = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+    written = (ROOT / "docs/reference/commands.md").read_text(encoding="utf-8")
     assert written == reference, "The commands' help has changed: run `python docs/commands.py`."
 
 
@@ -41,10 +42,47 @@ def test_links_and_anchors_resolve(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
-def test_the_readme_links_to_every_page():
-    readme = ROOT / "README.md"
-    linked = {ROOT / link.partition("#")[0] for link in links(readme)}
-    assert [page.name for page in PAGES if page != readme and page not in linked] == []
+@pytest.mark.parametrize("index", [ROOT / "README.md", ROOT / "docs" / "README.md"], ids=name)
+def test_the_readme_links_to_every_page(index):
+    linked = {index.parent / link.partition("#")[0] for link in links(index)}
+    below = [page for page in PAGES if page.is_relative_to(index.parent) and page != index]
+    assert [name(page) for page in below if page not in linked] == []
+
+
+@every_page
+def test_source_paths_exist(page):
+    """A path may start from the repository or the package, and a bare file name may be anywhere in the package."""
+    spans = " ".join(re.findall(r"`([^`]+)`", prose(page)))
+    for path in re.findall(r"(?<![\w/.-])(?:src|csrc|tests|benchmarks|deploy|docs|fuzz|\.ci|\.github)/[\w./-]*", spans):
+        assert (ROOT / path).exists(), path
+    for path in re.findall(r"[\w./-]+\.(?:py|cpp|h)\b", spans):
+        anywhere = "/" not in path and any(PACKAGE.rglob(path))
+        assert (ROOT / path).is_file() or (PACKAGE / path).is_file() or anywhere, path
+
+
+def test_the_architecture_page_names_every_package_and_only_real_code():
+    spans = re.findall(r"`([^`]+)`", prose(ROOT / "docs/internals/architecture.md"))
+    assert {f"{file.parent.name}/" for file in PACKAGE.glob("*/__init__.py")} <= set(spans)
+    files = [*PACKAGE.rglob("*.py"), *ROOT.glob("csrc/**/*.h")]
+    words = set(re.findall(r"\w+", "".join(file.read_text(encoding="utf-8") for file in files)))
+    for span in spans:
+        if span.endswith("/"):
+            assert (ROOT / span).is_dir() or (PACKAGE / span).is_dir(), span
+        elif re.fullmatch(r"[\w.]+", span) and not span.endswith((".py", ".toml")):
+            assert set(span.split(".")) <= words, span
+
+
+def test_pages_that_the_code_cites_exist():
+    folders = ("src", "tests", "benchmarks", "fuzz", "deploy")
+    for file in (file for folder in folders for kind in ("py", "yml") for file in ROOT.glob(f"{folder}/**/*.{kind}")):
+        for page in re.findall(r"(?<![\w/])docs/[\w/-]+\.md", file.read_text(encoding="utf-8")):
+            assert (ROOT / page).exists(), f"{name(file)}: {page}"
+
+
+def test_every_variable_of_gemlet_is_in_the_reference():
+    source = "".join(file.read_text(encoding="utf-8") for file in PACKAGE.rglob("*.py"))
+    stated = re.findall(r"`(GEMLET_\w+)`", prose(ROOT / "docs/reference/environment.md"))
+    assert set(re.findall(r'"(GEMLET_\w+)"', source)) == set(stated)
 
 
 @every_page
@@ -55,7 +93,7 @@ def test_commands_and_options_in_sentences_exist(page, reference):
     for span in re.findall(r"`([^`]+)`", prose(page)):
         if command := re.match(r"gemlet ([a-z]+)", span):
             assert command[1] in COMMANDS, span
-            known = "".join(text for name, text in sections if name == command[1])
+            known = "".join(text for heading, text in sections if heading == command[1])
         elif span.startswith("--"):
             known = reference + scripts
         else:
@@ -65,7 +103,7 @@ def test_commands_and_options_in_sentences_exist(page, reference):
 
 def test_the_chinese_readme_has_the_same_figures():
     """It may leave some out."""
-    chinese, english = (re.findall(r"\d[\d,]*\.\d+×?", prose(ROOT / name)) for name in ("README.zh.md", "README.md"))
+    chinese, english = (re.findall(r"\d[\d,]*\.\d+×?", prose(ROOT / file)) for file in ("README.zh.md", "README.md"))
     remaining = iter(english)
     assert chinese and [figure for figure in chinese if figure not in remaining] == []
 
