@@ -87,11 +87,11 @@ _PIECES = [*(_spelled([name]) for name in CONTROLS), *(bytes([byte]) for byte in
 _IDS = {piece: token for token, piece in enumerate(_PIECES)}
 
 
-def _say(wish: bytes, guide: Matcher | None) -> tuple[list[int], bool]:
+def _say(wish: bytes, matcher: Matcher | None) -> tuple[list[int], bool]:
     """The tokens, and whether they came to an end by themselves. A forbidden wish gives way to a random token."""
     said, rng = [], random.Random(0)
     while len(said) < MOST_TOKENS:
-        mask = guide.masks([])[0] if guide else None
+        mask = matcher.masks([])[0] if matcher else None
         wished = [_IDS[wish[:size]] for size in range(10, 0, -1) if wish[:size] in _IDS] or [0]
         token = next((token for token in wished if mask is None or mask[token]), None)
         if token is None:
@@ -103,8 +103,8 @@ def _say(wish: bytes, guide: Matcher | None) -> tuple[list[int], bool]:
         if token == 0:
             return said, True
         said.append(token)
-        if guide:
-            guide.take(token)
+        if matcher:
+            matcher.take(token)
     return said, False
 
 
@@ -124,7 +124,7 @@ def _run(case: Case, files: Path, scratch: Path) -> None:
         wish, prompt = case.edited(_spelled(value["wish"])), [_IDS[b"a"], *_say(_spelled(value["prompt"]), None)[0]]
     options = {key: options.get(key) for key in ("tools", "tool_choice", "parallel_tool_calls", "schema")}
     stop, shape = stop_strings(stop), output_format(options, grammars, prompt, chat=True)
-    said, ended = _say(wish, shape.guide)
+    said, ended = _say(wish, shape.matcher)
     whole = _read(ReplyParser(grammars.tokenizer, prompt, stop, shape.calls), said)
 
     pieces = [[x] if x < len(CONTROLS) else [len(CONTROLS) + byte for byte in _PIECES[x]] for x in said]

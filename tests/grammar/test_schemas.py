@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from itertools import permutations, product
 
 import jsonschema
@@ -13,6 +14,7 @@ import pytest
 from gemlet import GemletError
 from gemlet.grammar.matcher import LOOP_TOKENS
 from gemlet.grammar.schemas import json_rule
+from tests.draft_costs import KnownGuesses
 from tests.grammar.wishful import HELLO
 
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
@@ -118,25 +120,25 @@ def test_overlapping_branches_admit_only_what_fits_exactly_one(prompted, branche
         assert any(jsonschema.Draft202012Validator(branch).is_valid(value) for value in admitted)
 
 
-class Guesser:
+class Guesser(KnownGuesses):
     """Drafts the right tokens, with a wrong one now and then."""
 
     def __init__(self, prompt_tokens, ids):
         self.start, self.ids, self.random, self.calls = prompt_tokens, ids, random.Random(0), 0
 
-    def propose(self, sequence, hidden, count):
+    def guesses(self, sequence, hidden, pick):
         self.calls += 1
-        ahead = self.ids[sequence.length - self.start :][:count]
-        return [token if self.random.random() < 0.8 else self.random.randrange(300) for token in ahead]
+        ahead = self.ids[sequence.length - self.start :]
+        return (token if self.random.random() < 0.8 else self.random.randrange(300) for token in ahead)
 
 
 def test_drafts_scores_and_batches_change_nothing(smol, monkeypatch):
     options = {"schema": City, "seed": 3, "max_tokens": 40, "repetition_penalty": 1.3, "presence_penalty": 0.5}
     with monkeypatch.context() as patch:
-        patch.setattr(smol.engine, "drafting", False)
+        patch.setattr(smol.engine, "config", replace(smol.engine.config, drafting=False))
         plain = smol.chat(HELLO, **options)
     guesser = Guesser(plain.usage.prompt_tokens, plain.token_ids)
-    monkeypatch.setattr(smol.engine, "draft_model", guesser)
+    monkeypatch.setattr(smol.engine, "config", replace(smol.engine.config, draft_model=guesser))
     assert smol.chat(HELLO, **options).token_ids == plain.token_ids
     assert guesser.calls
     other = smol.chat_stream(HELLO, choices=["a b c d e f", "g"])

@@ -28,6 +28,7 @@ def test_qwen_passes_its_published_cases(llama_cpp_source):
         assert tokenizer.encode_prompt(text) == ids, text
         assert tokenizer.decode(ids) == text
     assert tokenizer.stop_ids == {151643, 151645}
+    assert min(tokenizer.controls.values()) == 151643
     assert max(tokenizer.encode("[PAD151646]")) < 151643  # this file labels its padding as text
 
 
@@ -76,7 +77,7 @@ def test_a_folder_becomes_the_keys_of_llama_cpp_and_a_folder_again(samples, name
         assert keys[f"tokenizer.ggml.{key}"] == sample.keys[key]
     for key in sample.keys.keys() & {"tokens", "merges"}:
         assert list(keys[f"tokenizer.ggml.{key}"]) == sample.keys[key]
-    assert list(keys["tokenizer.ggml.token_type"][1:]) == sample.keys["token_type"][1:]  # but for <unk>
+    assert list(keys["tokenizer.ggml.token_type"][1:]) == sample.keys["token_type"][1:]  # <unk> becomes a control
     assert keys["tokenizer.ggml.add_bos_token"] == ("qwen" not in name)
 
     again = gguf_vocabulary(path, keys, gemma=False)

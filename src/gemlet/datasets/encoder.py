@@ -22,7 +22,7 @@ from gemlet.model.family import Family
 from gemlet.tokenizer import Tokenizer
 
 # Asked for by name, since a chat model's files may call its end of turn the end-of-sequence token.
-_TEXT_ENDS = ("<eos>", "<|endoftext|>", "<|end_of_text|>", "</s>")
+_TEXT_ENDS = ("<eos>", "<|endoftext|>", "<|end_of_text|>")
 
 
 def encode_rows(

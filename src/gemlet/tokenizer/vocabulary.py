@@ -41,7 +41,7 @@ _TERM_BYTES = 255
 # Found by name because the ids differ between generations and files often list only some of them.
 _STOP_NAMES = (
     *("<eos>", "<end_of_turn>", "<start_function_response>", "<turn|>", "<|tool_response>"),
-    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "</s>"),
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
 )
 
 
@@ -123,7 +123,8 @@ def settle_kinds(vocabulary: Vocabulary, gemma: bool) -> Vocabulary:
     kinds[kinds == BYTE] = NORMAL
     bracketed = np.flatnonzero(names.first_bytes() == ord("<"))
     for token, name in zip(bracketed.tolist(), names.pick(bracketed), strict=True):
-        if _MARKER.fullmatch(name):
+        # A byte-level vocabulary can spell anything, so its <unk> is a word like any other unless it is labelled.
+        if _MARKER.fullmatch(name) and not (vocabulary.byte_level and name == b"<unk>"):
             kinds[token] = CONTROL
         elif not vocabulary.byte_level and _BYTE.fullmatch(name):
             kinds[token] = BYTE
