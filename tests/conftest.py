@@ -8,13 +8,16 @@ from pathlib import Path
 import pytest
 
 from gemlet.backends.devices import _gpu_is_possible
+from gemlet.engine.draft_costs import Clock
 from tests import downloads
+from tests.draft_costs import SimulatedClock
 from tests.tiny import Tiny
 
 # huggingface_hub reads these once, when it is imported. No test may see or change the user's own models.
 _SHARED_CACHE = tempfile.TemporaryDirectory(prefix="gemlet-tests-")
 os.environ["HF_HUB_CACHE"] = _SHARED_CACHE.name
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["GEMLET_AUTO_SHORTLIST"] = "off"  # a build would outlive its test
 
 # Triton does the same, and other libraries import it long before the tests of the cuda back end are collected.
 if not _gpu_is_possible():
@@ -38,6 +41,14 @@ def _session_home(tmp_path_factory):
     """Keeps fixtures that outlive a test away from the user's own files too."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMLET_HOME", str(tmp_path_factory.mktemp("session-home")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _simulated_draft_costs():
+    """What an engine drafts would otherwise depend on how busy the machine is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Clock, "since", SimulatedClock().since)
         yield
 
 

@@ -1,24 +1,29 @@
 """Drafts change the number of steps and nothing else."""
 
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
 
 from gemlet.engine import Sampling
+from gemlet.engine.cache.pages import Pages
+from gemlet.engine.draft_costs import MOST_DRAFTED
 from gemlet.engine.drafts import SmallerModel
+from gemlet.engine.sequence import Sequence
+from tests.draft_costs import KnownGuesses, SimulatedClock
 from tests.engine.rig import SCORED, Rig, tokens
 from tests.tiny import VOCAB
 
 
-class Oracle:
+class Oracle(KnownGuesses):
     """Knows the reply, and is wrong at every so many positions."""
 
     def __init__(self, whole, period):
         self.whole = [(token + (at % period == 0)) % VOCAB for at, token in enumerate(whole)]
 
-    def propose(self, sequence, hidden, count):
-        return self.whole[sequence.length :][:count]
+    def guesses(self, sequence, hidden, pick):
+        return iter(self.whole[sequence.length :])
 
 
 @pytest.mark.parametrize(
@@ -50,7 +55,7 @@ def test_a_stop_token_among_the_drafts_ends_the_reply(tiny):
 def test_drafts_that_fail_become_rare(tiny):
     path, prompt, sampling = tiny.folder("gemma3"), tokens(50), Sampling(temperature=3, seed=1)
     plain = Rig(path).run(prompt, 300, sampling)
-    rig = Rig(path, drafting=True, draft_model=Oracle(prompt + plain.ids, 1))
+    rig = Rig(path, drafting=True, draft_model=Oracle(prompt + plain.ids, 1), clock=SimulatedClock(row=0.25))
     rig.run(prompt, 300, sampling)
     assert rig.rows - (50 + 299) <= 20
 
@@ -91,3 +96,48 @@ def test_a_drafted_token_keeps_its_probability(tiny):
     assert 0.05 < expected < 0.99
     assert sum(rows == 2 for rows, _ in rig.steps) >= draws
     assert abs(np.mean(drafted) - expected) < 3.3 * np.sqrt(expected * (1 - expected) / len(drafted))
+
+
+def test_a_long_prompt_costs_a_failing_model_under_three_percent(tiny):
+    path, prompt, sampling = tiny.folder("gemma3"), tokens(700), Sampling(temperature=3, top_k=64, seed=1)
+    helper, clock = Rig(tiny.folder("gemma4-e")), SimulatedClock(guess=0.1, read=0.01)
+    rig = Rig(path, drafting=True, draft_model=SmallerModel(helper.backend, VOCAB), clock=clock)
+    assert rig.run(prompt, 200, sampling).ids == Rig(path).run(prompt, 200, sampling).ids
+    assert 0 < helper.rows < len(prompt)
+    assert 199 < clock.total < 1.03 * 199
+
+
+def test_a_smaller_model_reads_what_it_may_of_a_prompt_and_the_rest_later(tiny):
+    path, prompt = tiny.folder("gemma3"), tokens(300)
+    helper = Rig(path)
+    model, sequence = SmallerModel(helper.backend, VOCAB), Sequence(Pages(helper.backend))
+    sequence.replace(np.array(prompt))
+
+    def check(seen):
+        found = []
+        next(model.guesses(sequence, None, lambda candidates: found.append(candidates) or 0))
+        expected = np.sort(tiny.logits("gemma3", seen)[-1])[::-1]
+        np.testing.assert_allclose(found[0].logits, expected[: len(found[0].logits)], atol=1e-3)
+
+    assert model.catch_up(sequence, 10) is None
+    assert model.catch_up(sequence, 100) == 99
+    check(prompt[:4] + prompt[-96:])
+    sequence.append([7, 8])
+    assert model.catch_up(sequence, 400) == 0
+    check([*prompt[:4], *prompt[-96:], 7, 8])
+    assert model.catch_up(sequence, 1000) > 290
+    check([*prompt, 7, 8])
+
+
+def test_a_prompt_longer_than_the_smaller_models_context_gets_drafts(tiny):
+    helper = Rig(tiny.folder("gemma3"))
+    helper.backend.spec = replace(helper.backend.spec, context=100)
+    model, sequence = SmallerModel(helper.backend, VOCAB), Sequence(Pages(helper.backend))
+    positions, forward = [], helper.backend.forward
+    helper.backend.forward = lambda batch: positions.extend(batch.positions) or forward(batch)
+    sequence.replace(np.array(tokens(300)))
+    for token in tokens(60, 1):
+        assert model.catch_up(sequence, 1000) is not None
+        assert len(list(islice(model.guesses(sequence, None, lambda found: 3), MOST_DRAFTED))) == MOST_DRAFTED
+        sequence.append([token])
+    assert 90 < max(positions) < 100

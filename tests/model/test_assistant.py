@@ -12,8 +12,10 @@ from safetensors.numpy import load_file, save_file
 import gemlet
 from gemlet.backends.assistant import Assistant, open_assistant
 from gemlet.engine.drafts import Drafter
+from gemlet.engine.sampler import Sampler
 from gemlet.formats.assistant import is_assistant
 from tests.backends.steps import DEVICES, TOLERANCE, Reader, backend_for, error_of, exact, token_ids
+from tests.draft_costs import surely_the_best
 from tests.formats.helpers import refused
 from tests.tiny import VOCAB, build, build_assistant
 
@@ -64,9 +66,9 @@ def test_drafts_match_transformers(tiny, cases, name, device):
     for length in (1, 10, 100, 150):  # inside the window, past it, and after a local page was let go
         hidden = reader.read(ids[reader.length : length])[-1]
         tokens, expected = their_drafts(tiny.reference(case.layout), case.model, ids[: length + 1])
-        assert assistant.propose(reader.tables, length, ids[length], hidden, DRAFTS) == tokens
+        drafts = list(islice(assistant.drafts(reader.tables, length, ids[length], hidden), DRAFTS))
+        assert [token for token, _ in drafts] == tokens
 
-        drafts = islice(assistant.drafts(reader.tables, length, ids[length], hidden), DRAFTS)
         found = np.stack([logits for _, logits in drafts])
         scored = np.isfinite(found)
         assert (scored.sum(-1) == (3 * VOCAB // 16 if name == "clustered" else VOCAB)).all()
@@ -78,16 +80,19 @@ def test_drafts_match_transformers(tiny, cases, name, device):
 def test_a_reply_is_unchanged_by_the_assistant(tiny, cases, monkeypatch, name, device):
     case, prompt = cases[name], token_ids(120, seed=2)
     folder, settings = tiny.folder(case.layout), {"threads": 1, "cache": False, **exact(device)}
-    plain, drafting = (gemlet.load(folder, draft=draft, **settings) for draft in (False, case.path))
-    asked, propose = [], Assistant.propose
+    asked, drafts_of = [], Assistant.drafts
 
-    def spy(self, tables, length, token, hidden, count):
-        asked.append((length, token, propose(self, tables, length, token, hidden, count)))
-        return asked[-1][-1]
+    def spy(self, tables, length, token, hidden, pick):
+        asked.append((length, token, found := []))
+        for draft in islice(drafts_of(self, tables, length, token, hidden, pick), DRAFTS):
+            found.append(draft[0])
+            yield draft
 
-    monkeypatch.setattr(Assistant, "propose", spy)
+    monkeypatch.setattr(Assistant, "drafts", spy)
+    monkeypatch.setattr(Sampler, "predict", surely_the_best)
     monkeypatch.setattr(Drafter, "_copy", lambda *_: [])  # a random model repeats itself, and copies come first
     for sampling in ({"temperature": 0}, {"temperature": 1.0, "seed": 3}):
+        plain, drafting = (gemlet.load(folder, draft=draft, **settings) for draft in (False, case.path))
         asked.clear()
         options = {"max_tokens": 20, "ignore_eos": True, **sampling}
         reply = drafting.generate(prompt, **options).token_ids

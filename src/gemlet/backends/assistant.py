@@ -1,7 +1,6 @@
 """Drafting with a Gemma 4 assistant, on the back end of its target."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,18 +35,19 @@ class Assistant:
         self._scores = backend.attach(lambda ops, state: scores(ops, spec, state), tensors, [spec.decoder.width])
         self._as_target = backend.attach(as_target, tensors, [spec.decoder.width])
 
-    def propose(self, tables: Sequence[PageRun], length: int, token: int, hidden: Floats, count: int) -> list[int]:
-        """The `count` likeliest tokens to follow `token`, one after another.
+    def drafts(
+        self,
+        tables: Sequence[PageRun],
+        length: int,
+        token: int,
+        hidden: Floats,
+        pick: Callable[[Floats], int] = lambda logits: int(logits.argmax()),
+    ) -> Iterator[tuple[int, Floats]]:
+        """Without end: each token after `token`, and the logits it was picked from (-inf outside the chosen clusters).
 
         The target's pages, `tables[kind]`, hold `length` positions. `token` is the next, which the target chose from
         its final hidden state `hidden`.
         """
-        return [draft for draft, _ in islice(self.drafts(tables, length, token, hidden), count)]
-
-    def drafts(
-        self, tables: Sequence[PageRun], length: int, token: int, hidden: Floats
-    ) -> Iterator[tuple[int, Floats]]:
-        """Without end: each token, and the logits that it was the best of (-inf outside the chosen clusters)."""
         ranges = np.array([[[0], [length]]] * 2, np.int32)
         # As in transformers, local layers see one key more than their window, unless the target has let go of it.
         ranges[LOCAL, 0] = max(length - 1 - (self._spec.window or 0), tables[LOCAL].first * PAGE_TOKENS)
@@ -60,7 +60,7 @@ class Assistant:
             batch = Batch(np.array([token], np.int32), last, owner, ranges, [tables], survivors)
             state = self._assist(batch, [np.concatenate([self._embed(batch, []), hidden], axis=1), *turns])
             logits = self._logits(self._scores(batch, [state])[0], state[0])
-            token = int(logits.argmax())
+            token = pick(logits)
             yield token, logits
             hidden = self._as_target(batch, [state])
 

@@ -1,11 +1,23 @@
 """All that an engine is built from, besides its back end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from gemlet.backends.base import PageRoom
 from gemlet.engine.cache.disk import DiskConfig
+from gemlet.engine.draft_costs import Clock
 from gemlet.engine.drafts import Proposer
+
+
+class Upkeep(Protocol):
+    """Work that must not fall within a reply. Its calls come between steps, and may use the back end."""
+
+    def before_replies(self) -> None:
+        """Before each step at which no request has a token yet."""
+
+    def after_replies(self) -> None:
+        """When the last open request has ended."""
 
 
 @dataclass(frozen=True)
@@ -25,3 +37,5 @@ class EngineConfig:
     paced: bool = False  # read little of a prompt beside replies, since each waits for the whole step
     drafting: bool = False
     draft_model: Proposer | None = None
+    upkeep: Upkeep | None = None
+    clock: Clock = field(default_factory=Clock)  # times what drafts cost

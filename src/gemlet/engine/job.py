@@ -9,7 +9,7 @@ from gemlet.backends.base import PAGE_TOKENS, Candidates
 from gemlet.engine.cache.pages import Pages
 from gemlet.engine.cache.prefix_store import PrefixStore
 from gemlet.engine.cache.snapshots import Tokens
-from gemlet.engine.drafts import Drafter
+from gemlet.engine.drafts import NewDrafter
 from gemlet.engine.model_runner import ModelRunner, Slice
 from gemlet.engine.reply import ReplyState
 from gemlet.engine.request import FinishReason, Request, Stats
@@ -31,7 +31,7 @@ class Job:
     """Other threads may set `update` and `cancelled`, and read. All else happens inside the engine's steps."""
 
     def __init__(
-        self, request: Request, context: int, pages: Pages, store: PrefixStore | None, drafter: Drafter | None
+        self, request: Request, context: int, pages: Pages, store: PrefixStore | None, new_drafter: NewDrafter | None
     ) -> None:
         self.update: PromptUpdate | None = None  # the latest form of the prompt
         self.cancelled = False
@@ -40,7 +40,7 @@ class Job:
         self.stats = Stats(submitted_at=time.perf_counter())
         self.sequence = Sequence(pages, REWIND if store else PAGE_TOKENS, request.adapter)
         self.reply: ReplyState | None = None  # once the prompt is complete
-        self._request, self._context, self._drafter = request, context, drafter
+        self._request, self._context, self._new_drafter = request, context, new_drafter
         self._scope = replace(request.scope, adapter=request.adapter.fingerprint) if request.adapter else request.scope
         self._snapshots = SnapshotPolicy(store, self.sequence, self._scope, pages.backend.step_rows)
         self._taken: PromptUpdate | None = None
@@ -112,7 +112,7 @@ class Job:
             raise
         stats.prompt_tokens, stats.cached_tokens = len(tokens), min(stats.cached_tokens, sequence.computed)
         if complete:
-            self.reply = ReplyState(self._request, sequence, stats, self._context, self._drafter)
+            self.reply = ReplyState(self._request, sequence, stats, self._context, self._new_drafter)
         self._taken = update
         self._report("prompt", sequence.computed, len(tokens) if complete else None)
 

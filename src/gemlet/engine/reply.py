@@ -4,7 +4,8 @@ import time
 from collections import abc
 
 from gemlet.backends.base import Candidates, Choice, Mask
-from gemlet.engine.drafts import MOST_DRAFTED, Drafter
+from gemlet.engine.draft_costs import MOST_DRAFTED
+from gemlet.engine.drafts import NewDrafter
 from gemlet.engine.model_runner import Slice
 from gemlet.engine.request import FinishReason, Request, Stats, Token
 from gemlet.engine.sampler import Sampler, scores_of
@@ -15,12 +16,13 @@ _MOST_FORCED = 128  # in one step, which other replies are waiting for
 
 class ReplyState:
     def __init__(
-        self, request: Request, sequence: Sequence, stats: Stats, context: int, drafter: Drafter | None
+        self, request: Request, sequence: Sequence, stats: Stats, context: int, new_drafter: NewDrafter | None
     ) -> None:
-        self._request, self._sequence, self._stats, self._drafter = request, sequence, stats, drafter
+        self._request, self._sequence, self._stats = request, sequence, stats
         self._sampler = Sampler(
             request.sampling, sequence.tokens, request.adapter.head_rows if request.adapter else None
         )
+        self._drafter = new_drafter(self._sampler) if new_drafter else None
         self._most_tokens = max(1, context - sequence.length)  # a prompt that fills the context still gets one
         if request.max_tokens is not None:
             self._most_tokens = min(self._most_tokens, request.max_tokens)
@@ -49,8 +51,10 @@ class ReplyState:
         self._guessed = not drafts and most_drafts > 0 and sequence.computed == sequence.length - 1
         if self._drafter and self._guessed:
             assert self._last and self._last.hidden
-            drafts = self._drafter.propose(sequence, self._last.hidden, most_drafts)
-        self._ask(drafts)
+            self._ask(self._drafter.propose(sequence, self._last.hidden, most_drafts))
+            self._drafter.send(len(self._drafts))
+        else:
+            self._ask(drafts)
         sequence.append(self._drafts)
         return Slice(sequence, sequence.length, len(self.choices))
 
@@ -59,7 +63,7 @@ class ReplyState:
         sequence = self._sequence
         if not self.started or self._request.constraint or sequence.computed != sequence.length - 1:
             return None
-        if self._drafter and most_drafts > 0 and self._drafter.would_propose(sequence):
+        if self._drafter and most_drafts > 0 and self._drafter.would_propose(sequence, most_drafts):
             return None
         return int(sequence.tokens[-1])
 
@@ -70,8 +74,10 @@ class ReplyState:
             reason = self._emit(token, found)
             if reason or self._drafts[accepted : accepted + 1] != [token]:
                 break
-        if self._drafter and self._drafts and self._guessed:
-            self._drafter.learn(len(self._drafts), accepted)
+        if self._drafter and self._guessed:
+            self._drafter.learn([*self._drafts[:accepted], token])
+            self._stats.drafted_tokens += len(self._drafts)
+            self._stats.accepted_tokens += accepted
         self._sequence.truncate(self._sequence.length - len(self._drafts) + accepted)
         self._sequence.append([token])
         self._last = found

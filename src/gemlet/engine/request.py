@@ -83,6 +83,8 @@ class Stats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
     met_stop_token: bool = False
 
 

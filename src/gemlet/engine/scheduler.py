@@ -7,6 +7,7 @@ import threading
 from collections import abc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from weakref import WeakSet
 
@@ -19,7 +20,8 @@ from gemlet.engine.cache.pages import Pages
 from gemlet.engine.cache.prefix_store import PrefixStore
 from gemlet.engine.cache.snapshots import Tokens
 from gemlet.engine.config import EngineConfig
-from gemlet.engine.drafts import MOST_DRAFTED, Drafter
+from gemlet.engine.draft_costs import MOST_DRAFTED
+from gemlet.engine.drafts import Drafter, DraftHistory
 from gemlet.engine.job import Job, PromptUpdate
 from gemlet.engine.model_runner import ModelRunner, Slice
 from gemlet.engine.request import Item, Prompt, Request
@@ -42,6 +44,7 @@ class Engine:
             self.store = PrefixStore(cache.memory_bytes, cache.disk and DiskStore(self.pages, cache.disk))
             self.pages.limit(cache.rooms, self.store.give_way)
         self._runner = ModelRunner(backend)
+        self._drafts = DraftHistory(config.clock)
         self._jobs: list[Job] = []
         self._short_first = False
         self._changed = threading.Condition()
@@ -64,8 +67,8 @@ class Engine:
             self.cancel(job, GemletError("A stream cannot be read in a forked process; start another one there."))
 
     def submit(self, request: Request, prompt: Prompt | None) -> Job:
-        drafter = Drafter(self.config.draft_model) if self.config.drafting else None
-        job = Job(request, self.context, self.pages, self.store, drafter)
+        new_drafter = partial(Drafter, self._drafts, self.config.draft_model) if self.config.drafting else None
+        job = Job(request, self.context, self.pages, self.store, new_drafter)
         if prompt is not None:
             self.update(job, prompt)
         with self._changed:
@@ -174,6 +177,9 @@ class Engine:
                     self._changed.notify_all()
 
     def _step(self) -> None:
+        upkeep = self.config.upkeep
+        if upkeep and not any(job.stats.first_token_at for job in self._jobs):
+            upkeep.before_replies()
         try:
             # A caller who cancels waits for that, and should not have to wait for a step as well.
             if cancelled := [job for job in self._jobs if job.cancelled]:
@@ -185,6 +191,8 @@ class Engine:
         finally:
             with self._changed:
                 self._jobs = [job for job in self._jobs if not job.finish_reason]
+        if upkeep and not self._jobs:
+            upkeep.after_replies()
 
     def _plan(self) -> dict[Job, Slice]:
         """A row for each reply, then prompts in the order of their arrival, but for the short ones' turns."""
@@ -192,6 +200,8 @@ class Engine:
         most_drafts = _most_drafts(len(running))
         plan: dict[Job, Slice] = {}
         replies = [job for job in running if job.replying]
+        if replies and most_drafts > 0 and self.config.drafting:
+            self._drafts.budget.begin_step(len(replies), sum(job.sequence.length for job in replies))
         rows = len(replies) + max(1, self.step_rows // 4) if replies and self.config.paced else self.step_rows
         for job in replies + self._reading_order([job for job in running if not job.replying]):
             if rows <= 0 and not job.replying:
@@ -229,7 +239,10 @@ class Engine:
 
     def _compute(self, plan: dict[Job, Slice]) -> list[Candidates]:
         choices = [choice for job, part in plan.items() if job.reply and part.wanted for choice in job.reply.choices]
-        return self.backend.step(self._runner.batch(list(plan.values())), choices)
+        batch = self._runner.batch(list(plan.values()))
+        found = self.backend.step(batch, choices)
+        self._drafts.budget.end_step(len(batch.tokens))
+        return found
 
     def _carry_out(self, plan: dict[Job, Slice]) -> None:
         try:

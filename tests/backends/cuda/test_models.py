@@ -12,12 +12,14 @@ from gemlet.engine import Prompt, Request, Sampling, snapshot_policy
 from gemlet.engine.cache import disk
 from gemlet.engine.drafts import Drafter
 from gemlet.engine.request import ImageSpan
+from gemlet.engine.sampler import Sampler
 from gemlet.formats import open_checkpoint
 from tests.api.adapters.making import random_adapter
 from tests.backends.cuda.models import GREEDY, LENGTH, SCORED, WINDOW, native, together
 from tests.backends.cuda.rig import ON_GPU, new_card
 from tests.backends.steps import TOLERANCE, Reader, batch_of, error_of, log_softmax, mean_kl, token_ids
 from tests.conversion.helpers import with_tokenizer
+from tests.draft_costs import surely_the_best
 from tests.engine.rig import reconfigure
 from tests.media import models as seeing
 from tests.media.test_prompts import scores_of
@@ -97,13 +99,14 @@ def test_an_assistant_drafts_as_in_transformers(tiny, load, monkeypatch):
     assistant = type(assistant).from_pretrained(folder, attn_implementation="eager").requires_grad_(False)
     asked, drafts_of = [], Assistant.drafts
 
-    def spy(self, tables, length, token, hidden):
+    def spy(self, tables, length, token, hidden, pick):
         asked.append((length, found := []))
-        for draft in drafts_of(self, tables, length, token, hidden):
+        for draft in drafts_of(self, tables, length, token, hidden, pick):
             found.append(draft)
             yield draft
 
     monkeypatch.setattr(Assistant, "drafts", spy)
+    monkeypatch.setattr(Sampler, "predict", surely_the_best)
     monkeypatch.setattr(Drafter, "_copy", lambda *_: [])  # a random model repeats itself, and copies come first
     path, prompt, options = tiny.folder("gemma4-e"), token_ids(LENGTH, 2), {"max_tokens": 4, **GREEDY}
     reply = load(path, draft=folder).generate(prompt, **options).token_ids
