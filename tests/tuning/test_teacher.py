@@ -188,7 +188,7 @@ def test_a_teacher_that_fits_neither_the_gpu_nor_the_host_is_refused(tiny, tmp_p
         raise devices.TooLargeError("It is too large.")
 
     for module in (teacher, devices):
-        monkeypatch.setattr(module, "choose_device", lambda device: "cuda")
+        monkeypatch.setattr(module, "choose_device", lambda device, any_gpu: "cuda" if any_gpu else "cpu")
     monkeypatch.setattr("gemlet.backends.torch.TorchBackend", too_large)
     monkeypatch.setenv("GEMLET_MEMORY", "1M")
     with pytest.raises(GemletError, match="needs at least"):
