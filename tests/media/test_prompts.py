@@ -120,7 +120,8 @@ def test_a_reply_about_two_images(seeing, expected, layout, device):
 @pytest.mark.parametrize("layout", KINDS)
 def test_steps_of_any_size_give_the_same_bits(seeing, layout):
     model, scores = load(seeing.folder(layout)), []
-    for model.engine.step_rows in (1000, 50, 7):
+    for step_rows in (1000, 50, 7):
+        reconfigure(model.engine, step_rows=step_rows)
         scores.append(scores_of(ask(model, layout, MESSAGES)))
     assert np.array_equal(scores[0], scores[1]) and np.array_equal(scores[0], scores[2])
 
@@ -131,7 +132,7 @@ def test_an_image_never_sees_a_later_one(seeing, layout):
     prompts = [prompt_of(model, user(FIRST, later), **settings(layout)) for later in (SECOND, THIRD)]
     second = max(at for at, item in enumerate(prompts[0]) if isinstance(item, ImageSpan))
     before = len(ids_of(prompts[0][:second]))
-    one, other = map(model._logits, prompts)
+    one, other = map(model.engine.logits, prompts)
     assert np.array_equal(one[:before], other[:before])
     assert (one[before:] != other[before:]).any(axis=1).all()
 
