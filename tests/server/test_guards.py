@@ -89,7 +89,7 @@ def test_a_slow_prompt_gets_keep_alives_holds_its_place_and_resumes_after_a_disc
         return forward(batch)
 
     monkeypatch.setattr(engine.backend, "forward", held)
-    monkeypatch.setattr(engine, "step_rows", 32)
+    monkeypatch.setattr(engine, "config", replace(engine.config, step_rows=32))
     body = {"prompt": list(range(100, 300)), "max_tokens": 1}
     with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as answer:
         lines = answer.iter_lines()
@@ -131,7 +131,7 @@ def test_a_short_prompt_passes_a_long_one(server, model, monkeypatch):
 
 
 def test_schemathesis_finds_no_server_error(model, monkeypatch):
-    monkeypatch.setattr(model.engine, "context", 64)
+    monkeypatch.setattr(model.engine, "config", replace(model.engine.config, context=64))
     with in_thread(model) as served:
         for result in schemathesis.openapi.from_url(f"{served.url}/openapi.json").get_all_operations():
 

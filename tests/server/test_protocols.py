@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 from openai.types.responses import ResponseFailedEvent
@@ -98,7 +99,7 @@ def test_only_a_full_context_is_reported_as_one(server, four, monkeypatch):
     body = {"messages": ASK, "max_tokens": 99, "output_config": {"format": {"type": "json_schema", "schema": {}}}}
     loop = server.http.post("/v1/messages", json=body).json()
     assert loop["stop_reason"] == "max_tokens" and loop["usage"]["output_tokens"] < 64
-    monkeypatch.setattr(four.model.engine, "context", 30)
+    monkeypatch.setattr(four.model.engine, "config", replace(four.model.engine.config, context=30))
     assert server.http.post("/v1/messages", json=body).json()["stop_reason"] == "model_context_window_exceeded"
 
 
