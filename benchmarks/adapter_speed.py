@@ -43,7 +43,7 @@ def main() -> int:
     args = parser.parse_args()
 
     options = {"threads": args.threads, "exact_head": args.exact_head, "device": "cpu", "cache": False, "draft": False}
-    models = load_each(args.model, [None, *args.adapters], LoadOptions(**options))
+    models = load_each(args.model, [None, *args.adapters], LoadOptions(**options, auto_shortlist=False))
     mixed = [models[index % len(models)] for index in range(args.streams)]
     names = ["No adapter", *args.adapters, "All in turn"]
     runs: dict[tuple[int, str], list[float]] = {}

@@ -24,6 +24,8 @@ from gemlet.system import usable_cores
 MIB = 1 << 20
 GEMLET = [sys.executable, "-m", "gemlet"]
 
+os.environ["GEMLET_AUTO_SHORTLIST"] = "off"  # a build in the background would disturb what is measured
+
 
 def parser(description: str, name: str, *, peer: bool = False) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)

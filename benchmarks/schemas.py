@@ -9,6 +9,7 @@ each schema is compared with free decoding of as many tokens; run that on an idl
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -106,6 +107,7 @@ def main() -> int:
     parser.add_argument("--time", action="store_true")
     arguments = parser.parse_args()
 
+    os.environ["GEMLET_AUTO_SHORTLIST"] = "off"  # a build in the background would disturb the timing
     model = gemlet.load(arguments.model, arguments.threads, cache=False, draft=False)
     paths, schemas = sorted(arguments.schemas.glob("*.json")), {}
     for path in paths:

@@ -30,7 +30,10 @@ _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes",
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask, capped by the container's CPU quota."""
+    """Physical cores within the affinity mask, capped by the container's CPU quota. On a Mac, the performance cores."""
+    # Every stage of a step waits for its slowest thread. An Intel Mac may know only the second name.
+    if IS_MAC and (count := _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")):
+        return count
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     # Hyperthreads share their core's vector units, so a second thread there adds only waiting.
     folder = root / "sys/devices/system/cpu"
@@ -70,6 +73,17 @@ def peak_memory() -> int:
     if kibibytes := _counter(_read(Path("/proc/self/status")), "VmHWM:"):
         return kibibytes * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if IS_MAC else 1024)
+
+
+def _sysctl(name: str) -> int:
+    """A number that macOS keeps under `name`, or 0 if it has none."""
+    import ctypes
+
+    value = ctypes.c_int()
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    sysctlbyname = ctypes.CDLL(None).sysctlbyname
+    failed = sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return 0 if failed else value.value
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:
@@ -182,6 +196,46 @@ def start_python(
         start_new_session=not quiet,
         process_group=0 if quiet else None,
     )
+
+
+def start_detached(code: str, **variables: str) -> None:
+    """Runs `code` like `start_python`, in a process that outlives this one and is no child of it.
+
+    It holds none of this process's descriptors, nor its terminal or working folder. Nothing is started from a
+    program that embeds Python, since that program would be run again.
+    """
+    import subprocess
+
+    if not Path(sys.executable or "").name.lower().startswith("python"):
+        return
+    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    # The shell ends at once, so nothing is left for this process to wait for.
+    subprocess.run(
+        ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-c", code],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env=os.environ | {"PYTHONPATH": path} | variables,
+        start_new_session=True,
+        check=False,
+    )
+
+
+def become_idle(most_seconds: int) -> None:
+    """For a process of `start_detached`: it is expendable, and runs when others have no use for the CPU.
+
+    On a busy machine it could hold its memory for ever that way, so it is killed after `most_seconds`.
+    """
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(most_seconds)
+    become_expendable(19)
+    # Linux may share the CPU between sessions first, and a process's own priority then counts only within its session.
+    with suppress(OSError):
+        Path("/proc/self/autogroup").write_text("19")
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 def become_expendable(niceness: int) -> None:

@@ -17,7 +17,7 @@ def small_gpu(monkeypatch):
         raise devices.TooLargeError("The GPU is too small.")
 
     for module in (devices, loader):
-        monkeypatch.setattr(module, "choose_device", lambda device: "cuda" if device == "auto" else device)
+        monkeypatch.setattr(module, "choose_device", lambda device, **options: "cuda" if device == "auto" else device)
     monkeypatch.setitem(sys.modules, "gemlet.backends.torch", SimpleNamespace(TorchBackend=refuse))
 
 

@@ -1,7 +1,9 @@
 """Choosing a device, and splitting a model by layers over pretend GPUs."""
 
+import subprocess
 import sys
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 
 from gemlet.backends.assistant import open_assistant
 from gemlet.backends.base import LOCAL
-from gemlet.backends.devices import choose_device
+from gemlet.backends.devices import UnusableError, choose_device
 from gemlet.backends.torch import placement
 from gemlet.errors import GemletError
 from gemlet.formats import open_checkpoint
@@ -30,6 +32,8 @@ def gpus(monkeypatch):
         free = [placement.WORKING_BYTES + int(size * share) for share in shares]
         monkeypatch.setattr(placement, "free_bytes", lambda device: free[device.index])
         monkeypatch.setattr("gemlet.backends.devices._gpu_is_possible", lambda: True)
+        monkeypatch.setattr("gemlet.backends.devices._kernels_are_possible", lambda: True)
+        monkeypatch.setattr(torch.version, "cuda", None)  # as with AMD's cards, which get the torch back end
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(shares))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(shares))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
@@ -52,7 +56,7 @@ def test_a_model_too_large_for_one_gpu_is_split_by_layers(tiny, gpus, layout):
     folder, expected = tiny.folder(layout), tiny.logits(layout, IDS)
     gpus(folder, [0.6, 0.6, 0.6])
     with PretendGpus():
-        backend = backend_for(folder, device="auto", dtype="float32")
+        backend = backend_for(folder, device="cuda", dtype="float32")
         assert error_of(logits(backend, IDS), expected) < TOLERANCE
     homes = [device_of(backend.weights.matrices[f"layers.{i}.q"]).index for i in range(len(backend.spec.layers))]
     assert homes == sorted(homes) and len(set(homes)) > 1
@@ -69,7 +73,8 @@ def test_pages_and_an_assistant_work_across_gpus(tiny, gpus):
         pages = reader.tables[LOCAL].pages
         pages[-1] = backend.copy_page(LOCAL, backend.import_page(LOCAL, backend.export_page(LOCAL, pages[-1])))
         hidden = reader.read(IDS[-1:])
-        return hidden, open_assistant(path, backend).propose(reader.tables, len(IDS), 5, hidden, 3)
+        drafts = open_assistant(path, backend).drafts(reader.tables, len(IDS), 5, hidden)
+        return hidden, [next(drafts)[0] for _ in range(3)]
 
     expected, drafts = run("torch-cpu")
     gpus(folder, [0.3] * 5)
@@ -92,7 +97,65 @@ def test_the_device_and_type_that_are_chosen(tiny, gpus, device, shares, capabil
     folder = tiny.folder("gemma3")
     gpus(folder, shares, capability)
     with PretendGpus():
-        assert backend_for(folder, device=device).description.startswith(description)
+        assert backend_for(folder, device=device, any_gpu=True).description.startswith(description)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capability", "chosen"), [("12.8", (8, 0), "cuda"), ("12.8", (7, 5), "cpu"), (None, (9, 4), "cpu")]
+)
+@pytest.mark.filterwarnings("error")
+def test_auto_takes_a_gpu_only_for_the_cuda_back_end(tiny, gpus, monkeypatch, cuda, capability, chosen):
+    gpus(tiny.folder("gemma3"), [2], capability)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.6.0"))
+    assert (choose_device("auto"), choose_device("auto", any_gpu=True)) == (chosen, "cuda")
+
+
+def test_auto_leaves_apples_gpu_to_training(tiny, gpus, monkeypatch):
+    gpus(tiny.folder("gemma3"), [])
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert (choose_device("auto"), choose_device("auto", any_gpu=True)) == ("cpu", "mps")
+
+
+def test_auto_goes_from_the_cuda_back_end_to_the_cpu(tiny, gpus, monkeypatch):
+    def open_on_cards(*arguments, or_torch):
+        if not or_torch:
+            raise UnusableError("It fails.")
+        return "torch"
+
+    gpus(folder := tiny.folder("gemma3"), [2])
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setitem(sys.modules, "gemlet.backends.cuda.loader", SimpleNamespace(open_on_cards=open_on_cards))
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.6.0"))
+    with pytest.warns(UserWarning, match="Using the CPU. It fails"):
+        assert backend_for(folder, device="auto").description.startswith("native")
+    assert backend_for(folder, device="cuda") == backend_for(folder, device="auto", any_gpu=True) == "torch"
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.5.1"))
+    with pytest.warns(UserWarning, match=r"Using the CPU.*gemlet\[cuda\]"):
+        assert choose_device("auto") == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("is_mac", "cuda", "has_triton", "imported"),
+    [
+        (False, "12.8", True, True),
+        (True, "12.8", True, False),
+        (False, None, True, False),
+        (False, "12.8", False, False),
+    ],
+)
+def test_auto_imports_torch_only_if_the_answer_may_be_a_gpu(tmp_path, is_mac, cuda, has_triton, imported):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("print('imported'); raise ImportError")
+    (tmp_path / "torch/version.py").write_text(f"cuda: str = {cuda!r}\nhip: str = '6.4'\n")
+    if has_triton:
+        (tmp_path / "triton.py").touch()
+    code = (
+        f"import sys; from gemlet.backends import devices; sys.path[:] = [{str(tmp_path)!r}]; "
+        f"devices.IS_MAC, devices.has_gpu_driver = {is_mac}, lambda: True; print(devices.choose_device('auto'))"
+    )
+    said = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert said == (["imported", "cpu"] if imported else ["cpu"])
 
 
 def test_a_model_too_large_for_all_gpus(tiny, gpus):
@@ -101,7 +164,7 @@ def test_a_model_too_large_for_all_gpus(tiny, gpus):
     with refused("needs .* free is .* on cuda:0 and .* on cuda:1", GemletError):
         backend_for(folder, device="cuda")
     with pytest.warns(UserWarning, match="Using the CPU"):
-        assert backend_for(folder, device="auto").description.startswith("native")
+        assert backend_for(folder, device="auto", any_gpu=True).description.startswith("native")
 
 
 def test_a_split_is_in_order_and_within_each_devices_room():
@@ -142,7 +205,7 @@ def test_impossible_choices_are_refused(tiny, gpus, options, shares, words):
 def test_without_torch(monkeypatch):
     monkeypatch.setattr("gemlet.backends.devices._gpu_is_possible", lambda: True)
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert choose_device("auto") == "cpu"
+    assert choose_device("auto") == choose_device("auto", any_gpu=True) == "cpu"
     with refused("needs PyTorch: pip install", GemletError):
         choose_device("cuda")
 

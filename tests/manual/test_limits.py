@@ -31,6 +31,8 @@ LIMITS = {
     "frequency_penalty": _RANGES["frequency_penalty"][1:],
     "logit_bias, either way": "api.options:MOST_BIAS",
     "top_k with the shortlisted head": "backends.native.shortlist:Shortlist.max_top_k",
+    "Builds of a model's shortlist in the background": "shortlist.background:MOST_ATTEMPTS",
+    "Seconds for one such build": "shortlist.background:MOST_SECONDS",
     "Penalised tokens with the shortlisted head": "backends.native.shortlist:_MOST_PENALISED",
     "top_k, and rows of a step, that a GPU ranks itself": (
         "backends.cuda.memory:MOST_TOP_K",

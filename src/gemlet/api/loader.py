@@ -3,26 +3,31 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
 from gemlet import hub
+from gemlet.api.assistants import fetch_assistant, stored_assistant
 from gemlet.api.model import Model
 from gemlet.api.options import whole_number
-from gemlet.backends.assistant import open_assistant
+from gemlet.backends.assistant import Assistant, open_assistant
 from gemlet.backends.base import Backend, KvType
 from gemlet.backends.devices import check_types, choose_device, open_backend
+from gemlet.backends.native import NativeBackend
 from gemlet.engine import CacheConfig, DiskConfig, Engine, EngineConfig, LoadedAdapter
 from gemlet.engine.drafts import AssistantModel, Proposer, SmallerModel
 from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
-from gemlet.formats.assistant import is_assistant
+from gemlet.formats.assistant import AssistantCheckpoint, is_assistant, open_assistant_checkpoint
 from gemlet.formats.fingerprint import fingerprint
 from gemlet.model.adapter import Adapter, wording_of
 from gemlet.planning import check_fits, fit_on_cards
 from gemlet.planning.fit import Fit
 from gemlet.planning.sizes import GIB, parse_size
+from gemlet.planning.weights import assistant_bytes
+from gemlet.shortlist import background
 from gemlet.shortlist.store import find_sketch
 from gemlet.tokenizer import Tokenizer, load_tokenizer
 
@@ -34,7 +39,7 @@ DISK_BUDGET = 10 * GIB
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """How a model is to run. All but the last two are arguments of `load`."""
+    """How a model is to run. All but the last three are arguments of `load`."""
 
     threads: int | None = None
     device: str = "auto"
@@ -47,12 +52,14 @@ class LoadOptions:
     progress: bool = True
     window: int | None = None  # narrows the local layers' window, to measure what that costs
     paced: bool = False  # see `EngineConfig`
+    auto_shortlist: bool = True  # off for measurements, which a build or a change of head would disturb
 
     def checked(self) -> Self:
         threads = whole_number("threads", self.threads, 1, MOST_THREADS)
         context = whole_number("context", self.context, 1)
         check_types(self.kv_type, self.dtype)
-        return replace(self, threads=threads, context=context, cache=cache_mode(self.cache))
+        auto = background.is_enabled() and self.auto_shortlist and not self.exact_head
+        return replace(self, threads=threads, context=context, cache=cache_mode(self.cache), auto_shortlist=auto)
 
 
 def load(
@@ -78,25 +85,54 @@ def load_each(model: Name, adapter_folders: Sequence[Name | None], options: Load
     """A model for each adapter, or for None the model itself. They share their weights and one engine."""
     paths = [None if folder is None else adapter_path(folder) for folder in adapter_folders]
     options, device = options.checked(), choose_device(options.device)
-    checkpoint = _open_checkpoint(model, options)
+    checkpoint = _open_checkpoint(fetch(model, options.draft is True, options.progress), options)
     adapters = [_read_adapter(path, checkpoint) if path else None for path in paths]
 
-    def fit_on(device: str, dtype: str | None) -> Fit:
-        found = check_fits(checkpoint, kv_type=options.kv_type, device=device, dtype=dtype, adapters=adapters)
+    def fit_on(device: str, dtype: str | None, assistant: AssistantCheckpoint | None = None) -> Fit:
+        size = assistant_bytes(assistant) if assistant else 0
+        found = check_fits(
+            checkpoint, kv_type=options.kv_type, device=device, dtype=dtype, adapters=adapters, assistant_bytes=size
+        )
         return _holding(found, options.context)
 
     fits = [fit_on(device, options.dtype)]  # the last counts
+    draft_path = named = None
+    if not isinstance(options.draft, bool) and options.draft:
+        draft_path = hub.resolve(options.draft, progress=options.progress, check=False)
+        if is_assistant(draft_path):
+            named = open_assistant_checkpoint(draft_path, checkpoint.spec)
+            fits.append(fit_on(device, options.dtype, named))
     with ThreadPoolExecutor(1) as pool:  # reading the weights leaves the interpreter free
         reading = pool.submit(_tokenizers, checkpoint, adapters)
-        backend = _open_backend(checkpoint, options, on_fallback=lambda: fits.append(fit_on("cpu", None)))
+        backend = _open_backend(checkpoint, options, on_fallback=lambda: fits.append(fit_on("cpu", None, named)))
         tokenizers = reading.result()
-    draft_model, draft_backend = _draft_model(backend, tokenizers[0], options)
+    draft_model, draft_backend = _draft_model(draft_path, backend, tokenizers[0], options)
+    native = backend if isinstance(backend, NativeBackend) else None
+    if native and options.draft is True and (stored := stored_assistant(model, checkpoint.spec)):
+        # An assistant that nobody asked for must not cost the model its place in memory, nor any of its context.
+        with suppress(GemletError, ValueError):
+            fit = _holding(fit_on("cpu", None, stored), options.context or checkpoint.spec.context)
+            draft_model = AssistantModel(Assistant(stored, native))
+            fits.append(fit)
     loaded = [_load_adapter(adapter, backend) if adapter else None for adapter in adapters]
     if backend.page_rooms():  # only now, since the draft model and the adapters are on the cards too
         fits.append(_holding(fit_on_cards(backend, draft_backend, options.context), options.context))
-    engine = Engine(backend, _engine_config(checkpoint, fits[-1], draft_model, options))
-    first = Model(checkpoint, engine, tokenizers[0], options.progress)
+    config = _engine_config(checkpoint, fits[-1], draft_model, options)
+    if native and options.auto_shortlist and not native.shortlisted:
+        upkeep = background.AutoShortlist(checkpoint, native, options.threads, fits[-1].page_bytes or 0)
+        config = replace(config, upkeep=upkeep)
+    first = Model(checkpoint, Engine(backend, config), tokenizers[0], options.progress)
     return list(map(first.with_adapter, loaded, tokenizers))
+
+
+def fetch(model: Name, with_assistant: bool, progress: bool = True) -> Path:
+    """An assistant comes only together with its model, so that a stored model never waits for the network."""
+    if stored := hub.on_disk(model):
+        return stored
+    path = hub.resolve(model, progress=progress)
+    if with_assistant:
+        fetch_assistant(model, progress=progress)
+    return path
 
 
 def adapter_path(folder: object) -> Path:
@@ -146,8 +182,8 @@ def cache_mode(asked: object) -> bool | Literal["memory"]:
     return order[min(order.index(modes[allowed]), order.index(asked))]
 
 
-def _open_checkpoint(model: Name, options: LoadOptions) -> Checkpoint:
-    checkpoint = open_checkpoint(hub.resolve(model, progress=options.progress))
+def _open_checkpoint(path: Path, options: LoadOptions) -> Checkpoint:
+    checkpoint = open_checkpoint(path)
     spec = checkpoint.spec
     if options.context and options.context > spec.context:
         raise GemletError(f"A context of {options.context} is more than the {spec.context} that this model has.")
@@ -174,12 +210,12 @@ def _open_backend(
 
 
 def _draft_model(
-    target: Backend, tokenizer: Tokenizer | None, options: LoadOptions
+    path: Path | None, target: Backend, tokenizer: Tokenizer | None, options: LoadOptions
 ) -> tuple[Proposer | None, Backend | None]:
     """With its back end, if it has one of its own."""
-    if options.draft is True or not options.draft:
+    if not path:
         return None, None
-    if is_assistant(path := hub.resolve(options.draft, progress=options.progress, check=False)):
+    if is_assistant(path):
         return AssistantModel(open_assistant(path, target)), None
     checkpoint = open_checkpoint(path)
     own = load_tokenizer(checkpoint)

@@ -67,8 +67,12 @@ class Model:
     @property
     def description(self) -> str:
         """Where it computes, for people."""
-        backend = self.engine.backend
-        return f"{backend.description}, shortlisted head" if backend.shortlisted else backend.description
+        parts = [self.engine.backend.description]
+        if self.engine.backend.shortlisted:
+            parts.append("shortlisted head")
+        if self.engine.config.draft_model:
+            parts.append("draft model")
+        return ", ".join(parts)
 
     @unforked()
     def tokenize(self, text: str) -> list[int]:

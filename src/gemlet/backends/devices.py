@@ -25,13 +25,17 @@ class TooLargeError(UnusableError):
     """A model's weights do not fit the memory of the devices that it was given."""
 
 
-def choose_device(device: str) -> str:
-    """Check that `device` is present, and replace "auto" with "cuda", "mps" or "cpu"."""
+def choose_device(device: str, *, any_gpu: bool = False) -> str:
+    """Check that `device` is present, and replace "auto" with "cuda", "mps" or "cpu".
+
+    "auto" takes a GPU only for the cuda back end, since the torch back end is not known to decode faster than the
+    native one. Training asks for `any_gpu`.
+    """
     if not isinstance(device, str) or not _DEVICES.fullmatch(device):
         raise GemletError(
             f"The device {device!r} is not one of auto, cpu, cuda, cuda:N, mps, torch-cuda and torch-cpu."
         )
-    if device == "cpu" or (device == "auto" and not _gpu_is_possible()):
+    if device == "cpu" or (device == "auto" and not (_gpu_is_possible() if any_gpu else _kernels_are_possible())):
         return "cpu"
     try:
         import torch
@@ -42,6 +46,8 @@ def choose_device(device: str) -> str:
             raise GemletError(needs_extra(f"The device {device}", "torch")) from None
         raise GemletError(f"The device {device} needs PyTorch, which fails to load: {error}.") from None
 
+    if device == "auto" and not any_gpu:
+        return "cuda" if torch.cuda.is_available() and runs_kernels("cuda", instead="the CPU") else "cpu"
     if device == "auto":
         return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     if device == "mps" and not torch.backends.mps.is_available():
@@ -55,7 +61,7 @@ def choose_device(device: str) -> str:
     return device
 
 
-def runs_kernels(device: str) -> bool:
+def runs_kernels(device: str, instead: str = "PyTorch's slower kernels") -> bool:
     """Whether a chosen device gets the cuda back end: NVIDIA's from Ampere on, with a Triton that is new enough."""
     if not device.startswith("cuda"):
         return False
@@ -73,7 +79,7 @@ def runs_kernels(device: str) -> bool:
     else:
         if tuple(map(int, triton.__version__.split(".")[:2])) >= _LEAST_TRITON:
             return True
-    warnings.warn(f"Using PyTorch's slower kernels. {needs_extra('The cuda back end', 'cuda')}", stacklevel=2)
+    warnings.warn(f"Using {instead}. {needs_extra('The cuda back end', 'cuda')}", stacklevel=2)
     return False
 
 
@@ -94,19 +100,20 @@ def open_backend(
     dtype: str | None = None,
     sketch: StoredSketch | None = None,
     on_fallback: Callable[[], None] | None = None,
+    any_gpu: bool = False,
 ) -> Backend:
     """With "auto", a model that the GPUs cannot run, such as one too large for them, runs on the CPU.
 
-    `on_fallback` is called before that, and may refuse by raising.
+    `on_fallback` is called before that, and may refuse by raising. `any_gpu` is as for `choose_device`.
     """
     check_types(kv_type, dtype)
-    chosen = choose_device(device)
+    chosen = choose_device(device, any_gpu=any_gpu)
     if chosen != "cpu":
         try:
             if runs_kernels(chosen):
                 from gemlet.backends.cuda.loader import open_on_cards
 
-                return open_on_cards(spec, tensors, chosen, kv_type, dtype)
+                return open_on_cards(spec, tensors, chosen, kv_type, dtype, or_torch=any_gpu or device != "auto")
             from gemlet.backends.torch import TorchBackend
 
             named = chosen.replace("torch-cuda", "cuda")
@@ -127,8 +134,15 @@ def open_backend(
 
 def _gpu_is_possible() -> bool:
     """False if the machine has no GPU driver, or torch is missing or built for CPUs alone."""
-    if not has_gpu_driver():
-        return False
+    return has_gpu_driver() and (IS_MAC or _torch_may_have("cuda") or _torch_may_have("hip"))
+
+
+def _kernels_are_possible() -> bool:
+    """False if it is certain that the cuda back end cannot run."""
+    return not IS_MAC and has_gpu_driver() and _torch_may_have("cuda") and bool(importlib.util.find_spec("triton"))
+
+
+def _torch_may_have(toolkit: str) -> bool:
     found = importlib.util.find_spec("torch")
     if not found or not found.origin:
         return False
@@ -136,4 +150,4 @@ def _gpu_is_possible() -> bool:
         version = Path(found.origin).with_name("version.py").read_text()
     except OSError:
         return True
-    return IS_MAC or not all(re.search(rf"^{name}\b.*= None$", version, re.MULTILINE) for name in ("cuda", "hip"))
+    return not re.search(rf"^{toolkit}\b.*= None$", version, re.MULTILINE)

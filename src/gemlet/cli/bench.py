@@ -69,20 +69,20 @@ def command(
     if not (prompt or tokens or depth):
         raise typer.BadParameter("with --prompt, --tokens and --depth all 0 there is nothing to measure.")
 
-    from gemlet.api import load
+    from gemlet.api.loader import LoadOptions, load_each
 
     name = options.one_model(name, options.model_for(model, [adapter]) if name is None else model)
-    loaded = load(
-        name,
+    loading = LoadOptions(
         threads=threads,
         device=device,
-        adapter=adapter,
         dtype=dtype,
         kv_type=kv_type,
         cache=False,
         draft=False,
         exact_head=exact_head,
+        auto_shortlist=False,
     )
+    [loaded] = load_each(name, [adapter], loading)
     if (longest := max(prompt, max(depth, 1) + tokens) + 1) > loaded.context:
         raise ContextError(f"This benchmark needs {longest:,} tokens but the model's context is {loaded.context:,}.")
     measure(loaded, min(WARM_UP_TOKENS, longest - 1), 0)

@@ -123,6 +123,12 @@ class _Running:
 
         return cache_mode(not self.no_cache) is True
 
+    def fetch(self, model: str) -> None:
+        """Download `model` as loading would."""
+        from gemlet.api.loader import fetch
+
+        fetch(model, with_assistant=self.draft is None and not self.no_draft)
+
     def _load_each(self, model: str | None, adapters: Sequence[str | None], *, fallback: bool) -> list["Model"]:
         if self.draft is not None and self.no_draft:
             raise GemletError("Give either --draft or --no-draft, not both.")
@@ -135,7 +141,7 @@ class _Running:
             if fallback:
                 # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
                 try:
-                    hub.resolve(model, progress=True)
+                    self.fetch(model)
                 except HubError as error:
                     notice(f"The default model, {model}, is not available. {error.__cause__ or error}")
                     notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")

@@ -1,6 +1,7 @@
 """`gemlet plan`: what a model needs in memory, without loading it."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ import typer
 
 from gemlet import hub
 from gemlet.adapters import read_adapter
+from gemlet.api.assistants import stored_assistant
 from gemlet.cli.options import ExactHeadOption, JsonOption, KvTypeOption, ModelOption, one_model
 from gemlet.cli.terminal import notice, printable
 from gemlet.errors import CheckpointError, GemletError
@@ -17,6 +19,7 @@ from gemlet.planning.display import render
 from gemlet.planning.footprint import MOST_TOKENS
 from gemlet.planning.report import find_model, make_report
 from gemlet.planning.sizes import parse_size
+from gemlet.planning.weights import assistant_bytes
 from gemlet.shortlist import store
 
 
@@ -40,6 +43,7 @@ def command(
         Literal["cpu", "cuda"], typer.Option(help="Plan for the host's memory, or for that of NVIDIA's GPUs.")
     ] = "cpu",
     exact_head: ExactHeadOption = False,
+    no_draft: Annotated[bool, typer.Option("--no-draft", help="Leave out a Gemma 4 model's assistant.")] = False,
     adapter: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="Count a LoRA adapter too. Repeat for several.")
     ] = None,
@@ -53,7 +57,8 @@ def command(
         notice(planned.note)
     limit = planned.spec.context
     shortlist = 0 if exact_head or device == "cuda" else _shortlist_bytes(name)
-    report = make_report(
+    plan = partial(
+        make_report,
         planned,
         budget,
         context or limit,
@@ -64,6 +69,10 @@ def command(
         shortlist_bytes=shortlist,
         adapters=_adapters(name, adapter) if adapter else (),
     )
+    assistant = None if no_draft else stored_assistant(name, planned.spec)
+    report = plan(assistant_bytes=assistant_bytes(assistant) if assistant else 0)
+    if report["assistant_bytes"] and not report["fits"]:  # loading then goes without it too
+        report = plan()
     if context and context > limit:
         notice(f"This plan is for {context:,} tokens, but the model's context is {limit:,}.")
     print(json.dumps({"model": name} | report) if as_json else f"{printable(name)}: {render(report)}")

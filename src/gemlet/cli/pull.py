@@ -20,6 +20,7 @@ def command(
     name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     model: ModelOption = None,
     no_projector: Annotated[bool, typer.Option("--no-projector", help="Leave out the file that images need.")] = False,
+    no_draft: Annotated[bool, typer.Option("--no-draft", help="Leave out a Gemma 4 model's assistant.")] = False,
     shortlist: Annotated[
         Literal["auto", "skip", "force"],
         typer.Option(help="Build the shortlisted head and keep it if it passes its check, build none, or keep any."),
@@ -37,6 +38,8 @@ def command(
     checkpoint = open_checkpoint(path)
     path = checkpoint.path
     projector = None if no_projector else hub.projector_for(path, refresh=fresh)
+    if not no_draft and (assistant := hub.assistant_of(name)):
+        _fetch_assistant(assistant, refresh=fresh)
     if shortlist != "skip":
         _build_shortlist(checkpoint, threads, force=shortlist == "force")
     if as_json:
@@ -53,7 +56,11 @@ def _build_shortlist(checkpoint: "Checkpoint", threads: int | None, *, force: bo
     try:
         check_fits(checkpoint, kv_type="f16", device="cpu")
         outcome = ensure_shortlist(
-            checkpoint.path, threads=threads, on_progress=lambda done, total: bar("shortlist", done, total), force=force
+            checkpoint.path,
+            threads=threads,
+            on_progress=lambda done, total: bar("shortlist", done, total),
+            on_wait=lambda: notice("Waiting for another process that is building the shortlisted head."),
+            force=force,
         )
         message = outcome.message if outcome.accuracy or force else ""
     except GemletError as error:  # The model itself has arrived, and may be meant for a GPU or another machine.
@@ -62,6 +69,16 @@ def _build_shortlist(checkpoint: "Checkpoint", threads: int | None, *, force: bo
         bar.clear()
     if message:
         notice(message)
+
+
+def _fetch_assistant(name: str, *, refresh: bool) -> None:
+    from gemlet import hub
+
+    try:
+        hub.resolve(name, refresh=refresh, check=False)
+    except GemletError as error:
+        outcome = "Keeping the assistant that is on disk" if hub.on_disk(name) else "Going without the assistant"
+        notice(f"{outcome}. {error}")
 
 
 def _fetch(name: str) -> tuple[Path, bool]:

@@ -50,9 +50,10 @@ class RayOptions:
         cluster = Cluster(self.replicas, self.ray_address)
         model, draft = absolute(one_model(None, model)), loading.draft and absolute(loading.draft)
         models: list[str] = [model, draft] if draft else [model]
-        if self.ray_address is None:
-            for name in models:  # downloaded once, where its progress shows
-                hub.resolve(name, check=name == model)
+        if self.ray_address is None:  # downloaded once, where the progress shows
+            loading.fetch(model)
+            if draft:
+                hub.resolve(draft, check=False)
         paths = [name for name in (*models, *adapters) if name.startswith("/")]
         with cluster.connect(loading.threads, loading.device, paths) as share:
             noun = "replica" if self.replicas == 1 else "replicas"

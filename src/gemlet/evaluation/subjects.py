@@ -24,7 +24,8 @@ class Subject:
 
     def load(self, options: LoadOptions) -> Model:
         # Users' rows stay off the disk, and no earlier run can shorten this one.
-        return load_each(self.path, [self.adapter], replace(options, cache="memory", window=self.window))[0]
+        options = replace(options, cache="memory", window=self.window, auto_shortlist=False)
+        return load_each(self.path, [self.adapter], options)[0]
 
 
 def choose_subjects(models: Sequence[str], adapters: Sequence[str], windows: Sequence[int]) -> list[Subject]:

@@ -43,6 +43,13 @@ ALIASES = {
     "smollm2-135m": FALLBACK_MODEL,
 }
 
+# By the repository of its target. Google trained these for the quantisation-aware weights that the aliases name.
+_ASSISTANTS = {
+    repository.lower(): repository.removesuffix("-gguf") + "-unquantized-assistant"
+    for alias, repository in ALIASES.items()
+    if alias.startswith("gemma-4-")
+}
+
 _SITE = re.compile(r"(https://)?(huggingface\.co|hf\.co)/")
 _REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".safetensors", ".json", ".bin")
@@ -104,6 +111,13 @@ def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool
     from gemlet.hub.download import download_projector
 
     return download_projector(repository, name, progress=progress)
+
+
+def assistant_of(name: str | os.PathLike[str]) -> str | None:
+    """A name for the assistant of a Gemma 4 alias, or of the repository that the alias stands for."""
+    wanted = _parse(name)
+    assistant = None if isinstance(wanted, Path) else _ASSISTANTS.get(wanted.repository.lower())
+    return assistant and f"hf.co/{assistant}"  # whatever folders there are here
 
 
 def fetch_config(name: str | os.PathLike[str]) -> Outline:

@@ -9,6 +9,12 @@ Report = dict[str, Any]  # from `make_report`
 
 _LAYERS_IN_A_LINE = 64
 _BAR = 30
+_EXTRAS = {
+    "Head shortlist": "shortlist",
+    "Assistant": "assistant",
+    "Adapters": "adapter",
+    "Image encoder": "image_encoder",
+}
 
 
 def render(report: Report) -> str:
@@ -42,7 +48,7 @@ def _memory(report: Report) -> Iterator[str]:
     yield f"{title} at {report['context']:,} tokens{streams}, with {report['kv_type']} keys and values"
     left = f"; {format_size(report['on_disk_bytes'])} of tables stay on disk" if report["on_disk_bytes"] else ""
     yield row("Weights", report["weight_bytes"], f"mostly {report['weight_type']}{left}")
-    for label, key in (("Head shortlist", "shortlist"), ("Adapters", "adapter"), ("Image encoder", "image_encoder")):
+    for label, key in _EXTRAS.items():
         if size := report[f"{key}_bytes"]:
             yield row(label, size)
     for name, kind in report["kv"].items():

@@ -29,6 +29,7 @@ def check_fits(
     device: str,
     dtype: str | None = None,
     adapters: Sequence[Adapter | None] = (None,),
+    assistant_bytes: int = 0,
 ) -> Fit:
     """Call before reading any weight. `device` is the one chosen; `dtype` matters only to torch-cpu."""
     memory = available_memory()
@@ -42,6 +43,7 @@ def check_fits(
     stored = stored_kv(kv_type, (tensor.type for tensor in checkpoint.tensors.values()))
     half = device == "cpu" and halves_adapters(tensor.type for tensor in checkpoint.tensors.values())
     weights = resident_bytes(sizes) + adapter_bytes([adapter for adapter in adapters if adapter], half=half)
+    weights += assistant_bytes
     tokenizers = len(set(map(wording_of, adapters)))
     footprint = Footprint(checkpoint.spec, weights, memory, stored, is_gguf=checkpoint.is_gguf, tokenizers=tokenizers)
     if (needed := footprint.total(min(MINIMAL_CONTEXT, checkpoint.spec.context))) > memory:

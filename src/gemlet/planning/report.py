@@ -66,15 +66,16 @@ def make_report(
     kv_type: KvType = "f16",
     images: int = 0,
     shortlist_bytes: int = 0,
+    assistant_bytes: int = 0,
     adapters: Sequence[Adapter] = (),
 ) -> dict[str, Any]:
-    """Without `memory`, for what is free on the device. A card has no shortlist."""
+    """Without `memory`, for what is free on the device. A card gets no shortlist or assistant."""
     spec = planned.spec
     footprint: Footprint
     if device == "cuda":
         types = planned.types.values() if planned.types else [planned.weight_type]
         stored = card_memory.kv_on_card(kv_type, card_memory.product_type(None, types))
-        sizes, shortlist_bytes, on_disk = planned.sizes_on_card(), 0, 0
+        sizes, shortlist_bytes, assistant_bytes, on_disk = planned.sizes_on_card(), 0, 0, 0
         text_bytes, adapter_bytes = sum(sizes.values()), weights.adapter_bytes(adapters, half=False)
         footprint = plan_on_cards(spec, sizes, adapter_bytes, memory, stored, streams)
     else:
@@ -82,7 +83,8 @@ def make_report(
         on_disk = sum(planned.sizes.values()) - text_bytes
         adapter_bytes = weights.adapter_bytes(adapters, half=halves_adapters([planned.weight_type]))
         tokenizers = len({wording_of(None), *map(wording_of, adapters)})  # as in a server, which offers the model too
-        held, memory = text_bytes + shortlist_bytes + adapter_bytes, available_memory() if memory is None else memory
+        held = text_bytes + shortlist_bytes + assistant_bytes + adapter_bytes
+        memory = available_memory() if memory is None else memory
         footprint = Footprint(spec, held, memory, stored, streams, planned.is_gguf, tokenizers=tokenizers)
     resident = footprint.weights
     image_tokens = 0
@@ -104,6 +106,7 @@ def make_report(
         "total_bytes": sum(parts),
         "weight_bytes": text_bytes,
         "shortlist_bytes": shortlist_bytes,
+        "assistant_bytes": assistant_bytes,
         "adapter_bytes": adapter_bytes,
         "image_encoder_bytes": footprint.weights - resident,
         "kv_page_bytes": parts.global_pages + parts.local_pages,

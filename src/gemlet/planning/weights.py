@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from gemlet.errors import GemletError
+from gemlet.formats.assistant import AssistantCheckpoint
 from gemlet.formats.tensors import BLOCKS, NARROW_TYPES, StoredTensor, byte_count
 from gemlet.model.adapter import Adapter
 from gemlet.model.spec import ModelSpec
@@ -71,6 +72,14 @@ def parameters(spec: ModelSpec) -> tuple[int, int]:
         pooled = sum(count for name, count in counts.items() if name.endswith(("s_gate", "s_up", "s_down")))
         idle += pooled // experts.count * (experts.count - experts.chosen)
     return sum(counts.values()), sum(counts.values()) - idle
+
+
+def assistant_bytes(assistant: AssistantCheckpoint) -> int:
+    """It has no pages of its own. The rows of a clustered head are kept in float32, once they have been needed."""
+    sizes = dict(stored_sizes(assistant.tensors))
+    if assistant.spec.clusters:
+        sizes["head"] = 4 * math.prod(assistant.tensors["head"].shape)
+    return sum(sizes.values())
 
 
 def adapter_bytes(adapters: Sequence[Adapter], *, half: bool) -> int:

@@ -2,12 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from gemlet.backends.base import Floats, StoredSketch
 from gemlet.backends.native import NativeBackend
@@ -16,16 +19,13 @@ from gemlet.engine import Engine, EngineConfig
 from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.shortlist import store
+from gemlet.shortlist.background import reason_to_decline
 from gemlet.shortlist.check import measure, passes
 from gemlet.shortlist.passages import LONGEST, prompts
 from gemlet.shortlist.sketch import sketch_parts
 from gemlet.shortlist.store import Accuracy, Header
-from gemlet.storage import atomic_writer
+from gemlet.storage import atomic_writer, private_folder
 from gemlet.tokenizer import load_tokenizer
-
-# Below these, a shortlist saves too little to be worth its build and its memory.
-_LEAST_VOCABULARY = 32_768
-_LEAST_SHARE = 0.1  # of the bytes read for a token
 
 _PROGRESS_TOTAL = 1000
 
@@ -45,42 +45,59 @@ def ensure_shortlist(
     *,
     threads: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
+    on_wait: Callable[[], None] | None = None,
     force: bool = False,
 ) -> Outcome:
     """Build and check the shortlist of the model at `path`, unless that has been done.
 
-    `on_progress(done, total)` is called only during a build. `force` keeps one that fails its check or cannot pay.
+    `on_progress(done, total)` is called only during a build, and `on_wait()` before waiting for another process's.
+    `force` keeps one that fails its check or cannot pay.
     """
     checkpoint = open_checkpoint(path)
     target = store.path_for(checkpoint)
-    header = store.read_sound_header(target, SketchLayout(checkpoint.spec.vocab_size, checkpoint.spec.width).bytes)
-    if header and (header.kept or not force):
+    if header := _stored_header(checkpoint, target, force):
         return _outcome(header, built=False)
-    if reason := _reason_to_decline(checkpoint, force):
+    if reason := reason_to_decline(checkpoint, force):
         return Outcome(False, f"This model gets no shortlisted head: {reason}.")
     try:
-        with atomic_writer(target, durable=False) as file:
-            header = _build(checkpoint, file, threads, _Progress(on_progress), force)
+        with _only_build(target, on_wait):
+            if header := _stored_header(checkpoint, target, force):  # another process has done the work
+                return _outcome(header, built=False)
+            with atomic_writer(target, durable=False) as file:
+                header = _build(checkpoint, file, threads, _Progress(on_progress), force)
+            store.attempts_path(target).unlink(missing_ok=True)
     except OSError as error:
         raise GemletError(f"The shortlisted head cannot be stored in {target.parent}: {error.strerror}.") from None
     store.remove_others(target, header.source)
     return _outcome(header, built=True)
 
 
-def _reason_to_decline(checkpoint: Checkpoint, force: bool) -> str | None:
-    spec, head = checkpoint.spec, checkpoint.spec.head
-    if not SketchLayout.suits(spec.width):
-        return f"its width of {spec.width} is not supported"
-    if force:
-        return None
-    if spec.vocab_size < _LEAST_VOCABULARY:
-        return "its vocabulary is too small to gain from one"
-    read = 0.0
-    for name, tensor in checkpoint.tensors.items():
-        if name == head or name not in ("embedding", "per_layer_embedding"):
-            used = spec.experts.chosen / spec.experts.count if spec.experts and len(tensor.shape) == 3 else 1
-            read += tensor.nbytes * used
-    return "its head is too small a part of it" if checkpoint.tensors[head].nbytes < _LEAST_SHARE * read else None
+def build_in_background(path: str, threads: int) -> None:
+    """The whole work of a process that `AutoShortlist` starts."""
+    ensure_shortlist(Path(path), threads=threads, on_wait=sys.exit)
+
+
+def _stored_header(checkpoint: Checkpoint, target: Path, force: bool) -> Header | None:
+    """None if there has to be a build."""
+    header = store.read_sound_header(target, SketchLayout(checkpoint.spec.vocab_size, checkpoint.spec.width).bytes)
+    return header if header and (header.kept or not force) else None
+
+
+@contextmanager
+def _only_build(target: Path, on_wait: Callable[[], None] | None) -> Iterator[None]:
+    path = store.lock_path(target)
+    private_folder(path.parent)
+    lock = FileLock(path, mode=0o600)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        if on_wait:
+            on_wait()
+        held = lock.acquire()
+    with held:
+        for unfinished in target.parent.glob(f".{target.name}.*.tmp"):  # of a build that was killed
+            unfinished.unlink(missing_ok=True)
+        yield
 
 
 def _outcome(header: Header, *, built: bool) -> Outcome:

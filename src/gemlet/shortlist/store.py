@@ -48,6 +48,22 @@ def path_for(checkpoint: Checkpoint) -> Path:
     return folder() / f"{fingerprint(checkpoint)}.shortlist"
 
 
+def lock_path(path: Path) -> Path:
+    """Whoever builds the shortlist at `path` holds this lock."""
+    return home() / "shortlist-builds" / f"{path.stem}.lock"
+
+
+def attempts_path(path: Path) -> Path:
+    """It has a byte for each build that was started in the background, until a build ends well."""
+    return lock_path(path).with_suffix(".attempts")
+
+
+def is_rejected(path: Path) -> bool:
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        return bool((header := read_header(file)) and not header.kept)
+    return False
+
+
 def find_sketch(checkpoint: Checkpoint) -> StoredSketch | None:
     """None unless one has been built and kept. The back end checks its bytes as it reads them."""
     try:

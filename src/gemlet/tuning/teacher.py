@@ -80,8 +80,9 @@ def teacher_targets(
         if missing:
             _check_vocabulary(teacher, checkpoint, tokenizer, vocab_size, inputs)
             check_room = partial(_check_room, teacher, checkpoint, folder, missing.values())
-            check_room(choose_device(device))
-            load = partial(open_backend, device=device, threads=threads, on_fallback=partial(check_room, "cpu"))
+            check_room(choose_device(device, any_gpu=True))
+            on_fallback = partial(check_room, "cpu")
+            load = partial(open_backend, device=device, threads=threads, on_fallback=on_fallback, any_gpu=True)
             _write_targets(load(checkpoint.spec, checkpoint.tensors), missing, shared, seed, on_progress)
             gc.collect()  # the student needs the teacher's memory now
     except OSError as error:

@@ -47,7 +47,7 @@ class ProcessGroup:
 
 @contextmanager
 def process_group(launch: Launch, device: str) -> Iterator[ProcessGroup]:
-    chosen = choose_device(device)
+    chosen = choose_device(device, any_gpu=True)
     if chosen in ("cuda", "torch-cuda"):
         chosen = choose_device(f"cuda:{launch.local_rank}")
     elif launch.local_size > 1 and chosen not in ("cpu", "torch-cpu"):

@@ -25,11 +25,12 @@ def open_model(tiny, monkeypatch):
     checkpoint = open_checkpoint(tiny.folder("gemma1"))
     monkeypatch.setattr(self_check, "STEPS", (1,))
 
-    def open_model(kv_type="f16", **changes):
+    def open_model(kv_type="f16", or_torch=True, **changes):
         card = new_card()
         vars(card).update(changes)
         monkeypatch.setattr(loader, "open_card", lambda device: card)
-        return loader.open_on_cards(checkpoint.spec, checkpoint.tensors, str(card.device), kv_type, "bfloat16")
+        model = checkpoint.spec, checkpoint.tensors
+        return loader.open_on_cards(*model, str(card.device), kv_type, "bfloat16", or_torch=or_torch)
 
     return open_model
 
@@ -108,6 +109,14 @@ def test_a_file_that_fits_only_as_torch_holds_it_runs_there(open_model, monkeypa
     monkeypatch.setattr("gemlet.backends.torch.placement.WORKING_BYTES", 1 << 50)
     with pytest.raises(TooLargeError, match="in its own types"):
         open_model()
+
+
+def test_torch_takes_over_only_where_it_may(open_model, monkeypatch):
+    with pytest.raises(UnusableError, match=r"fail their check .* no compiler\.$"):
+        open_model(or_torch=False, prepare=refusing)
+    monkeypatch.setattr(loader.memory, "part_bytes", lambda *_: [1 << 50])
+    with pytest.raises(TooLargeError, match="in its own types"):
+        open_model(or_torch=False)
 
 
 @pytest.fixture

@@ -24,15 +24,23 @@ from gemlet.storage import atomic_writer, home
 
 
 def open_on_cards(
-    spec: ModelSpec, tensors: Mapping[str, StoredTensor], device: str, kv_type: KvType, dtype: str | None
+    spec: ModelSpec,
+    tensors: Mapping[str, StoredTensor],
+    device: str,
+    kv_type: KvType,
+    dtype: str | None,
+    *,
+    or_torch: bool = True,
 ) -> Backend:
-    """The cuda back end or, on a card where that fails its check, the torch back end if that passes."""
+    """The cuda back end or, with `or_torch`, the torch back end where only that fits or passes its check."""
     types = {name: tensor.type for name, tensor in tensors.items()}
     products = memory.product_type(dtype, types.values())
     costs = memory.part_bytes(spec, types, memory.kv_on_card(kv_type, products))
     try:
         cards = list(map(open_card, place_parts(costs, memory.working_bytes(spec), device, "in its own types")))
     except TooLargeError:
+        if not or_torch:
+            raise
         # The torch back end leaves per-layer embeddings in the file and narrows float32, so it may need less.
         with contextlib.suppress(TooLargeError):
             backend = TorchBackend(spec, tensors, device, kv_type=kv_type, dtype=dtype)
@@ -43,6 +51,8 @@ def open_on_cards(
     for card in dict.fromkeys(cards):
         if fault := _fault_on(card, kv_type, products):
             problem = f"gemlet's kernels fail their check on {card.name} ({card.device}): {fault}"
+            if not or_torch:
+                raise UnusableError(f"{problem}.")
             if other := _torch_fault_on(card, kv_type, products):
                 raise UnusableError(f"{problem}; and with PyTorch's, {other}.")
             warnings.warn(f"{problem}. Using PyTorch's, which are slower and need more memory.", stacklevel=1)
