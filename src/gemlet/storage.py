@@ -3,9 +3,11 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
+
+from gemlet.errors import GemletError
 
 
 def home() -> Path:
@@ -15,6 +17,17 @@ def home() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("gemlet", appauthor=False)
+
+
+def cache_mode(asked: object) -> bool | Literal["memory"]:
+    """The stricter of what the caller and the environment allow."""
+    modes: dict[str, bool | Literal["memory"]] = {"off": False, "memory": "memory", "on": True}
+    if (allowed := os.environ.get("GEMLET_CACHE") or "on") not in modes:
+        raise GemletError(f"GEMLET_CACHE must be on, memory or off, not {allowed!r:.40}.")
+    order = list(modes.values())
+    if asked not in order:
+        raise GemletError(f'cache must be True, "memory" or False, not {asked!r:.40}.')
+    return order[min(order.index(modes[allowed]), order.index(asked))]
 
 
 def private_folder(folder: Path) -> Path:
@@ -97,6 +110,14 @@ def folder_lock(folder: Path, seconds: float) -> Iterator[None]:
         raise TimeoutError(f"another process has held {folder} for {seconds} s") from None
     with held:
         yield
+
+
+def size_of(folder: Path) -> int:
+    total = 0
+    for file in folder.glob("*"):
+        with suppress(OSError):
+            total += file.stat().st_size
+    return total
 
 
 def _beside(path: Path) -> Path:

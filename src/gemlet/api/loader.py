@@ -29,6 +29,7 @@ from gemlet.planning.sizes import GIB, parse_size
 from gemlet.planning.weights import assistant_bytes
 from gemlet.shortlist import background
 from gemlet.shortlist.store import find_sketch
+from gemlet.storage import cache_mode
 from gemlet.tokenizer import Tokenizer, load_tokenizer
 
 Name = str | os.PathLike[str]
@@ -169,17 +170,6 @@ def _holding(fit: Fit, context: int | None) -> Fit:
             f"A context of {context} does not fit in memory; the longest that does is {fit.longest_context}."
         )
     return fit
-
-
-def cache_mode(asked: object) -> bool | Literal["memory"]:
-    """The stricter of what the caller and the environment allow."""
-    modes: dict[str, bool | Literal["memory"]] = {"off": False, "memory": "memory", "on": True}
-    if (allowed := os.environ.get("GEMLET_CACHE") or "on") not in modes:
-        raise GemletError(f"GEMLET_CACHE must be on, memory or off, not {allowed!r:.40}.")
-    order = list(modes.values())
-    if asked not in order:
-        raise GemletError(f'cache must be True, "memory" or False, not {asked!r:.40}.')
-    return order[min(order.index(modes[allowed]), order.index(asked))]
 
 
 def _open_checkpoint(path: Path, options: LoadOptions) -> Checkpoint:

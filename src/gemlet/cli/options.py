@@ -12,6 +12,7 @@ import typer
 
 from gemlet.cli.terminal import notice
 from gemlet.errors import GemletError, HubError
+from gemlet.storage import cache_mode
 
 if TYPE_CHECKING:
     from gemlet.api import Model
@@ -119,8 +120,6 @@ class _Running:
     @property
     def uses_disk(self) -> bool:
         """Whether what is derived from the user's text may be stored."""
-        from gemlet.api.loader import cache_mode
-
         return cache_mode(not self.no_cache) is True
 
     def fetch(self, model: str) -> None:

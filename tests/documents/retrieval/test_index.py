@@ -38,6 +38,12 @@ def stored() -> bytes:
     return b"".join(file.read_bytes() for file in index.folder().glob("*"))
 
 
+@pytest.mark.parametrize("mode", ["memory", "off"])
+def test_nothing_is_stored_when_the_environment_forbids_it(papers, monkeypatch, mode):
+    monkeypatch.setenv("GEMLET_CACHE", mode)
+    assert search("rent", papers) and not stored()
+
+
 def test_stored_equals_cold_equals_in_memory(papers, tmp_path_factory):
     (other := tmp_path_factory.mktemp("other") / "d.txt").write_text("rent rent")
     assert len(search("rent", other)) == 1

@@ -25,7 +25,7 @@ from gemlet.documents.loader import label, load, read_bytes
 from gemlet.documents.parse_pool import Run
 from gemlet.documents.readers import ocr
 from gemlet.documents.retrieval.bm25 import POSTING, Postings
-from gemlet.storage import atomic_writer, home
+from gemlet.storage import atomic_writer, cache_mode, home
 
 VERSION = 2
 _SETTLED_NS = 3 * 10**9  # a file this new could change again without its times changing
@@ -74,7 +74,7 @@ def entry_for(path: Path, run: Run, password: str | None, encoding: str | None) 
             return entry
     elif not settled:
         return entry
-    if path.is_file():  # not a pipe
+    if path.is_file() and cache_mode(True) is True:  # not a pipe
         try:
             with atomic_writer(place, durable=False) as file:
                 file.write(encode(entry, real, stamp if settled else None, digest, encoding))
