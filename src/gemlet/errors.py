@@ -1,5 +1,7 @@
 """The exceptions that gemlet raises for causes a user can act on. Each message is one sentence."""
 
+from collections.abc import Iterable
+
 
 class GemletError(Exception):
     """Base of every error below, and the error for bad arguments."""
@@ -25,3 +27,9 @@ def needs_extra(subject: str, extra: str) -> str:
     """The sentence for `subject`, such as "Training", when the packages of an optional extra are missing."""
     library = {"cuda": "Triton 3.6 or later", "ocr": "RapidOCR", "ray": "Ray", "torch": "PyTorch"}[extra]
     return f'{subject} needs {library}: pip install "gemlet[{extra}]".'
+
+
+def join_some(names: Iterable[str], most: int = 12) -> str:
+    """The first few names for a message, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -169,7 +169,6 @@ INTERNAL = {
     "backends.torch.paged_attention:MAX_GATHERED",
     "cli.stdin:_MOST_GATHERED",
     "conversion.streamer:_MOST_THREADS",
-    "datasets.reader:_MOST_LISTED",
     "engine.cache.disk_format:_MOST_HEADER_BYTES",
     "engine.drafts:_MOST_MATCHES",
     "engine.reply:_MOST_FORCED",

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gemlet.adapters.names import CONFIG, ROWS, TERMS, VERSION, WEIGHTS, WRAPPER, decoder_prefix, modules
 from gemlet.errors import GemletError, NumericalError
 from gemlet.formats.checkpoint import Checkpoint
+from gemlet.formats.file_names import TOKENIZER_FILES
 from gemlet.formats.hf.safetensors import write_safetensors
 from gemlet.formats.tensors import Entry
 from gemlet.model.adapter import Adapter, LowRank
@@ -19,13 +20,6 @@ from gemlet.model.spec import ModelSpec
 from gemlet.storage import write_atomically
 from gemlet.tokenizer.hf import tokenizer_files
 from gemlet.tokenizer.loader import read_vocabulary
-
-_TEMPLATE = "chat_template.jinja"
-# Beside an adapter these count as its own, so none may be left from an earlier one.
-_TOKENIZER_FILES = (
-    *(_TEMPLATE, "chat_template.json", "tokenizer.json", "tokenizer.model"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-)
 
 
 def write_adapter(adapter: Adapter, folder: Path, checkpoint: Checkpoint, base_name: str) -> None:
@@ -40,7 +34,7 @@ def write_adapter(adapter: Adapter, folder: Path, checkpoint: Checkpoint, base_n
     if adapter.terms and (vocabulary := read_vocabulary(checkpoint, adapter)):
         files |= tokenizer_files(vocabulary)  # for PEFT's users; gemlet reads only the terms
     if adapter.template:
-        files[_TEMPLATE] = adapter.template.encode()
+        files["chat_template.jinja"] = adapter.template.encode()
     files[CONFIG] = _json(_config(pairs, tokens, base_name))
     try:
         _install(Path(folder), files, entries)
@@ -51,7 +45,7 @@ def write_adapter(adapter: Adapter, folder: Path, checkpoint: Checkpoint, base_n
 def _install(folder: Path, files: Mapping[str, bytes], entries: list[Entry]) -> None:
     """Write every file before replacing any. The config is removed first and put back last, so nothing loads a mix."""
     if not any((folder / name).exists() for name in (CONFIG, TERMS)):
-        for name in ("config.json", *_TOKENIZER_FILES):
+        for name in ("config.json", *TOKENIZER_FILES):
             if (folder / name).exists():
                 raise GemletError(f"{folder} holds a model's {name}; write the adapter to another folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -60,7 +54,8 @@ def _install(folder: Path, files: Mapping[str, bytes], entries: list[Entry]) -> 
         write_safetensors(staged / WEIGHTS, entries, {"format": "pt"})
         for name, data in files.items():
             write_atomically(staged / name, data, private=False)
-        for name in (CONFIG, *_TOKENIZER_FILES):
+        # Beside an adapter these count as its own, so none may be left from an earlier one.
+        for name in (CONFIG, *TOKENIZER_FILES):
             (folder / name).unlink(missing_ok=True)
         for name in (*(name for name in files if name != CONFIG), WEIGHTS, CONFIG):
             (staged / name).replace(folder / name)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gemlet.errors import CheckpointError
 from gemlet.formats.checkpoint import Checkpoint
+from gemlet.formats.file_names import OTHER_SETTINGS, TOKENIZER_FILES
 from gemlet.formats.files import names_in, read_small
 from gemlet.formats.gguf.container import GgufFile
 from gemlet.formats.gguf.metadata import SUPPRESS_KEY, general_keys, model_keys, spec_from_gguf
@@ -25,11 +26,6 @@ from gemlet.tokenizer.loader import read_vocabulary
 from gemlet.tokenizer.vocabulary import Vocabulary
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
-)
-_OTHER_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _OTHER_STARTS = ("LICENSE", "NOTICE", "video_preprocessor_config.json")
 
 
@@ -93,7 +89,7 @@ def describe_folder(checkpoint: Checkpoint, adapter: Adapter | None, float_type:
         files = {"generation_config.json": _json(generation)}
     else:
         tensors, config = list(_other_tensors(checkpoint)), json.loads(json.dumps(checkpoint.metadata))
-        wanted = _OTHER_FILES + (() if retokenized else _TOKENIZER_FILES)
+        wanted = OTHER_SETTINGS if retokenized else (*OTHER_SETTINGS, *TOKENIZER_FILES, "vocab.json", "merges.txt")
         paths = [checkpoint.path / name for name in names_in(checkpoint.path)]
         paths = [path for path in paths if path.name in wanted or path.name.startswith(_OTHER_STARTS)]
         files = {path.name: read_small(path) for path in paths if path.is_file() and path.stat().st_size}

@@ -11,7 +11,7 @@ from gemlet.chat.tools import read_tools
 from gemlet.datasets.conversations import as_list, as_text, openai_messages, openai_tools, reply_weights
 from gemlet.datasets.records import read_records
 from gemlet.datasets.rows import Columns, Row
-from gemlet.errors import GemletError
+from gemlet.errors import GemletError, join_some
 from gemlet.tokenizer.tokenizer import check_text
 
 # In order of preference, and as `_plain` spells them.
@@ -25,7 +25,6 @@ _INPUTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 # Beside any other column, such as a label, `text` may as well be a prompt.
 _ABOUT_TEXT = {"id", "url", "title", "source", "meta", "metadata", "date", "timestamp", "language", "lang"}
-_MOST_LISTED = 12
 
 
 class _Layout(NamedTuple):
@@ -176,5 +175,4 @@ def _plain(name: str) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(repr(name[:40]) for name in names[:_MOST_LISTED]) or "none"
-    return f"{shown} and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else shown
+    return join_some(repr(name[:40]) for name in names) or "none"

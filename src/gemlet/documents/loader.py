@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from gemlet.documents.document import Document, on_disk
 from gemlet.documents.formats import IMAGE_SUFFIXES, SUFFIXES, Source, passages_of
 from gemlet.documents.readers import MOST_BYTES, PRIVATE, Unread, UnreadableError, ocr
-from gemlet.errors import GemletError, needs_extra
+from gemlet.errors import GemletError, join_some, needs_extra
 from gemlet.fork_guard import unforked
 from gemlet.plaintext import codec_name
 
@@ -87,9 +87,7 @@ def _documents_in(folder: Path) -> list[Path]:
     if not documents:
         raise GemletError(f"{folder} holds no documents ({', '.join(SUFFIXES)}).")
     if others:
-        named = ", ".join(file.name for file in others[:3])
-        if len(others) > 3:
-            named += f" and {len(others) - 3} more"
+        named = join_some((file.name for file in others), 3)
         warnings.warn(f"Passed over in {folder}, as not documents: {named}.", stacklevel=3)
     return documents
 

@@ -11,7 +11,6 @@ from typing import Any
 from gemlet import hub
 from gemlet.evaluation.worker import Result
 from gemlet.formats import file_names, open_checkpoint
-from gemlet.hub import selection
 from gemlet.system import describe_machine
 
 VERSION = 1
@@ -56,7 +55,7 @@ def _entry(result: Result, model: Mapping[str, Any]) -> dict[str, Any]:
 def _model_files(path: Path, images: bool) -> list[Path]:
     if path.is_dir():
         weights = {tensor.file.path for tensor in open_checkpoint(path).raw_tensors.values()}
-        return [*weights, *(file for name in selection.SETTINGS if (file := path / name).is_file())]
+        return [*weights, *(file for name in file_names.SETTINGS if (file := path / name).is_file())]
     projector = hub.projector_for(path) if images else None
     return [*map(path.with_name, file_names.split_parts(path.name)), *([projector] if projector else [])]
 

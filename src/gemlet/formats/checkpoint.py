@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gemlet.errors import CheckpointError
+from gemlet.errors import CheckpointError, join_some
 from gemlet.formats import file_names
 from gemlet.formats.fields import Fields
 from gemlet.formats.files import names_in, read_json
@@ -69,7 +69,7 @@ def model_path(path: Path) -> Path:
     if len(models) == 1:
         return path / models[0]
     if models:
-        raise CheckpointError(f"{path} holds several models, so name one of them: {file_names.listed(models)}.")
+        raise CheckpointError(f"{path} holds several models, so name one of them: {join_some(models)}.")
     if has_safetensors:
         raise CheckpointError(f"{path} has safetensors but no config.json to describe them.")
     if "adapter_config.json" in names:

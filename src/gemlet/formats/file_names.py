@@ -11,6 +11,12 @@ _HELPER = re.compile(
 
 SINGLE_SAFETENSORS = "model.safetensors"
 SAFETENSORS_INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    *("chat_template.jinja", "chat_template.json", "tokenizer.json", "tokenizer.model"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
+OTHER_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+SETTINGS = tuple(sorted(("config.json", *TOKENIZER_FILES, *OTHER_SETTINGS)))  # all that goes with a model's safetensors
 
 
 def split_parts(name: str) -> list[str]:
@@ -44,12 +50,6 @@ def safetensors_files(names: Iterable[str]) -> list[str]:
     """The weights at the top of a folder or repository, without adapters and copies in Mistral's layout."""
     found = [name for name in _visible(names, ".safetensors") if "/" not in name]
     return [name for name in found if not name.startswith(("adapter_", "consolidated"))]
-
-
-def listed(names: Iterable[str], most: int = 12) -> str:
-    """Names for a message."""
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _visible(names: Iterable[str], suffix: str) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gemlet.errors import CheckpointError
+from gemlet.errors import CheckpointError, join_some
 from gemlet.formats import file_names
 from gemlet.formats.files import quoted
 
@@ -12,20 +12,6 @@ _QUANT = re.compile(r"(?<![A-Z0-9])([IT]?Q\d(?:_(?:\d|K|NL|XXS|XS|XL|S|M|L))*|BF
 _PLAIN_NAME = re.compile(r"\w[\w.+()\[\] ,=@-]{0,199}")
 _MODEL_QUANTS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q4_K_XL", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")
 _PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
-
-SETTINGS = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-)
 
 
 @dataclass(frozen=True)
@@ -46,9 +32,7 @@ def choose(names: Sequence[str], quant: str, repository: str) -> Choice:
     if quant:
         found = matching(models, quant)
         if not found:
-            offered = (
-                f"it has {file_names.listed(labels(models).values())}" if models else "it has no GGUF model at all"
-            )
+            offered = f"it has {join_some(labels(models).values())}" if models else "it has no GGUF model at all"
             raise CheckpointError(f"{repository} has no {quoted(quant)} file; {offered}.")
     else:
         found = default
@@ -57,11 +41,9 @@ def choose(names: Sequence[str], quant: str, repository: str) -> Choice:
                 f"{repository} holds no model: no GGUF file of one, and no safetensors with a config."
             )
     if len(found) > 1:
-        raise CheckpointError(
-            f"{repository} holds several models, so add a colon and one of: {file_names.listed(found)}."
-        )
+        raise CheckpointError(f"{repository} holds several models, so add a colon and one of: {join_some(found)}.")
     if not (gguf := found[0]):
-        return Choice("", (*(name for name in SETTINGS if name in names), *_safetensors(names)), "", True)
+        return Choice("", (*(name for name in file_names.SETTINGS if name in names), *_safetensors(names)), "", True)
     parts = file_names.split_parts(gguf)
     if missing := [part for part in parts if part not in names]:
         raise CheckpointError(f"{repository} lacks {missing[0]}, which is a part of its model.")
@@ -92,7 +74,7 @@ def projector_beside(model: str, names: Sequence[str], folder: str) -> str | Non
         return own
     if len(found) > 1:
         raise CheckpointError(
-            f"{folder} has several image projectors that may belong to {model} ({file_names.listed(found)}); "
+            f"{folder} has several image projectors that may belong to {model} ({join_some(found)}); "
             "move the model and its own to a folder of their own."
         )
     return found[0] if found else None

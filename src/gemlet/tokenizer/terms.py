@@ -1,22 +1,17 @@
 """Finds places in a vocabulary for new terms."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from gemlet.errors import CheckpointError, GemletError
+from gemlet.errors import CheckpointError, GemletError, join_some
+from gemlet.formats import Checkpoint
 from gemlet.formats.files import quoted
 from gemlet.tokenizer.loader import read_vocabulary
 from gemlet.tokenizer.stages import SPACE
 from gemlet.tokenizer.tokenizer import check_text
 from gemlet.tokenizer.vocabulary import reserved_tokens, term_fault
-
-if TYPE_CHECKING:
-    from gemlet.formats import Checkpoint
 
 # Where one term may run into another in real text: anywhere inside it but between two Latin letters.
 _CUT = re.compile(r"(?<=.)(?=.)(?!(?<=[A-Za-z])[A-Za-z])")
@@ -75,4 +70,4 @@ def _name(term: str) -> bytes:
 
 
 def _some(terms: list[str]) -> str:
-    return ", ".join(map(quoted, terms[:5])) + (f" and {len(terms) - 5:,} more" if len(terms) > 5 else "")
+    return join_some(map(quoted, terms), 5)
