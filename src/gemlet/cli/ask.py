@@ -1,25 +1,28 @@
 """`gemlet ask`: answers from documents, with the quotes that they rest on."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gemlet.cli import options, replies
 from gemlet.cli.progress import Progress
+from gemlet.cli.read import failure
 from gemlet.cli.stdin import is_interactive, piped_lines, typed_lines
 from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable, unwrapped
+from gemlet.documents.document import Document
+from gemlet.documents.formats import SUFFIXES
+from gemlet.documents.loader import find_files
+from gemlet.documents.parse_pool import Run, each_file, read_file
+from gemlet.documents.qa.reader import Reader
+from gemlet.documents.qa.results import Answer, answer_json
+from gemlet.documents.retrieval import index
+from gemlet.documents.stored import forget_deleted
 from gemlet.errors import ContextError, GemletError
-
-if TYPE_CHECKING:
-    from gemlet.documents import Answer, Document, Reader
-    from gemlet.documents.parse_pool import Run
 
 Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The most tokens of documents in a prompt.")]
 Whole = Annotated[bool, typer.Option("--whole", help="Read everything, in parts if need be, instead of searching.")]
@@ -43,14 +46,10 @@ def command(
     \b
         gemlet ask "Who pays for repairs?" lease.pdf
     """
-    from gemlet.documents.stored import forget_deleted
-
     forget_deleted()
     question, paths = _split(arguments)
     with explained_if_slow("Taking the text out of the documents..."):
         documents = _read_all(paths, password, encoding, loading.uses_disk)  # before a model is downloaded for them
-
-    from gemlet.documents import Reader
 
     loaded = loading.load(model, fallback=True)
     if not loaded.is_chat:
@@ -66,8 +65,6 @@ def command(
 
 def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
     """The first argument is the question, unless a file has that name."""
-    from gemlet.documents.formats import SUFFIXES
-
     options.check_order(arguments, "a question")
     first, *others = arguments
     if os.path.lexists(first):
@@ -84,10 +81,6 @@ def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
 
 def _read_all(paths: list[str], password: str | None, encoding: str | None, indexed: bool) -> list[Document]:
     """A bad file among good ones is named, here and with each answer."""
-    from gemlet.cli.read import failure
-    from gemlet.documents.loader import find_files
-    from gemlet.documents.parse_pool import each_file, read_file
-    from gemlet.documents.retrieval import index
 
     def read(file: Path, run: Run) -> Document:
         if indexed:
@@ -143,8 +136,6 @@ def _warm(reader: Reader, stop: threading.Event) -> None:
 
 
 def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool) -> None:
-    from gemlet.documents.qa.results import answer_json
-
     progress, line_open = Progress(sys.stderr), False
 
     def report(stage: str, done: int, total: int | None) -> None:

@@ -3,17 +3,16 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gemlet.cli.options import AdapterOption, JsonOption, ThreadsOption
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import json_text, printable
+from gemlet.conversion.converter import Conversion, convert
 from gemlet.errors import GemletError
-
-if TYPE_CHECKING:
-    from gemlet.conversion.converter import Conversion
+from gemlet.planning.sizes import format_size
 
 
 def command(
@@ -41,8 +40,6 @@ def command(
     """Write a model as GGUF or safetensors, with its adapter merged in, and compare the result with its source."""
     if text and no_check:
         raise GemletError("Give either --text or --no-check, not both.")
-
-    from gemlet.conversion.converter import convert
 
     bar = Progress(sys.stderr)
     try:
@@ -75,9 +72,7 @@ def command(
     print(json_text(report))
 
 
-def _lines(out: Path, result: "Conversion") -> list[str]:
-    from gemlet.planning.sizes import format_size
-
+def _lines(out: Path, result: Conversion) -> list[str]:
     written, agreement = result.written, result.agreement
     rows = {
         "Wrote": str(out),

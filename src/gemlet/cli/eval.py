@@ -4,20 +4,31 @@ import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from gemlet.api.loader import LoadOptions
 from gemlet.cli import options
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import check_output, describe, json_text, notice, open_output, printable
+from gemlet.datasets.records import read_text
+from gemlet.datasets.rows import Columns
 from gemlet.errors import GemletError
-
-if TYPE_CHECKING:
-    from gemlet.evaluation.qa import Question
-    from gemlet.evaluation.trial import Trial
-    from gemlet.evaluation.worker import Result
+from gemlet.evaluation import worker
+from gemlet.evaluation.display import answers_table, needle_plot, needle_tables, perplexity_table
+from gemlet.evaluation.haystack import language_of
+from gemlet.evaluation.needle import Needle
+from gemlet.evaluation.perplexity import Perplexity
+from gemlet.evaluation.qa import Answering, Question
+from gemlet.evaluation.questions import check_images, read_questions, read_tasks, sample
+from gemlet.evaluation.record import record
+from gemlet.evaluation.subjects import NO_ADAPTER, choose_subjects
+from gemlet.evaluation.trial import Trial
+from gemlet.evaluation.worker import Result
+from gemlet.plaintext import csv_line
 
 Models = Annotated[
     list[str] | None,
@@ -33,7 +44,7 @@ Windows = Annotated[
 ]
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the results as JSON.")]
 
-Table = Callable[[Sequence["Result"]], str]
+Table = Callable[[Sequence[Result]], str]
 
 command = typer.Typer(subcommand_metavar="KIND ...", rich_markup_mode=None)
 
@@ -69,12 +80,8 @@ class Comparison:
         for path in outputs:
             check_output(path, [*([data] if data else []), *map(Path, self.models or ())])
 
-    def run(self, trial: "Trial", table: Table, shortlist: bool = False) -> "Results":
+    def run(self, trial: Trial, table: Table, shortlist: bool = False) -> "Results":
         """A model that fails, or is interrupted, does not cost the results of the others."""
-        from gemlet.api.loader import LoadOptions
-        from gemlet.evaluation.subjects import NO_ADAPTER, choose_subjects
-        from gemlet.evaluation.worker import measure_apart
-
         if shortlist and self.windows:
             raise GemletError("A shortlist is fitted to the model's own window, so --window cannot use --shortlist.")
         adapters = [adapter for adapter in self.adapters or () if adapter != NO_ADAPTER]
@@ -83,14 +90,12 @@ class Comparison:
         loading = LoadOptions(
             self.threads, self.device, self.dtype, self.context, self.kv_type, exact_head=not shortlist
         )
-        progress, results = Progress(sys.stderr), list["Result"]()
+        progress, results = Progress(sys.stderr), list[Result]()
         for number, subject in enumerate(subjects, 1):
             if len(subjects) > 1:
                 notice(f"[{number}/{len(subjects)}] {subject.label}")
             try:
-                results.append(
-                    measure_apart(subject, loading, trial, lambda done, total: progress("eval", done, total))
-                )
+                results.append(worker.measure_apart(subject, loading, trial, partial(progress, "eval")))
             except (GemletError, MemoryError) as error:
                 if len(subjects) == 1:
                     raise
@@ -112,13 +117,11 @@ class Comparison:
 @dataclass(frozen=True)
 class Results:
     comparison: Comparison
-    by_model: Sequence["Result"]
+    by_model: Sequence[Result]
     table: str
     failures: int
 
     def report(self, kind: str, data: Path | None, settings: Mapping[str, Any], images: bool = False) -> None:
-        from gemlet.evaluation.record import record
-
         output, as_json = self.comparison.output, self.comparison.as_json
         if not as_json:
             print(printable(self.table), flush=True)
@@ -139,8 +142,6 @@ class Results:
         as_csv = path.suffix.lower() == ".csv"
         with open_output(path, as_csv) as write:
             if as_csv:
-                from gemlet.plaintext import csv_line
-
                 write(csv_line(list(rows[0])))
                 for row in rows:
                     write(csv_line(["\n".join(x) if isinstance(x, list) else x for x in row.values()]))
@@ -187,9 +188,6 @@ def perplexity(
     \b
         gemlet eval perplexity book.txt -m gemma-3-1b --length 2048 --window 128
     """
-    from gemlet.evaluation.display import perplexity_table
-    from gemlet.evaluation.perplexity import Perplexity
-
     comparison.check_files(file)
     results = comparison.run(Perplexity(_text(file), length, chunks, score_all), perplexity_table)
     settings = {"length": length, "chunks": chunks, "score_all": score_all}
@@ -219,10 +217,6 @@ def needle(
     \b
         gemlet eval needle -m gemma-3-1b --lengths 4096,16384 --language zh --plot needle.svg
     """
-    from gemlet.evaluation.display import needle_plot, needle_tables
-    from gemlet.evaluation.haystack import language_of
-    from gemlet.evaluation.needle import Needle
-
     across, down = _numbers(lengths, "--lengths"), _numbers(depths, "--depths")
     if down[-1] > 100:
         raise typer.BadParameter(f"--depths are percentages from 0 to 100, not {down[-1]}.")
@@ -248,8 +242,6 @@ def qa(*, file: File, flags: QuestionOptions, comparison: Comparison) -> None:
     \b
         gemlet eval qa questions.jsonl -m gemma-3-4b -m gemma-4-e2b --limit 200
     """
-    from gemlet.evaluation.questions import read_questions
-
     comparison.check_files(file, flags.predictions)
     _answer("qa", file, read_questions(file), flags, comparison, {})
 
@@ -270,9 +262,6 @@ def task(
     \b
         gemlet eval task test.csv -m base.gguf --adapter none --adapter tuned/
     """
-    from gemlet.datasets.rows import Columns
-    from gemlet.evaluation.questions import read_tasks
-
     comparison.check_files(file, flags.predictions)
     columns = {"prompt_column": prompt, "response_column": response, "system_column": system}
     _answer("task", file, read_tasks(file, Columns(prompt, response, system)), flags, comparison, columns)
@@ -281,15 +270,11 @@ def task(
 def _answer(
     kind: str,
     file: Path,
-    questions: Sequence["Question"],
+    questions: Sequence[Question],
     flags: QuestionOptions,
     comparison: Comparison,
     columns: dict[str, str | None],
 ) -> None:
-    from gemlet.evaluation.display import answers_table
-    from gemlet.evaluation.qa import Answering
-    from gemlet.evaluation.questions import check_images, sample
-
     chosen = sample(questions, flags.limit, flags.seed)
     images = any(question.images for question in chosen)
     if flags.without_image and not images:
@@ -307,8 +292,6 @@ def _answer(
 
 
 def _text(file: Path) -> str:
-    from gemlet.datasets.records import read_text
-
     if not (text := read_text(file)).strip():
         raise GemletError(f"{file} has no text.")
     return text

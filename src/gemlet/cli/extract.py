@@ -14,20 +14,23 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import typer
 
+from gemlet.api import Model
 from gemlet.cli import options, replies
 from gemlet.cli.ask import Budget, Whole
 from gemlet.cli.progress import Progress
 from gemlet.cli.ray_options import RayOptions, absolute
 from gemlet.cli.terminal import check_output, describe, json_text, notice, open_output
+from gemlet.documents.document import Document, on_disk
+from gemlet.documents.loader import find_files, label, read_bytes
+from gemlet.documents.parse_pool import Run, each_file
+from gemlet.documents.qa.batch import ExtractedRow, Extractor, contents, csv_header, csv_record
+from gemlet.documents.qa.extraction import field_specs
+from gemlet.documents.qa.journal import Journal, Row
+from gemlet.documents.stored import forget_deleted, is_gone
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
-    from gemlet.api import Model
     from gemlet.cluster.workers import Workers
-    from gemlet.documents import Document
-    from gemlet.documents.parse_pool import Run
-    from gemlet.documents.qa.batch import ExtractedRow, Extractor
-    from gemlet.documents.qa.journal import Journal, Row
 
 
 @options.with_groups
@@ -55,12 +58,6 @@ def command(
     \b
         gemlet extract --schema examples/risk-clauses.json examples/contracts/ -o risks.csv
     """
-    from gemlet.documents.loader import find_files
-    from gemlet.documents.qa import batch
-    from gemlet.documents.qa.extraction import field_specs
-    from gemlet.documents.qa.journal import Journal
-    from gemlet.documents.stored import forget_deleted, is_gone
-
     if as_json and form == "csv":
         raise GemletError("Give either --json or --format csv, not both.")
     as_csv = form == "csv" or bool(not form and not as_json and output and output.suffix.lower() == ".csv")
@@ -73,7 +70,7 @@ def command(
         files = [file for file in files if file.resolve() != output.resolve()]  # an earlier run's, in a folder
 
     def extractor(loaded: Model) -> Extractor:
-        return batch.Extractor(loaded, schema, budget, whole, max_tokens)
+        return Extractor(loaded, schema, budget, whole, max_tokens)
 
     with ExitStack() as stack:
         runner = stack.enter_context(_open_extractor(model, loading, ray_options, extractor))
@@ -83,9 +80,9 @@ def command(
         journal = Journal.of([identity.weights, schema, settings, [str(Path(p).resolve()) for p in paths]])
         journal.drop(is_gone)  # version 1 has relative names, which only this batch can resolve
         run = _Batch(files, journal, loading.uses_disk, password, encoding)
-        rows = run.in_process(runner) if isinstance(runner, batch.Extractor) else run.on_workers(runner)
+        rows = run.in_process(runner) if isinstance(runner, Extractor) else run.on_workers(runner)
         if as_csv:
-            write(batch.csv_header(field.name for field in fields))
+            write(csv_header(field.name for field in fields))
         for file, row in zip(files, stack.enter_context(closing(rows)), strict=True):
             if isinstance(row, Exception):
                 notice(f"No record for {file}: {describe(row)}")
@@ -96,7 +93,7 @@ def command(
             if row["coverage"]["method"] == "search":
                 subject = file if ray_options.replicas else "It"
                 notice(f"{subject} is over the budget, so it was searched for each field; --whole reads everything.")
-            write(batch.csv_record(row) if as_csv else json_text(row) + "\n")
+            write(csv_record(row) if as_csv else json_text(row) + "\n")
     if failures:
         raise GemletError(f"{failures} of {len(files)} files gave no record.")
     journal.remove()
@@ -138,8 +135,6 @@ class _Batch:
 
     def in_process(self, extractor: Extractor) -> Generator[Row | Exception, None, None]:
         """Later files are parsed while the model works."""
-        from gemlet.documents.parse_pool import each_file
-
         progress = Progress(sys.stderr)
 
         def make(document: Document | None, older: Row | None) -> ExtractedRow:
@@ -158,8 +153,6 @@ class _Batch:
                     yield self._row_for(index, opened.digest, partial(make, opened.document))
 
     def on_workers(self, workers: Workers) -> Generator[Row | Exception, None, None]:
-        from gemlet.documents.qa.batch import contents
-
         def row_for(index: int) -> Row | Exception:
             file = self._files[index]
             try:
@@ -172,18 +165,12 @@ class _Batch:
         yield from workers.map(row_for, range(len(self._files)))
 
     def _open(self, file: Path, run: Run) -> _Opened:
-        from gemlet.documents.document import on_disk
-        from gemlet.documents.loader import label, read_bytes
-        from gemlet.documents.qa.batch import contents
-
         data, digest = contents(file)
         if self._journal.is_current(label(file), digest):
             return _Opened(digest, None)
         return _Opened(digest, on_disk(run(read_bytes, data, str(file), *self._options), file))
 
     def _row_for(self, index: int, digest: str, make: Callable[[Row | None], ExtractedRow]) -> Row | Exception:
-        from gemlet.documents.loader import label
-
         file = self._files[index]
         earlier, done = self._journal.find(label(file), digest), self._journal.is_current(label(file), digest)
         self._announce(index, done=done)

@@ -3,16 +3,15 @@
 import json
 from collections.abc import Sequence
 
+from rich.filesize import decimal
+
+from gemlet import hub
 from gemlet.cli.options import JsonOption
 from gemlet.cli.terminal import printable
 
 
 def command(as_json: JsonOption = False) -> None:
     """List the aliases and the models on disk. This needs no network."""
-    from rich.filesize import decimal
-
-    from gemlet import hub
-
     stored = hub.stored_models()
     defaults = {model.repository.lower(): model for model in stored if model.default}
     aliases = [(alias, repository, defaults.get(repository.lower())) for alias, repository in hub.ALIASES.items()]

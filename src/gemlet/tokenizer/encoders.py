@@ -13,16 +13,7 @@ from numpy.typing import NDArray
 from gemlet.tokenizer.merge_scores import merge_scores
 from gemlet.tokenizer.stages import SPACE, text_stages
 from gemlet.tokenizer.token_names import TokenNames, words
-from gemlet.tokenizer.vocabulary import (
-    BYTE,
-    CONTROL,
-    NORMAL,
-    UNKNOWN,
-    USER_DEFINED,
-    Merges,
-    Scores,
-    Vocabulary,
-)
+from gemlet.tokenizer.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED, Merges, Scores, Vocabulary
 
 if TYPE_CHECKING:
     import tokenizers

@@ -1,16 +1,15 @@
 """A `Vocabulary` from the keys of a GGUF file, and as keys from which llama.cpp splits text as gemlet does."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gemlet.errors import CheckpointError
+from gemlet.formats import Checkpoint
 from gemlet.formats.files import quoted
 from gemlet.formats.gguf.container import StringArray
 from gemlet.tokenizer.merge_scores import merge_scores
@@ -37,9 +36,6 @@ from gemlet.tokenizer.vocabulary import (
     reading_tokenizer,
     settle_kinds,
 )
-
-if TYPE_CHECKING:
-    from gemlet.formats import Checkpoint
 
 Keys = dict[str, Any]
 

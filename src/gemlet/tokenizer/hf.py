@@ -1,7 +1,5 @@
 """A `Vocabulary` from the tokenizer files of a transformers folder, and as those files."""
 
-from __future__ import annotations
-
 import json
 import struct
 from collections.abc import Iterator, Mapping

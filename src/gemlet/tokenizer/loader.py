@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gemlet.errors import CheckpointError
+from gemlet.formats import Checkpoint
 from gemlet.formats.files import quoted
+from gemlet.model.adapter import Adapter
 from gemlet.tokenizer.gguf import gguf_vocabulary
 from gemlet.tokenizer.hf import folder_template, folder_vocabulary
 from gemlet.tokenizer.stages import SPACE
@@ -26,9 +28,6 @@ from gemlet.tokenizer.vocabulary import (
 
 if TYPE_CHECKING:
     import tokenizers
-
-    from gemlet.formats import Checkpoint
-    from gemlet.model.adapter import Adapter
 
 
 def load_tokenizer(checkpoint: Checkpoint, adapter: Adapter | None = None) -> Tokenizer | None:

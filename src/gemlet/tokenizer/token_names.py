@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from gemlet.formats.gguf.container import StringArray
+from gemlet.formats.gguf.container import StringArray
 
 _GAP = 8
 

@@ -1,7 +1,5 @@
 """Text to token ids and back. Control ids are reachable only by name, never through text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 import numpy as np

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.errors import CheckpointError, GemletError
+from gemlet.formats import Checkpoint
 from gemlet.formats.files import one_line
 from gemlet.formats.gguf.container import StringArray
 from gemlet.tokenizer.stages import SPACE, PreTokenizer
@@ -21,7 +22,6 @@ from gemlet.tokenizer.token_names import TokenNames
 if TYPE_CHECKING:
     import tokenizers
 
-    from gemlet.formats import Checkpoint
 
 # Kinds of token, numbered as in both sentencepiece and GGUF. A user-defined token is text that is matched whole.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)

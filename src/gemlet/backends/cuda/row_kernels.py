@@ -3,15 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gemlet.backends.cuda.source import (
-    Buffer,
-    Context,
-    Lowered,
-    Source,
-    bytes_of,
-    kv_type_of,
-    stride_of,
-)
+from gemlet.backends.cuda.source import Buffer, Context, Lowered, Source, bytes_of, kv_type_of, stride_of
 from gemlet.backends.cuda.stages import Rows
 from gemlet.backends.cuda.tiling import power_of_two, row_warps
 from gemlet.backends.recorder import ELEMENTWISE, Code, Function, Node

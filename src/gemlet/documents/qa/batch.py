@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from gemlet.api import Model
 from gemlet.documents.document import Document
 from gemlet.documents.loader import load
 from gemlet.documents.qa.extraction import extract, field_specs
@@ -17,9 +18,6 @@ from gemlet.documents.qa.sources import Sources
 from gemlet.errors import GemletError
 from gemlet.formats.fingerprint import fingerprint
 from gemlet.plaintext import csv_line
-
-if TYPE_CHECKING:
-    from gemlet.api import Model
 
 _CELLS = ("value", "quote", "page", "location", "check")
 
@@ -53,7 +51,7 @@ class ExtractedRow(NamedTuple):
 class Extractor:
     """All that turns a document into a row, in this process or in a worker."""
 
-    model: "Model"
+    model: Model
     schema: dict[str, Any]
     budget: int
     whole: bool

@@ -1,13 +1,12 @@
 """One record from one document. Each field is a question of its own, after the same stored prefix."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from gemlet.api import Model
 from gemlet.documents.document import Document
 from gemlet.documents.loader import label
 from gemlet.documents.qa.figures import unsupported
@@ -26,9 +25,6 @@ from gemlet.documents.qa.results import Field, Record
 from gemlet.documents.qa.sources import BUDGET, Excerpt, Source, Sources, read_all
 from gemlet.documents.stored import forget_deleted
 from gemlet.errors import GemletError
-
-if TYPE_CHECKING:
-    from gemlet.api import Model
 
 VERBATIM = "x-verbatim"
 VALUE_TOKENS = 256

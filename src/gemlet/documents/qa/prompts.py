@@ -1,15 +1,11 @@
 """The prompts. Documents come first, so that every request about them shares one stored prefix."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gemlet.api import Model, Reply, Stream
 from gemlet.documents.qa.sources import Excerpt, title_of
-
-if TYPE_CHECKING:
-    from gemlet.api import Model, Reply, Stream
 
 OnProgress = Callable[[str, int, int | None], None]
 

@@ -1,12 +1,11 @@
 """Questions about a set of documents."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from gemlet.api import Model
 from gemlet.api.options import whole_number
 from gemlet.documents.qa.figures import unsupported
 from gemlet.documents.qa.prompts import NOT_FOUND, OnProgress, Prompter, format_excerpts, says_not_found
@@ -15,9 +14,6 @@ from gemlet.documents.qa.results import Answer, Citation
 from gemlet.documents.qa.sources import BUDGET, Source, Sources, open_sources, pack
 from gemlet.errors import GemletError
 from gemlet.tokenizer.tokenizer import check_text
-
-if TYPE_CHECKING:
-    from gemlet.api import Model
 
 ANSWER_TOKENS = 400
 

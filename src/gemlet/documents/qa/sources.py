@@ -1,14 +1,13 @@
 """The passages of some documents, and which of them go into a prompt."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from gemlet.api import Model
 from gemlet.api.options import whole_number
 from gemlet.documents.document import Box, Document, Passage
 from gemlet.documents.loader import find_files
@@ -18,9 +17,6 @@ from gemlet.documents.readers.lines import STRUCK, moved
 from gemlet.documents.retrieval.bm25 import Ranking
 from gemlet.documents.stored import forget_deleted
 from gemlet.errors import GemletError
-
-if TYPE_CHECKING:
-    from gemlet.api import Model
 
 Source = str | os.PathLike[str] | Document
 T = TypeVar("T")

@@ -7,16 +7,7 @@ from statistics import median
 
 from gemlet.documents.readers.clauses import clause
 from gemlet.documents.readers.lines import Line, moved
-from gemlet.documents.readers.pdf.geometry import (
-    Area,
-    Grid,
-    Piece,
-    TextLine,
-    around,
-    centre,
-    split_cells,
-    turned,
-)
+from gemlet.documents.readers.pdf.geometry import Area, Grid, Piece, TextLine, around, centre, split_cells, turned
 from gemlet.documents.readers.pdf.layout import arrange
 from gemlet.documents.readers.pdf.page import Page
 from gemlet.documents.readers.tables import Table, table_lines
