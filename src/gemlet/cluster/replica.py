@@ -15,6 +15,7 @@ from gemlet.cluster.connection import Share
 from gemlet.documents.document import Document
 from gemlet.errors import GemletError
 from gemlet.server.errors import log
+from gemlet.server.guards import replaying
 
 Build = Callable[[int], FastAPI]  # from the number of threads
 Report = tuple[Literal["ready", "failed", "log"], str]
@@ -59,13 +60,10 @@ class Replica:
         """The app's ASGI messages, in batches. To the app, a cancelled call looks like a client that has left."""
         if self._app is None:
             raise GemletError("This process has just replaced the one that the request was meant for.")
-        unread: list[Message] = [{"type": "http.request", "body": body}]
         unsent: list[Message] = []
         changed, left = asyncio.Event(), asyncio.Event()
 
-        async def receive() -> Message:
-            if unread:
-                return unread.pop()
+        async def disconnect() -> Message:
             await left.wait()
             return {"type": "http.disconnect"}
 
@@ -75,7 +73,7 @@ class Replica:
             unsent.append(message)
             changed.set()
 
-        task = asyncio.create_task(self._app(scope, receive, send))
+        task = asyncio.create_task(self._app(scope, replaying(body, disconnect), send))
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)
         task.add_done_callback(lambda _: changed.set())

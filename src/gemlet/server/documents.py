@@ -59,18 +59,15 @@ class Uploads:
         return upload
 
     def use(self, tenant: str, upload: str) -> Document:
-        held = self._take(tenant, upload)
+        held = self.remove(tenant, upload)
         self._hold(tenant, upload, held.document, held.size)
         return held.document
-
-    def remove(self, tenant: str, upload: str) -> None:
-        self._take(tenant, upload)
 
     def _hold(self, tenant: str, upload: str, document: Document, size: int) -> None:
         expiry = asyncio.get_running_loop().call_later(self._idle_seconds, self.remove, tenant, upload)
         self._held[tenant][upload] = _Upload(document, size, expiry)
 
-    def _take(self, tenant: str, upload: str) -> _Upload:
+    def remove(self, tenant: str, upload: str) -> _Upload:
         if (held := self._held[tenant].pop(upload, None)) is None:
             raise ApiError(404, "The server no longer holds that document; add it again.", "document_not_found")
         held.expiry.cancel()

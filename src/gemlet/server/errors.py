@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 log = logging.getLogger("gemlet.server")
 
-_TYPES = {
+ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -48,7 +48,7 @@ class ApiError(Exception):
 
     def as_json(self) -> Json:
         """In OpenAI's form, which gemlet's own routes use too."""
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        kind = ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     @property

@@ -46,7 +46,7 @@ class Guards:
                     # `curl -d` calls JSON a form.
                     others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
                     scope["headers"] = [*others, (b"content-type", b"application/json")]
-                await self._app(scope, _replaying(body, receive), counted)
+                await self._app(scope, replaying(body, receive), counted)
         except Exception as error:
             response = error_response(ApiError.of(error), path)  # this logs a bug even if it is too late to answer
             if not started:
@@ -109,7 +109,8 @@ def _check_nesting(body: bytes) -> None:
         raise ApiError(413, f"The request's JSON is nested more than {MOST_NESTING} deep.")
 
 
-def _replaying(body: bytes, receive: Receive) -> Receive:
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Gives a body that has already been read, and then whatever `receive` gives."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:

@@ -9,7 +9,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from gemlet.api import Reply
-from gemlet.server.errors import ApiError, Json, json_response
+from gemlet.server.errors import ERROR_TYPES, ApiError, Json, json_response
 from gemlet.server.events import event, new_id, watch_disconnect
 from gemlet.server.protocols.base import Block, BlockWriter, Protocol, ReplyResponse, blocks_of
 from gemlet.server.protocols.payloads import (
@@ -31,15 +31,7 @@ router = APIRouter()
 _BILLING = "x-anthropic-billing-header:"
 
 _DELTAS = {"thought": ("thinking", "thinking"), "text": ("text", "text"), "call": ("input_json", "partial_json")}
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    500: "api_error",
-    503: "overloaded_error",
-}
+_ERROR_TYPES = ERROR_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _SIGNATURE = "unsigned"  # some clients drop a thought that has none
 
 
