@@ -13,6 +13,7 @@ from gemlet.documents.qa import journal
 from gemlet.documents.retrieval import index
 from gemlet.engine.cache.disk_format import Entry, Folder
 from gemlet.planning.sizes import format_size
+from gemlet.storage import size_of
 
 Listing = dict[str, Any]
 
@@ -27,7 +28,7 @@ def command(
         size = prompts.size()
         prompts.clear()
         for folder in (index.folder(), journal.folder()):
-            size += stored.size_of(folder)
+            size += size_of(folder)
             stored.empty(folder)
         if as_json:
             print(json.dumps({"folder": str(prompts.root), "freed_bytes": size}))
@@ -39,7 +40,7 @@ def command(
     listing: Listing = {"folder": str(prompts.root), "bytes": prompts.size(), "entries": entries}
     extracted = [file for batch in journal.journals() for file in batch.files]
     for name, folder, files in (("index", index.folder(), index.files()), ("extractions", journal.folder(), extracted)):
-        listing[name] = {"folder": str(folder), "bytes": stored.size_of(folder), "files": sorted(set(files))}
+        listing[name] = {"folder": str(folder), "bytes": size_of(folder), "files": sorted(set(files))}
     if as_json:
         print(json.dumps(listing))
         return

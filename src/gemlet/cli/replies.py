@@ -19,47 +19,36 @@ if TYPE_CHECKING:
 NO_TEMPLATE = "This model has no chat template, so its family's is used; a base model may not follow it."
 
 
-def _number(name: str, metavar: str, text: str, least: float | None = None, most: float | None = None) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, min=least, max=most)
+def _number(metavar: str, text: str, least: float | None = None, most: float | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=text, min=least, max=most)
 
 
 System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
-MaxTokens = Annotated[int | None, _number("--max-tokens", "N", "The most tokens in a reply, thoughts included.", 1)]
-Temperature = Annotated[float | None, _number("--temperature", "T", "0 always takes the likeliest token.", 0)]
-TopK = Annotated[int | None, _number("--top-k", "N", "Sample among the N likeliest tokens; 0 for all.", 0)]
-TopP = Annotated[float | None, _number("--top-p", "P", "Sample among the likeliest tokens that add up to P.", 0, 1)]
-MinP = Annotated[float | None, _number("--min-p", "P", "Drop tokens under P times as likely as the best.", 0, 1)]
-RepetitionPenalty = Annotated[
-    float | None, _number("--repetition-penalty", "X", "Above 1, discourages tokens of the prompt and the reply.")
-]
-PresencePenalty = Annotated[
-    float | None, _number("--presence-penalty", "X", "Taken off the logit of each token already in the reply.")
-]
-FrequencyPenalty = Annotated[
-    float | None, _number("--frequency-penalty", "X", "The same, once for every time that it is there.")
-]
-Seed = Annotated[int | None, _number("--seed", "N", "Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option("--stop", metavar="TEXT", help="End before this text. Repeatable.")]
+MaxTokens = Annotated[int | None, _number("N", "The most tokens in a reply, thoughts included.", 1)]
 Images = Annotated[list[Path] | None, typer.Option("--image", metavar="FILE", help="Show an image. Repeatable.")]
-ImageTokens = Annotated[int | None, _number("--image-tokens", "N", "Gemma 4's token budget for each image.", 1)]
+ImageTokens = Annotated[int | None, _number("N", "Gemma 4's token budget for each image.", 1)]
 NoPanAndScan = Annotated[bool, typer.Option("--no-pan-and-scan", help="Gemma 3: do not add crops of long images.")]
 Think = Annotated[bool | None, typer.Option("--think/--no-think", help="Gemma 4: reason first, on stderr.")]
-ThinkBudget = Annotated[int | None, _number("--think-budget", "N", "Think, for at most N tokens.", 0)]
+ThinkBudget = Annotated[int | None, _number("N", "Think, for at most N tokens.", 0)]
 Schema = Annotated[Path | None, typer.Option("--schema", metavar="FILE", help="Reply in JSON that fits this schema.")]
 
 
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: MaxTokens = None
-    temperature: Temperature = None
-    top_k: TopK = None
-    top_p: TopP = None
-    min_p: MinP = None
-    repetition_penalty: RepetitionPenalty = None
-    presence_penalty: PresencePenalty = None
-    frequency_penalty: FrequencyPenalty = None
-    seed: Seed = None
-    stop: Stop = None
+    temperature: Annotated[float | None, _number("T", "0 always takes the likeliest token.", 0)] = None
+    top_k: Annotated[int | None, _number("N", "Sample among the N likeliest tokens; 0 for all.", 0)] = None
+    top_p: Annotated[float | None, _number("P", "Sample among the likeliest tokens that add up to P.", 0, 1)] = None
+    min_p: Annotated[float | None, _number("P", "Drop tokens under P times as likely as the best.", 0, 1)] = None
+    repetition_penalty: Annotated[
+        float | None, _number("X", "Above 1, discourages tokens of the prompt and the reply.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, _number("X", "Taken off the logit of each token already in the reply.")
+    ] = None
+    frequency_penalty: Annotated[float | None, _number("X", "The same, once for every time that it is there.")] = None
+    seed: Annotated[int | None, _number("N", "Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None
 
     def given(self) -> dict[str, Any]:
         return given(**asdict(self) | {"stop": [argument_text(text) for text in self.stop] if self.stop else None})

@@ -1,7 +1,6 @@
 """All that gemlet keeps on disk about documents: the index, extractions' progress, and stored prompts."""
 
 import os
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -30,14 +29,6 @@ def is_gone(file: str) -> bool:
     except OSError:  # it may be there, behind a folder that is closed or a disk that does not answer
         pass
     return False
-
-
-def size_of(folder: Path) -> int:
-    total = 0
-    for file in folder.glob("*"):
-        with suppress(OSError):
-            total += file.stat().st_size
-    return total
 
 
 def empty(folder: Path) -> None:

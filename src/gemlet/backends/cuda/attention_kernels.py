@@ -17,9 +17,7 @@ def lower_attention(stage: Attention, context: Context) -> Lowered:
     if not rows:
         return Lowered(launches, buffers, {})
 
-    tiling = attention_tiling(
-        context.card.chip, place, heads // place.heads, rows, shape.runs, shape.decoding, place.window
-    )
+    tiling = attention_tiling(context.card.chip, place, heads // place.heads, rows, shape.runs, shape.decoding)
     launches.append(_attend(stage, context, tiling, buffers))
     buffers[Buffer(stage.result)] = bytes_of(stage.result, rows)
     if tiling.splits > 1:

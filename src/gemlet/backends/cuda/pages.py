@@ -100,19 +100,15 @@ class Pages:
         return page
 
     def drop_empty_pools(self, *, spare_too: bool = False) -> None:
-        count = self._pool_pages if self._pools else 1
+        count = pool_pages(self.bytes) if self._pools else 1
         keep = 0 if spare_too else -(-self._spare // count)
         empty = [id(pool) for pool in self._pools if len(pool.free) == count][keep:]
         self._pools = [pool for pool in self._pools if id(pool) not in empty]
 
-    @property
-    def _pool_pages(self) -> int:
-        return pool_pages(self.bytes)
-
     def _take(self) -> Page:
         pool = next((pool for pool in self._pools if pool.free), None)
         if pool is None:
-            count = self._pool_pages
+            count = pool_pages(self.bytes)
             for card in self._sizes:
                 card.release_unused()  # cut from a larger cached block, a pool would keep the rest of that from use
             memory = {

@@ -133,9 +133,7 @@ class AttentionTiling(NamedTuple):
     splits: int  # programs that share a tile's keys
 
 
-def attention_tiling(
-    chip: Chip, place: KvPlace, group: int, rows: int, runs: int, decoding: bool, window: int | None
-) -> AttentionTiling:
+def attention_tiling(chip: Chip, place: KvPlace, group: int, rows: int, runs: int, decoding: bool) -> AttentionTiling:
     """`group` query heads share each KV head."""
     dim, group, roomy = power_of_two(place.padded), power_of_two(group), chip.roomy
     if place.type == "f32":
@@ -151,5 +149,5 @@ def attention_tiling(
     each, values = 1 if decoding else queries // group, dim if queries <= 16 else min(dim, 256)
     tiles, likely = min(rows, rows // each + runs), max(rows // each, min(rows, runs))
     splits = (_ATTENTION_FILL if queries <= 16 else 1) * chip.multiprocessors // (likely * place.heads * dim // values)
-    splits = min(splits, _SPLITS, (window or 1 << 30) // keys)
+    splits = min(splits, _SPLITS, (place.window or 1 << 30) // keys)
     return AttentionTiling(queries, each, keys, values, warps, stages, tiles, power_of_two(max(splits, 1) + 1) // 2)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemlet.backends.base import Bytes
-from gemlet.storage import folder_lock, home
+from gemlet.storage import folder_lock, home, size_of
 
 VERSION = 2  # of a snapshot's file. One of version 1 is the same without `files`, and lies in the same folder.
 
@@ -138,12 +138,7 @@ class Folder:
                 self.sweep(sys.maxsize)
 
     def size(self) -> int:
-        total = 0
-        for folder in (self.snapshots, self.pages):
-            for name in names_in(folder):
-                with suppress(OSError):
-                    total += (folder / name).stat().st_size
-        return total
+        return size_of(self.snapshots) + size_of(self.pages)
 
     def clear(self) -> None:
         if self.root.exists():
