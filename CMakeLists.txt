@@ -43,11 +43,12 @@ target_compile_options(executor PRIVATE ${EXACT})
 target_link_libraries(${PRODUCT} PRIVATE executor Threads::Threads)
 
 # One kernel source, built for each instruction set that targets.cpp can choose. Further arguments are compiler flags.
+set(KERNEL_SOURCE csrc/kernels/target.cpp)
 function(add_kernels name)
     if(name IN_LIST GEMLET_SKIP_KERNELS AND NOT name STREQUAL "portable")
         return()
     endif()
-    add_library(${name} OBJECT csrc/kernels/target.cpp)
+    add_library(${name} OBJECT ${KERNEL_SOURCE})
     target_compile_definitions(${name} PRIVATE TARGET=${name})
     target_compile_options(${name} PRIVATE ${EXACT} ${ARGN})
     target_link_libraries(${PRODUCT} PRIVATE ${name})
@@ -87,6 +88,17 @@ if(FOR_X86)
     add_kernels_if_known(avx512_vnni immintrin.h __m512i "_mm512_dpbusd_epi32(v, v, v)"
                          ${AVX512} -DTARGET_VNNI -mavx512vnni)
 elseif(FOR_ARM)
+    set(NEON -DTARGET_NEON_DOT)
+    if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+        # GCC's first scheduling pass moves all of a tile's loads to its start, and then runs out of registers.
+        list(APPEND NEON -fno-schedule-insns)
+    endif()
     add_kernels_if_known(neon_dot arm_neon.h int32x4_t "vdotq_s32(v, (int8x16_t)v, (int8x16_t)v)"
-                         -DTARGET_NEON_DOT -march=armv8.2-a+dotprod)
+                         ${NEON} -march=armv8.2-a+dotprod)
+    if(TARGET neon_dot)
+        # This set has only a matrix product of its own, and takes the rest from neon_dot.
+        set(KERNEL_SOURCE csrc/kernels/i8mm.cpp)
+        add_kernels_if_known(neon_i8mm arm_neon.h int32x4_t "vmmlaq_s32(v, (int8x16_t)v, (int8x16_t)v)"
+                             ${NEON} -march=armv8.2-a+dotprod+i8mm)
+    endif()
 endif()

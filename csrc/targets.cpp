@@ -4,6 +4,8 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace gemlet {
@@ -15,6 +17,7 @@ namespace avx_vnni { extern const Kernels KERNELS; }
 namespace avx512 { extern const Kernels KERNELS; }
 namespace avx512_vnni { extern const Kernels KERNELS; }
 namespace neon_dot { extern const Kernels KERNELS; }
+namespace neon_i8mm { void multiply(const Strips& matrix, int first, int last, Rows in, Rows out); }
 
 namespace {
 
@@ -46,6 +49,18 @@ bool has_neon_dot() {
 #endif
 }
 
+[[maybe_unused]] bool has_neon_i8mm() {
+#if defined(__APPLE__)
+    int present = 0;
+    size_t size = sizeof present;
+    return sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &size, nullptr, 0) == 0 && present;
+#elif defined(__linux__)
+    return has_neon_dot() && (getauxval(AT_HWCAP2) >> 13 & 1);  // HWCAP2_I8MM
+#else
+    return false;
+#endif
+}
+
 #endif
 
 }  // namespace
@@ -63,6 +78,15 @@ std::vector<const Kernels*> supported_kernels() {
 #endif
 #if defined(HAS_AVX2)
     if (has_avx2()) found.push_back(&avx2::KERNELS);
+#endif
+#if defined(HAS_NEON_I8MM)
+    static const Kernels with_i8mm = [] {
+        Kernels kernels = neon_dot::KERNELS;
+        kernels.name = "neon_i8mm";
+        kernels.multiply = neon_i8mm::multiply;
+        return kernels;
+    }();
+    if (has_neon_i8mm()) found.push_back(&with_i8mm);
 #endif
 #if defined(HAS_NEON_DOT)
     if (has_neon_dot()) found.push_back(&neon_dot::KERNELS);

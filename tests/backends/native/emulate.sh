@@ -20,8 +20,12 @@ expect_choice() {
     [ "$chosen" = "$1" ]
 }
 
-# test_kernels KERNELS [EMULATOR...]
+# [TESTS="SUBJECT..."] test_kernels KERNELS [EMULATOR...]
 test_kernels() {
+    local subject files=()
+    for subject in ${TESTS:-decoding products low_rank rows attention sketch}; do
+        files+=("tests/backends/native/test_$subject.py")
+    done
     GEMLET_TEST_DRIVER="${*:2} '$build/driver'" OMP_NUM_THREADS=1 "$python" -m pytest -q --tb=short -k "$1" \
-        -p no:cacheprovider --basetemp "$scratch/$1" tests/backends/native/test_{decoding,products,low_rank,rows,attention,sketch}.py
+        -p no:cacheprovider --basetemp "$scratch/$1" "${files[@]}"
 }

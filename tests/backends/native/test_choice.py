@@ -45,12 +45,14 @@ def test_only_what_the_cpu_has_is_offered():
         "avx512": {"avx512bw"},
         "avx_vnni": {"avx_vnni"},
         "avx2": {"avx2", "fma"},
+        "neon_i8mm": {"asimddp", "i8mm"},
         "neon_dot": {"asimddp"},
         "portable": set(),
     }
     offered = _core.supported_kernels()
     # An older compiler may have left out the newest sets.
-    expected = [name for name in needs if needs[name] <= flags and (name in offered or "vnni" not in name)]
+    left_out = {"avx512_vnni", "avx_vnni", "neon_i8mm"} - set(offered)
+    expected = [name for name in needs if needs[name] <= flags and name not in left_out]
     assert offered == expected
     assert targets.choose_kernels() == expected[0]
 

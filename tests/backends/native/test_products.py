@@ -81,6 +81,16 @@ def test_bits_do_not_depend_on_the_other_tokens(rig, kind):
         assert_same_bits(runner.run(linear, x[rows]), together[rows], count)
 
 
+@pytest.mark.parametrize("kind", ["Q4_0", "Q6_K"])
+def test_a_few_tokens_through_a_wide_matrix(rig, kind):
+    """neon_i8mm pairs up to 12,288 columns of them at a time, and here the second piece starts inside a Q6_K block."""
+    w, x = rig.matrix("w", kind, 9, 12544), rig.normal(3, 12544)
+    together = rig.run(linear, x)
+    assert_product(together, kind, x, w)
+    for token in range(3):
+        assert_same_bits(rig.run(linear, x[token : token + 1])[0], together[token], token)
+
+
 @pytest.mark.parametrize("kind", TYPES)
 def test_one_token_through_a_tall_matrix(rig, kind):
     """Alone, a token reads several far-apart tiles at once, in tasks of 64 rows or more; then the rows left over."""
