@@ -1,19 +1,24 @@
 """Cores and memory, from made-up /proc and /sys files, and that no other module makes a platform's own calls."""
 
 import ast
+import ctypes
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import gemlet
+from gemlet import system
 from gemlet.system import free_memory, usable_cores
 
 
 @pytest.fixture
 def cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "IS_MAC", False)
+
     def count(files: dict[str, str], cpus=range(8)) -> int:
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(cpus), raising=False)
         for name, text in files.items():
@@ -29,10 +34,37 @@ def test_the_affinity_mask_alone(cores):
 
 
 def test_a_system_without_affinity(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "IS_MAC", False)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     for reported, expected in [(10, 10), (None, 1)]:
         monkeypatch.setattr(os, "cpu_count", lambda reported=reported: reported)
         assert usable_cores(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("known", "expected"),
+    [
+        ({b"hw.perflevel0.physicalcpu": 6, b"hw.perflevel1.physicalcpu": 4, b"hw.physicalcpu": 10}, 6),
+        ({b"hw.physicalcpu": 4, b"hw.logicalcpu": 8}, 4),
+        ({}, 12),
+    ],
+    ids=["Apple silicon", "Intel", "no answer"],
+)
+def test_a_mac_counts_its_performance_cores(tmp_path, monkeypatch, known, expected):
+    pointer, size_t = ctypes.POINTER, ctypes.c_size_t
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, pointer(ctypes.c_int32), pointer(size_t), ctypes.c_void_p, size_t)
+    def sysctlbyname(name, value, size, new_value, new_size):
+        if name not in known or size[0] != 4 or new_value or new_size:
+            return -1
+        value[0] = known[name]
+        return 0
+
+    monkeypatch.setattr(system, "IS_MAC", True)
+    monkeypatch.setattr(ctypes, "CDLL", lambda library: SimpleNamespace(sysctlbyname=sysctlbyname))
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 12)
+    assert usable_cores(tmp_path) == expected
 
 
 @pytest.mark.parametrize(("cpus", "expected"), [(range(8), 4), ([0, 4], 1), ([0, 1, 4], 2)])
