@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gemlet.backends.base import Candidates, Choice
+from gemlet.backends.base import Candidates
 from gemlet.engine import Sampling
 from gemlet.engine.draft_costs import MOST_DRAFTED, Costs
 from gemlet.engine.drafts import Drafter, DraftHistory
@@ -138,17 +138,12 @@ def test_the_cost_of_rows_is_learnt_through_noise_and_drift(added):
     assert costs.token_seconds == pytest.approx(plain, rel=0.2)
 
 
-@pytest.mark.parametrize("settings", [{"top_k": 8}, {"top_p": 0.9}, {}])
-def test_a_prediction_goes_by_the_number_that_is_then_drawn(settings):
-    """With the target's own logits it beats always naming the best token, and it changes no draw."""
-    found = Candidates(np.array([5, 2, 7], np.int32), np.log(np.array([0.4, 0.35, 0.25], np.float32)))
-    whole = Candidates(None, np.full(8, -50, np.float32))
-    whole.logits[found.ids] = found.logits
-    plain, asked = (Sampler(Sampling(temperature=1, seed=0, **settings), fresh(0)) for _ in range(2))
-    right = 0
-    for _ in range(100):
-        predicted = [asked.predict(found, [0] * ahead)[0] for ahead in range(3)]
-        drawn = [asked.choose(whole, Choice(0)) for _ in range(3)]
-        assert drawn == [plain.choose(whole, Choice(0)) for _ in range(3)]
-        right += sum(np.equal(predicted, drawn))
-    assert right > 0.55 * 300
+def test_a_prediction_allows_for_penalties_and_temperature():
+    found = Candidates(np.array([5, 2, 7], np.int32), np.log(np.array([16, 9, 1], np.float32)))
+
+    def predict(drafts=(), **settings):
+        return Sampler(Sampling(**settings), fresh(0)).predict(found, drafts)
+
+    assert predict() == pytest.approx((5, 16 / 26))
+    assert predict(temperature=2) == pytest.approx((5, 4 / 8))
+    assert predict([5], presence_penalty=np.log(4)) == pytest.approx((2, 9 / 14))

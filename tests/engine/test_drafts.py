@@ -73,7 +73,8 @@ def test_a_smaller_model_drafts_what_it_would_say_itself(tiny):
 def test_a_smaller_model_does_not_reread_prompts_for_replies_that_run_together(tiny):
     path, prompts = tiny.folder("gemma3"), [tokens(300, seed) for seed in (1, 2)]
     helper, sampling = Rig(path), Sampling(temperature=1, top_k=20, seed=0)
-    rig = Rig(path, drafting=True, draft_model=SmallerModel(helper.backend, VOCAB))
+    cheap = SimulatedClock(row=0.005, guess=0.005, read=0.0001)
+    rig = Rig(path, drafting=True, draft_model=SmallerModel(helper.backend, VOCAB), clock=cheap)
     runs = [rig.start(prompt, 40, sampling) for prompt in prompts]
     rig.finish(*runs)
     assert [run.ids for run in runs] == [Rig(path).run(prompt, 40, sampling).ids for prompt in prompts]

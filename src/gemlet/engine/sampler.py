@@ -1,7 +1,7 @@
 """From candidates to a token. The back end applies the mask, penalties and top-k; temperature and the rest are here."""
 
 import random
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -57,7 +57,6 @@ class Sampler:
     def __init__(self, sampling: Sampling, prompt: NDArray[np.int64], head_rows: HeadRows | None = None) -> None:
         self._sampling, self._head_rows = sampling, head_rows
         self._random = random.Random(sampling.seed)
-        self._ahead: deque[float] = deque()  # numbers for the next tokens, drawn early for `predict`
         self.draws = sampling.temperature > 0
         self._penalises = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         self._in_prompt = np.unique(prompt[prompt >= 0]) if sampling.repetition_penalty != 1 else prompt[:0]
@@ -79,41 +78,21 @@ class Sampler:
         if not self._sampling.temperature:
             return int(ids[0])
         totals = weights.cumsum()
-        return int(ids[min(int(totals.searchsorted(self._next_number() * totals[-1], "right")), len(ids) - 1)])
+        return int(ids[min(int(totals.searchsorted(self._random.random() * totals[-1], "right")), len(ids) - 1)])
 
     def skip(self) -> None:
         """In place of `choose`, for a token that is forced."""
-        self._next_number()
+        self._random.random()
 
     def predict(self, found: Candidates, drafts: Sequence[int]) -> tuple[int, float]:
-        """The token that is likeliest to be chosen after `drafts`, and roughly how likely, by a draft model's best few.
-
-        For a sampled reply this goes by the very number that will be drawn there.
-        """
+        """Of a draft model's best few, the likeliest to be chosen after `drafts`, with its share of probability."""
         if not np.isfinite(found.logits).all():
             return 0, 0.0
-        sampling = self._sampling
-        if penalties := self.choice(drafts).penalties:
-            found = best_of(constrained(found, Choice(0, None, penalties)), len(found.logits))
-        assert found.ids is not None
-        shares = np.exp(found.logits - found.logits[0])
-        shares /= shares.sum()
-        if not self.draws:
-            return int(found.ids[0]), float(shares[0])
-        while len(self._ahead) <= len(drafts):
-            self._ahead.append(self._random.random())
-        share_of = dict(zip(found.ids.tolist(), shares.tolist(), strict=True))
-        ids, weights = self.distribution(found, Choice(0))
-        if not self._top_k and sampling.top_p == 1:  # then `choose` goes through the vocabulary in its own order
-            order = ids.argsort()
-            ids, weights = ids[order], weights[order]
-        # The target's odds differ from these, so the number lies under each running total only with some probability.
-        number, totals = self._ahead[len(drafts)], weights.cumsum() / weights.sum()
-        under, over = totals * (1 - number), np.maximum(1 - totals, 0) * number
-        chances = np.diff(under / (under + over + 1e-30), prepend=0)
-        chances *= [share_of[token] ** 0.5 for token in ids.tolist()]  # the target may rank the tokens otherwise
-        best = chances.argmax()
-        return int(ids[best]), float(chances[best])
+        ids, logits, _ = constrained(found, self.choice(drafts))
+        assert ids is not None
+        best = logits.argmax()
+        weights = np.exp((logits - logits[best]) / max(self._sampling.temperature, 1))
+        return int(ids[best]), 1 / float(weights.sum())
 
     def note(self, token: int) -> None:
         self._in_reply[token] += 1
@@ -138,9 +117,6 @@ class Sampler:
         if sampling.top_p < 1:
             kept &= weights.cumsum() - weights < sampling.top_p * total
         return ids[kept], weights[kept]
-
-    def _next_number(self) -> float:
-        return self._ahead.popleft() if self._ahead else self._random.random()
 
     def _eligible(self, found: Candidates, choice: Choice) -> tuple[Ints, Floats]:
         """The `top_k` best tokens in order, or with no such limit all that are allowed."""
