@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("svg", type=Path)
     arguments = parser.parse_args()
     results = json.loads(arguments.results.read_text())
-    if not (rows := [row for row in results["rows"] if row.get("ratio")]):
+    if not (rows := [row | row["llama.cpp"] for row in results["rows"] if "llama.cpp" in row]):
         sys.exit(f"{arguments.results} holds no comparison with llama.cpp.")
     arguments.svg.write_text(draw(results["cpu"], rows), encoding="utf-8")
 

@@ -163,6 +163,27 @@ class Llama(NamedTuple):
                 process.terminate()
 
 
+class IkLlama(NamedTuple):
+    """ik_llama.cpp on one model, with its weights repacked at load."""
+
+    folder: Path
+    model: Path
+    threads: int
+
+    def speed(self, depth: int, tokens: int, streams: int, attention: str) -> tuple[float, float]:
+        """As `Llama.speed`. This fork's tool prints only a table, and leaves a log in its working folder."""
+        tokens = max(tokens, 1)
+        sizes = ["-npp", depth, "-ntg", tokens, "-npl", streams, "-c", streams * max(depth + tokens, 256)]
+        program = self.folder.absolute() / "llama-batched-bench"
+        command = [program, "-m", self.model.absolute(), "-t", self.threads, "-rtr", "-fa", attention, *sizes]
+        with tempfile.TemporaryDirectory() as folder:
+            done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, errors="replace")
+        if not (row := re.search(rf"^\|\s*{depth} \|.*", done.stdout + done.stderr, re.MULTILINE)):
+            sys.exit(f"{program} failed:\n{done.stderr[-2000:]}")
+        cells = row[0].split("|")
+        return float(cells[6]), float(cells[8])
+
+
 class LlamaServer(NamedTuple):
     port: int
 

@@ -15,6 +15,8 @@ import harness
 from harness import number
 
 import gemlet
+from gemlet.engine.cache.disk_format import Folder
+from gemlet.system import peak_memory
 
 STAGES = {"cold": "Cold", "running": "New question, same process", "restart": "New question after a restart"}
 QUESTIONS = (
@@ -32,9 +34,9 @@ Runs = dict[str, list[tuple[float, int]]]  # by stage: seconds, and the prompt t
 
 
 def ours(arguments) -> tuple[Runs, list[str]]:
-    """Also returns the prompts."""
+    """Also returns the prompts, and prints what the document costs."""
     start = time.perf_counter()
-    model = gemlet.load(arguments.model, threads=arguments.threads, device="cpu")
+    model = gemlet.load(arguments.model, threads=arguments.threads, device="cpu", draft=False)
     loading = time.perf_counter() - start
     document = model.detokenize(harness.leading_tokens(model, arguments.text, arguments.tokens))
     prompts = [f"{document}\n\nQuestion: {question}\nAnswer:" for question in QUESTIONS]
@@ -55,6 +57,19 @@ def ours(arguments) -> tuple[Runs, list[str]]:
         return done.first_byte_seconds, usage["prompt_tokens"] - usage["cached_tokens"]
 
     runs = {"cold": [ask(prompts[0], loading)], "running": [ask(p) for p in prompts[1 : 1 + arguments.repeats]]}
+    deep = model.generate(prompts[0], max_tokens=33, ignore_eos=True).timings.completion_tokens_per_second
+    read = runs["cold"][0][1] / (runs["cold"][0][0] - loading)
+    harness.print_table(
+        ["Reading, tokens/s", "Decode at that depth, tokens/s", "Peak memory, MiB", "On disk, MiB"],
+        [
+            [
+                number(read),
+                number(deep),
+                number(peak_memory() / harness.MIB, 0),
+                number(Folder().size() / harness.MIB, 0),
+            ]
+        ],
+    )
     return runs | {"restart": [restart(prompt) for prompt in prompts[-arguments.repeats :]]}, prompts
 
 

@@ -1,29 +1,32 @@
-"""gemlet's speed against llama.cpp's, taken alternately on the same file and threads.
+"""gemlet's speed against llama.cpp's and ik_llama.cpp's, taken alternately on the same file and threads.
 
-python benchmarks/versus_llama_cpp.py --llama BIN MODEL.gguf... [--rows prompt decode ...]
+python benchmarks/versus_llama_cpp.py --llama BIN --ik BIN MODEL.gguf... [--rows prompt decode ...]
 
 The "shortlist" row needs `gemlet pull MODEL.gguf` first; "long" and "streams" use the shortlist if there is one.
 "long" times a long prompt and then decoding at that depth. Results are added to the JSON file, row by row.
 """
 
 import math
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import harness
-from gemlet.engine.batch import reaches
 from harness import number
 
 import gemlet
 from gemlet.backends.base import PAGE_TOKENS
 from gemlet.backends.native.shortlist import LEAD, list_sizes
 from gemlet.cli.bench import WARM_UP_TOKENS, measure
+from gemlet.engine.model_runner import reaches
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.planning.footprint import Footprint
 from gemlet.planning.weights import parameters, resident_bytes, stored_sizes
 
 ROWS = ("prompt", "decode", "shortlist", "long", "streams")
+PEERS = ("llama.cpp", "ik_llama.cpp")
+Peer = harness.Llama | harness.IkLlama
 PROMPT, DECODE = 0, 1  # places in a pair of speeds
 
 
@@ -38,7 +41,7 @@ class Job(NamedTuple):
 
 def jobs(arguments, best_head: str) -> list[Job]:
     prompt, long, tokens, streams = arguments.prompt, arguments.long, arguments.tokens, arguments.streams
-    heads = ["whole"] * ("decode" in arguments.rows)
+    heads = ["whole"] if "decode" in arguments.rows else []
     if "shortlist" in arguments.rows:
         if best_head == "shortlisted":
             heads.append(best_head)
@@ -54,27 +57,27 @@ def jobs(arguments, best_head: str) -> list[Job]:
     return [job for wanted, job in every if wanted]
 
 
-def compare(job: Job, models: dict[str, gemlet.Model], llama: harness.Llama | None, arguments) -> list[dict]:
-    """The first round tries each attention mode; later rounds run only those that won a row."""
-    modes = [] if not llama else ["on", "off"] if arguments.attention == "both" else [arguments.attention]
-    ours, theirs, best = {head: [] for _, _, head in job.rows}, {mode: [] for mode in modes}, {}
+def compare(job: Job, models: dict[str, gemlet.Model], peers: dict[str, Peer], arguments) -> list[dict]:
+    """The first round tries each of a peer's attention modes; later rounds run only those that won a row."""
+    modes = {name: ["on", "off"] if arguments.attention == "both" else [arguments.attention] for name in peers}
+    ours, theirs, best = {head: [] for _, _, head in job.rows}, defaultdict(list), {}
     for _ in range(arguments.repeats):
         for head, runs in ours.items():
             runs.append(measure(models[head], *job[:3]))
-        for mode in modes:
-            theirs[mode].append(llama.speed(*job[:3], mode))
-        if llama and not best:
-            best = {part: max((runs[0][part], mode) for mode, runs in theirs.items())[1] for _, part, _ in job.rows}
-            modes = sorted(set(best.values()))
+        for name, peer in peers.items():
+            for mode in modes[name]:
+                theirs[name, mode].append(peer.speed(*job[:3], mode))
+            for _, part, _ in job.rows:
+                best.setdefault((name, part), max((theirs[name, mode][0][part], mode) for mode in modes[name])[1])
+            modes[name] = sorted({best[name, part] for _, part, _ in job.rows})
     rows = []
     for title, part, head in job.rows:
         own = [run[part] for run in ours[head]]
         row = {"work": title, "head": head, "gemlet": median(own), "gemlet_runs": own}
-        if llama:
-            peer = {mode: [run[part] for run in runs] for mode, runs in theirs.items()}
-            ratios = [a / b for a, b in zip(own, peer[best[part]], strict=True)]
-            row |= {"llama": median(peer[best[part]]), "llama_runs": peer, "attention": best[part]}
-            row["ratio"] = median(ratios)
+        for name in peers:
+            speeds = [run[part] for run in theirs[name, best[name, part]]]
+            ratio = median(a / b for a, b in zip(own, speeds, strict=True))
+            row[name] = {"speed": median(speeds), "ratio": ratio, "attention": best[name, part], "runs": speeds}
         rows.append(row)
     return rows
 
@@ -132,10 +135,11 @@ def run_model(path: Path, arguments) -> None:
     models = {best_head: model}
     if "decode" in arguments.rows and "whole" not in models:
         models["whole"] = load(exact_head=True)
-    llama = harness.Llama(arguments.llama, path, arguments.threads) if arguments.llama else None
+    given = zip(PEERS, (harness.Llama, harness.IkLlama), (arguments.llama, arguments.ik), strict=True)
+    peers = {name: kind(folder, path, arguments.threads) for name, kind, folder in given if folder}
     for job in jobs(arguments, best_head):
         harness.progress(f"{path.name}: {'; '.join(title for title, _, _ in job.rows)}")
-        rows = compare(job, models, llama, arguments)
+        rows = compare(job, models, peers, arguments)
         for row, (_, part, head) in zip(rows, job.rows, strict=True):
             row |= achieved(checkpoint, job, part, head, row["gemlet"])
             row |= {"model": arguments.name or path.stem, "backend": model.description}
@@ -145,12 +149,11 @@ def run_model(path: Path, arguments) -> None:
 def main() -> None:
     parser = harness.parser(__doc__, "versus_llama_cpp", peer=True)
     parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--ik", type=Path, help="the folder of ik_llama.cpp's llama-batched-bench")
     parser.add_argument("--name", help="of the one model, in the table and the chart; default: its file's")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS[:3])
     parser.add_argument("--repeats", type=harness.positive, default=3)
-    parser.add_argument(
-        "--attention", choices=("both", "on", "off"), default="both", help="llama.cpp's flash attention"
-    )
+    parser.add_argument("--attention", choices=("both", "on", "off"), default="both", help="the peers' flash attention")
     parser.add_argument("--exact-head", action="store_true", help="use the whole head in every row")
     parser.add_argument("--prompt", type=harness.positive, default=512)
     parser.add_argument("--long", type=harness.positive, default=16384)
@@ -163,16 +166,15 @@ def main() -> None:
     for path in arguments.models:
         run_model(path, arguments)
     harness.print_table(
-        ["Model", "Work", "Head", "gemlet tokens/s", "llama.cpp", "Its flash attention", "Ratio", "GB/s", "GOP/s"],
+        ["Model", "Work", "Head", "gemlet tokens/s", *PEERS, "Ratio", "Ratio to ik", "GB/s", "GOP/s"],
         [
             [
                 row["model"],
                 row["work"],
                 row["head"] if "gb_per_second" in row else "",
                 number(row["gemlet"]),
-                number(row.get("llama")),
-                row.get("attention"),
-                number(row.get("ratio"), 2, "×"),
+                *(number(row.get(name, {}).get("speed")) for name in PEERS),
+                *(number(row.get(name, {}).get("ratio"), 2, "×") for name in PEERS),
                 number(row.get("gb_per_second")),
                 number(row["gop_per_second"], 0),
             ]
