@@ -2,6 +2,9 @@
 
 The tower has its real size and random weights. gemlet reads them in 16 bits, as they are published; transformers gets
 the same values in float32, with its fused attention. Both go from pixels to the decoder's embeddings, and take turns.
+The ratio is the median of the rounds' own ratios, so that a drift in the machine's speed cancels out.
+
+Random weights say little about accuracy. For trained ones, run `pytest tests/media -s -k siglip_in_16_bits`.
 """
 
 import statistics
@@ -67,9 +70,13 @@ def main() -> None:
                 harness.progress(f"{name}: {seconds[name][-1]:.2f} s")
 
     ours, expected = results.values()
-    error = float((np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
+    lengths = np.linalg.norm(expected, axis=1)
+    error = float((np.linalg.norm(ours - expected, axis=1) / lengths).max())
+    cosine = float((np.vecdot(ours, expected) / np.linalg.norm(ours, axis=1) / lengths).min())
+    ratio = statistics.median(np.divide(seconds["transformers"], seconds["gemlet"]).tolist())
     settings = {"layers": arguments.layers, "weights": arguments.weights}
-    rows = [settings | {"engine": name, "seconds": times, "error": error} for name, times in seconds.items()]
+    compared = {"ratio": ratio, "error": error, "cosine": cosine}
+    rows = [settings | {"engine": name, "seconds": times} | compared for name, times in seconds.items()]
     harness.save(arguments, rows, key=("engine", "layers", "weights"))
     harness.print_table(
         ["Engine", "Median", "Fastest", "Slowest"],
@@ -78,7 +85,8 @@ def main() -> None:
             for name, times in seconds.items()
         ],
     )
-    print(f"\ngemlet's first round also reads its weights. Embeddings differ by at most {error:.1e} of their length.")
+    print(f"\ngemlet ({backend.description}) is {ratio:.2f} times as fast. Its first round also reads its weights.")
+    print(f"Embeddings differ by at most {error:.1e} of their length, and the worst cosine is {cosine:.6f}.")
 
 
 if __name__ == "__main__":

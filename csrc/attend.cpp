@@ -7,7 +7,7 @@ namespace gemlet {
 namespace {
 
 // Queries that pass over a page together: enough to hide reading it, few enough that their totals stay in L2.
-constexpr int BLOCK_QUERIES = 48;
+constexpr int BLOCK_QUERIES = 96;
 
 constexpr size_t MOST_PARTIAL_BYTES = 64 << 20;
 
@@ -93,8 +93,10 @@ void Executor::attend_pages(const Op& op, const QueryBlock& block, int low, int 
     const KvPlace& kv = op.kv;
     const int group = group_of(op), count = (block.last - block.first) * group;
     const size_t stride = partial_floats(kv.dim);
-    float* totals = scratch_[thread].reserve<float>((count + QUERY_TILE) * stride + size_t(count) * kv.dim);
-    float *fresh = totals + count * stride, *queries = fresh + QUERY_TILE * stride;
+    const size_t tiles = round_up(count, QUERY_TILE) / QUERY_TILE, tile_floats = rounded_query_floats(kv.dim);
+    const size_t floats = size_t(count) * kv.dim;
+    float* totals = scratch_[thread].reserve<float>((count + QUERY_TILE) * stride + floats + tiles * tile_floats);
+    float *fresh = totals + count * stride, *queries = fresh + QUERY_TILE * stride, *rounded = queries + floats;
     for (int row = block.first; row < block.last; ++row) {
         const float* from = row_of(op.x, row) + block.head * group * kv.dim;
         std::transform(from, from + group * kv.dim, queries + size_t(row - block.first) * group * kv.dim,
@@ -102,22 +104,28 @@ void Executor::attend_pages(const Op& op, const QueryBlock& block, int low, int 
     }
     if (!partials) std::fill_n(totals, count * stride, 0.0f);
 
-    const int tiles = (count + QUERY_TILE - 1) / QUERY_TILE, tile = (count + tiles - 1) / tiles;
+    const bool words = kv.type == KvType::I16;
+    for (int first = 0; words && first < count; first += QUERY_TILE) {
+        kernels_.round_queries(queries + size_t(first) * kv.dim, std::min(QUERY_TILE, count - first), kv.dim,
+                               reinterpret_cast<uint8_t*>(rounded + first / QUERY_TILE * tile_floats));
+    }
+
     for (int page = low; page < high; ++page) {
         const uint8_t* head = step_->table(kv.kind, block.first).page(page) + kv.head_offset(block.head);
-        for (int first = 0; first < count; first += tile) {
-            const int size = std::min(tile, count - first);
+        for (int first = 0; first < count; first += QUERY_TILE) {
+            const int size = std::min(QUERY_TILE, count - first);
             int lows[QUERY_TILE], highs[QUERY_TILE];
             bool seen = false;
-            for (int q = 0; q < size; ++q) {
-                const int row = block.first + (first + q) / group;
+            for (int q = 0, row = block.first + first / group, member = first % group; q < size; ++q) {
                 lows[q] = std::clamp(step_->low(kv.kind, row) - page * PAGE, 0, PAGE);
                 highs[q] = std::clamp(step_->high(kv.kind, row) - page * PAGE, 0, PAGE);
+                if (++member == group) member = 0, ++row;
                 seen |= lows[q] < highs[q];
             }
             if (!seen && !partials) continue;
             float* out = partials ? partials + (size_t(page - low) * count + first) * stride : fresh;
-            kernels_.attend_page({kv.type, head, queries + size_t(first) * kv.dim, size, kv.dim, lows, highs, op.b, out});
+            const float* tile = words ? rounded + first / QUERY_TILE * tile_floats : queries + size_t(first) * kv.dim;
+            kernels_.attend_page({kv.type, head, tile, size, kv.dim, lows, highs, op.b, out});
             for (int q = 0; q < size && !partials; ++q) {
                 kernels_.merge(totals + (first + q) * stride, fresh + q * stride, kv.dim);
             }

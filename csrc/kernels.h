@@ -21,6 +21,7 @@ enum class RowFunction {
     MatchMagnitude,  // to that of y, with floor a
     Rope,            // y: `y_width` cosines and sines
     Quantise,
+    RoundToInt16,  // the input of an I16 matrix
 };
 
 struct RowCall {
@@ -39,13 +40,16 @@ struct Rows {
     __attribute__((always_inline)) Rows part(int first, int size) const { return {data + first * stride, stride, size}; }
 };
 
-constexpr int QUERY_TILE = 6;
+constexpr int QUERY_TILE = 12;
+
+// A tile's queries for I16 pages: a step for each, then pairs of 16-bit levels as [dim / 2][QUERY_TILE].
+static constexpr size_t rounded_query_floats(size_t dim) { return (1 + (dim + 1) / 2) * QUERY_TILE; }
 
 // Up to QUERY_TILE queries against one head of one page.
 struct PageCall {
     KvType type;
     const uint8_t* head;
-    const float* queries;  // [count][dim], already scaled
+    const void* queries;  // already scaled: [count][dim] floats, or for I16 what `round_queries` makes of those
     int count, dim;
     const int *low, *high;  // [count]: the page's slots that each query sees; may be empty
     float cap;
@@ -72,6 +76,7 @@ struct Kernels {
     void (*row)(const RowCall& call, void* out, const float* x, const float* y);
 
     void (*store_kv)(KvType type, uint8_t* head, int slot, const float* key, const float* value, int dim);
+    void (*round_queries)(const float* queries, int count, int dim, uint8_t* rounded);
     void (*attend_page)(const PageCall& call);
     void (*merge)(float* total, const float* partial, int dim);
 
@@ -80,6 +85,9 @@ struct Kernels {
 
     // The dot product of a record's levels with `query`, each quarter of which is padded with zeros to 64 bytes.
     int (*refine)(const uint8_t* levels, int columns, const int8_t* query);
+
+    // Writes one strip of floats as a strip of I16. Null if this instruction set would multiply that no faster.
+    void (*round_to_int16)(const Strips& floats, uint8_t* strip);
 };
 
 }  // namespace gemlet

@@ -11,13 +11,15 @@ static constexpr size_t round_up(size_t n, size_t step) { return (n + step - 1) 
 
 // A matrix is kept as strips of 16 rows, in as many bytes as in the file. Each block of a strip holds the 16 rows'
 // raw blocks transposed: first a plane per 32-bit word (64 bytes), then a plane per 16-bit half (32 bytes). A vector
-// lane thus owns a row, no product needs a horizontal sum, and decode reads one sequential stream.
+// lane thus owns a row, no product needs a horizontal sum, and decode reads each strip from its start to its end.
+// To keep that order, a block of 256 columns has its halves first, and the words of Q6_K are regrouped.
 constexpr int STRIP = 16;
 
 // Rows of matrices and columns of values are padded to this, so that no kernel has a partial tile.
 constexpr int PAD = 32;
 
-enum class Type { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
+// I16 is in no file, and so has no `Format`: a float matrix may be rounded to it as it is loaded.
+enum class Type { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS, I16 };
 
 struct Format {
     const char* name;
@@ -35,6 +37,8 @@ constexpr Format FORMATS[] = {
 };
 
 static constexpr const Format& format_of(Type type) { return FORMATS[static_cast<int>(type)]; }
+static constexpr int words_in_strip(const Format& f) { return f.values == 256 ? 2 * STRIP * f.halves : 0; }
+static constexpr int halves_in_strip(const Format& f) { return f.values == 256 ? 0 : 4 * STRIP * f.words; }
 static constexpr bool is_quantised(Type type) { return format_of(type).values > 1; }
 
 struct Strips {
@@ -43,6 +47,15 @@ struct Strips {
     size_t strip_bytes;
     int columns;
 };
+
+// A row of I16 is blocks of 32-bit words: a float32 scale, then a word for each pair of columns. The last block may be
+// short. A strip has a plane for each word, and a row of input takes the room of a float row.
+constexpr int INT16_BLOCK = 128;
+constexpr size_t INT16_PLANE = 4 * STRIP;
+
+static constexpr size_t int16_words(size_t width) {
+    return (width + INT16_BLOCK - 1) / INT16_BLOCK + (width + 1) / 2;
+}
 
 // The first factor of a low-rank change, in F32 or F16, as [rank / RANK_TILE][padded columns / PAD][RANK_TILE][PAD].
 // The second is ordinary strips with `rank` columns. backends/native/adapter.py lays out both.
@@ -71,14 +84,18 @@ static constexpr size_t quantised_row_bytes(size_t width) { return round_up(widt
 // One head of one layer in a page, with `dim` padded: keys as [4][dim][16 tokens], then values as
 // [dim / 16][64 tokens][16]. Both are strips, so one kernel serves both products and float weights too.
 // The 8-bit form adds a float32 scale per token and 32 dimensions: for keys, then for values, each [dim / 32][64].
+//
+// I16 takes as many bytes as F16, for integers in pairs: keys as [4][dim / 2][16 tokens][2 dimensions], and values as
+// [dim / 16][32][16 dimensions][2 tokens]. A token has a bfloat16 step for its key and one for its value. Bit j of
+// these is the lowest bit of the key's dimensions 2j and 2j + 1, which are rounded to even or odd to match.
 constexpr int PAGE = 64;
 
-enum class KvType { F16, Q8, F32 };
+enum class KvType { F16, Q8, F32, I16 };
 
 static constexpr size_t kv_head_bytes(KvType type, size_t dim) {
     const size_t values = 2 * PAGE * round_up(dim, PAD);
     if (type == KvType::F32) return values * 4;
-    return type == KvType::F16 ? values * 2 : values + values / 32 * sizeof(float);
+    return type == KvType::Q8 ? values + values / 32 * sizeof(float) : values * 2;
 }
 
 // Attention over some keys, not yet normalised: [padded dim] weighted values, the greatest score, the sum of weights.

@@ -30,6 +30,26 @@ uint32_t regroup_fifth_bits(uint32_t bits) {
     return bits;
 }
 
+// From the file's order of 52 planes (low nibbles, high bits, scales) to the one that kernels/blocks.h describes.
+template <int ROWS> void regroup_six_bits(uint8_t* planes) {
+    uint32_t from[52][STRIP], to[52][STRIP] = {};
+    std::memcpy(from, planes, sizeof from);
+    std::memcpy(to, from[48], 4 * sizeof *to);
+    for (int sub = 0; sub < 8; ++sub) {
+        for (int j = 0; j < 8; ++j) {
+            const uint32_t *low = from[16 * (sub / 4) + 8 * (sub % 2) + j], *high = from[32 + 8 * (sub / 4) + j];
+            uint32_t(*const words)[STRIP] = to + 4 + 6 * sub;
+            for (int row = 0; row < ROWS; ++row) {
+                const uint32_t nibbles = low[row] >> 2 * (sub & 2) & 0x0f0f0f0f;
+                const uint32_t quad = nibbles | (high[row] >> 2 * (sub % 4) & 0x03030303) << 4;
+                if (j < 6) words[j][row] = quad;
+                for (int k = 0; j >= 6 && k < 3; ++k) words[3 * (j - 6) + k][row] |= (quad >> 2 * k & 0x03030303) << 6;
+            }
+        }
+    }
+    std::memcpy(planes, to, sizeof to);
+}
+
 template <class Unit> void transpose(uint8_t* planes, const uint8_t* raw, int units, size_t row_bytes, int rows) {
     for (int unit = 0; unit < units; ++unit) {
         for (int row = 0; row < rows; ++row) {
@@ -44,12 +64,13 @@ template <int ROWS> void pack(Type type, uint8_t* strip, const uint8_t* raw, siz
     if (type == Type::F32) return transpose<uint32_t>(strip, raw, int(row_bytes / 4), row_bytes, ROWS);
     if (!is_quantised(type)) return transpose<uint16_t>(strip, raw, int(row_bytes / 2), row_bytes, ROWS);
     for (size_t at = 0; at < row_bytes; at += format.bytes) {
-        uint8_t* block = strip + at * STRIP;
-        transpose<uint32_t>(block, raw + at + format.words_at, format.words, row_bytes, ROWS);
-        transpose<uint16_t>(block + 4 * STRIP * format.words, raw + at + format.halves_at, format.halves, row_bytes,
+        uint8_t *block = strip + at * STRIP, *words = block + words_in_strip(format);
+        transpose<uint32_t>(words, raw + at + format.words_at, format.words, row_bytes, ROWS);
+        transpose<uint16_t>(block + halves_in_strip(format), raw + at + format.halves_at, format.halves, row_bytes,
                             ROWS);
+        if (type == Type::Q6_K) regroup_six_bits<ROWS>(words);
         if (type == Type::Q5_0 || type == Type::Q5_1) {
-            uint32_t* fifth = reinterpret_cast<uint32_t*>(block);
+            uint32_t* fifth = reinterpret_cast<uint32_t*>(words);
             for (int row = 0; row < ROWS; ++row) fifth[row] = regroup_fifth_bits(fifth[row]);
         }
     }
@@ -78,7 +99,12 @@ Matrix::Matrix(Source source) : source_(std::move(source)), type_(type_named(sou
 }
 
 size_t Matrix::loaded_bytes() const {
-    return (slices() - std::count(loaded_.begin(), loaded_.end(), nullptr)) * round_up(rows(), PAD) * row_bytes_;
+    return (slices() - std::count(loaded_.begin(), loaded_.end(), nullptr)) * slice_bytes();
+}
+
+void Matrix::prefer_int16(const Kernels& kernels) {
+    require(!quantised() && !loaded_bytes(), "only floats that are not loaded yet can be rounded");
+    round_to_int16_ = kernels.round_to_int16;
 }
 
 void Matrix::read(uint8_t* to, size_t bytes, uint64_t offset) const {
@@ -96,23 +122,25 @@ void Matrix::read_strip(uint8_t* to, int slice, int first_row) const {
 }
 
 Strips Matrix::load(Pool& pool, int slice, bool lasting) {
-    const size_t strip_bytes = STRIP * row_bytes_;
+    const size_t strip_bytes = this->strip_bytes();
     if (!loaded_[slice]) {
-        const size_t bytes = round_up(rows(), PAD) * row_bytes_;
+        const size_t bytes = slice_bytes();
         std::shared_ptr<uint8_t> packed = lasting ? allocate_lasting(bytes) : allocate_briefly(bytes);
         // Tasks of about a huge page each, so that two threads seldom fault on the same one.
         const size_t strips = round_up(rows(), STRIP) / STRIP;
         const size_t share = std::clamp<size_t>((2 << 20) / strip_bytes, 1, strips / pool.threads() + 1);
         pool.run(round_up(strips, share) / share, [&](size_t task, int) {
-            std::vector<uint8_t> raw(strip_bytes);
+            std::vector<uint8_t> raw(STRIP * row_bytes_), floats(int16() ? raw.size() : 0);
             for (size_t strip = task * share; strip < std::min(strips, (task + 1) * share); ++strip) {
                 read_strip(raw.data(), slice, int(strip * STRIP));
-                pack<STRIP>(type_, packed.get() + strip * strip_bytes, raw.data(), row_bytes_);
+                uint8_t* to = packed.get() + strip * strip_bytes;
+                pack<STRIP>(type_, int16() ? floats.data() : to, raw.data(), row_bytes_);
+                if (int16()) round_to_int16_({type_, floats.data(), 0, columns()}, to);
             }
         });
         loaded_[slice] = std::move(packed);
     }
-    return {type_, loaded_[slice].get(), strip_bytes, columns()};
+    return {int16() ? Type::I16 : type_, loaded_[slice].get(), strip_bytes, columns()};
 }
 
 void Matrix::read_row(const Kernels& kernels, int row, int first, int count, float* out, Buffer& scratch) const {

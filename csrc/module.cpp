@@ -103,7 +103,8 @@ void bind_shortlist(nb::module_& module) {
 
 void bind_ops(nb::module_& module) {
 #define VALUE(Enum, name) .value(#name, Enum::name)
-    nb::enum_<KvType>(module, "KvType") VALUE(KvType, F16) VALUE(KvType, Q8) VALUE(KvType, F32);
+    nb::enum_<KvType>(module, "KvType") VALUE(KvType, F16) VALUE(KvType, Q8) VALUE(KvType, F32)
+        VALUE(KvType, I16);
     nb::enum_<Code>(module, "Code")
         VALUE(Code, Function) VALUE(Code, Input) VALUE(Code, Embed) VALUE(Code, Lookup) VALUE(Code, Turns)
         VALUE(Code, Columns) VALUE(Code, Route) VALUE(Code, KvWrite) VALUE(Code, Linear) VALUE(Code, Gated)
@@ -112,7 +113,8 @@ void bind_ops(nb::module_& module) {
         VALUE(RowFunction, Add) VALUE(RowFunction, Multiply) VALUE(RowFunction, MultiplyByFirst)
         VALUE(RowFunction, Scale) VALUE(RowFunction, Clamp) VALUE(RowFunction, Tanh) VALUE(RowFunction, Gelu)
         VALUE(RowFunction, Silu) VALUE(RowFunction, Centre) VALUE(RowFunction, Sparsify) VALUE(RowFunction, RmsNorm)
-        VALUE(RowFunction, MatchMagnitude) VALUE(RowFunction, Rope) VALUE(RowFunction, Quantise);
+        VALUE(RowFunction, MatchMagnitude) VALUE(RowFunction, Rope) VALUE(RowFunction, Quantise)
+        VALUE(RowFunction, RoundToInt16);
 
     nb::class_<KvPlace>(module, "KvPlace")
         .def(nb::init<int, size_t, int, int, KvType>(), "kind"_a, "offset"_a, "heads"_a, "dim"_a, "type"_a);
@@ -163,6 +165,7 @@ NB_MODULE(_core, module) {
         .def_prop_ro("rows", &Matrix::rows)
         .def_prop_ro("columns", &Matrix::columns)
         .def_prop_ro("quantised", &Matrix::quantised)
+        .def_prop_ro("int16", &Matrix::int16)
         .def_prop_ro("loaded_bytes", &Matrix::loaded_bytes);
 
     nb::class_<Adapter>(module, "Adapter")
@@ -177,6 +180,11 @@ NB_MODULE(_core, module) {
              [](Executor* self, const std::string& kernels, int threads) {
                  require(threads > 0 && threads <= 1024, "thread count out of range");
                  new (self) Executor(kernels_named(kernels), threads);
+             })
+        .def("prefer_int16",
+             [](Executor& executor, Matrix& matrix) {
+                 nb::gil_scoped_release released;
+                 executor.lend([&](auto& kernels, Pool&) { matrix.prefer_int16(kernels); });
              })
         .def("load", &Executor::load, nb::call_guard<nb::gil_scoped_release>())
         .def("decode",

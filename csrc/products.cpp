@@ -7,6 +7,8 @@
 
 namespace gemlet {
 
+constexpr int FEW_TOKENS = 12;  // up to which a product waits for memory more than for arithmetic
+
 void Executor::begin_products() {
     products_.clear();
     changes_.clear();
@@ -63,20 +65,26 @@ void Executor::add_changes(const Product& product, bool to_second, int first, in
     }
 }
 
-// Tasks shrink as the work runs out: long sequential reads first, and an even finish.
+// Tasks shrink as the work runs out: long sequential reads first, and an even finish. Each round deals out a part of
+// what is left in equal shares. That part is larger for a few tokens, where starting a new stream of weights is costly.
 void Executor::multiply_all() {
     const auto row_cost = [](const Product& p) { return size_t(p.first.columns) * (p.in.count + 3) * (1 + p.gated); };
-    constexpr size_t LEAST_COST = 1 << 17;  // about 2 microseconds
-    size_t left = 0;
+    constexpr size_t LEAST_COST = 1 << 18;  // about 3 microseconds
+    size_t left = 0, in_round = 0, share = 0;
     for (const Product& product : products_) left += round_up(product.rows, PAD) * row_cost(product);
     product_tasks_.clear();
     for (const Product& product : products_) {
         const size_t cost = row_cost(product), rows = round_up(product.rows, PAD);
         for (size_t first = 0, count; first < rows; first += count) {
-            const size_t share = std::max(left / (2 * pool_.threads()), LEAST_COST);
-            count = std::min(round_up(share / cost + 1, product.in.count == 1 ? 2 * PAD : PAD), rows - first);
+            if (in_round <= share / 4) {
+                in_round = product.in.count <= FEW_TOKENS ? left * 3 / 4 : left / 2;
+                share = in_round / pool_.threads();
+            }
+            const size_t wanted = std::max(std::min(share, in_round), LEAST_COST) / cost + 1;
+            count = std::min(round_up(wanted, product.in.count == 1 ? 2 * PAD : PAD), rows - first);
             product_tasks_.push_back({&product, int(first), int(first + count)});
             left -= count * cost;
+            in_round -= std::min(in_round, count * cost);
         }
     }
     narrowed_.reserve(narrowed_bytes_);
@@ -100,7 +108,7 @@ void Executor::multiply_all() {
 // In pieces small enough that gate and up never leave the cache.
 void Executor::multiply_gated(const ProductTask& task, int thread) {
     const Product& product = *task.product;
-    const int tokens = product.in.count, piece = tokens <= 8 ? 2048 : 128;
+    const int tokens = product.in.count, piece = tokens <= FEW_TOKENS ? 2048 : 128;
     const size_t stride = (2 * piece + 16) * sizeof(float);  // not a power of two, which would crowd a few cache sets
     uint8_t* scratch = scratch_[thread].reserve(tokens * stride);
     const Rows gates{scratch, stride, tokens}, ups{scratch + piece * sizeof(float), stride, tokens};

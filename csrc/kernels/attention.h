@@ -1,5 +1,4 @@
-// Attention by pages. A query's partial result for a page depends only on its own key range, and partials are merged
-// in page order, so the bits are the same whether pages are taken in turn or spread over threads.
+// Attention over one page in float arithmetic, whether its keys and values are floats or scaled bytes.
 #pragma once
 
 // 8-bit keys (a lane owns a token) or values (a lane owns a dimension), from row `row` of their strips on.
@@ -19,6 +18,7 @@ template <bool KEYS> struct ScaledBytes : PanelPair {
 };
 
 void store_kv(KvType type, uint8_t* head, int slot, const float* key, const float* value, int dim) {
+    if (type == KvType::I16) return store_int16(head, slot, key, value, dim);
     const size_t padded = round_up(dim, PAD), half = PAGE * padded;
     const auto key_at = [=](int d) { return (slot / STRIP * padded + d) * STRIP + slot % STRIP; };
     const auto value_at = [=](int d) { return half + (d / STRIP * PAGE + slot) * STRIP + d % STRIP; };
@@ -37,68 +37,43 @@ void store_kv(KvType type, uint8_t* head, int slot, const float* key, const floa
     const auto store_rounded = [&](const float* from, float* scales, auto at) {
         for (int first = 0; first < dim; first += 32) {
             float block[32] = {};
-            int32_t levels[32];
+            vi levels[32 / LANES];
             __builtin_memcpy(block, from + first, lesser(32, dim - first) * sizeof(float));
             scales[first / 32 * PAGE + slot] = round_block(levels, block);
-            for (int i = 0; i < 32; ++i) head[at(first + i)] = uint8_t(levels[i]);
+            for (int i = 0; i < 32; ++i) head[at(first + i)] = uint8_t(levels[i / LANES][i % LANES]);
         }
     };
     store_rounded(key, scales, key_at);
     store_rounded(value, scales + half / 32, value_at);
 }
 
-// Turns the scores of slots [low, high) into weights, zeroes the others, and notes the greatest score and the sum.
-INLINE void weigh(float* scores, int low, int high, float cap, float* statistics) {
-    constexpr float NOTHING = -__builtin_inff();
-    vi slots;
-    for (int i = 0; i < LANES; ++i) slots[i] = i;
-    vf peak = splat(NOTHING), sum{};
-    const bool masked = low > 0 || high < PAGE;
-    UNROLL for (int i = 0; i < PAGE; i += LANES, slots += LANES) {
-        vf v = load<vf>(scores + i);
-        if (cap != 0) v = cap * tanh(v / cap);
-        if (masked) v = select((slots >= low) & (slots < high), v, splat(NOTHING));
-        peak = select(v > peak, v, peak);
-        store(scores + i, v);
-    }
-    const float greatest = low < high ? max_lanes(peak) : 0;
-    UNROLL for (int i = 0; i < PAGE; i += LANES) {
-        const vf weights = exp(load<vf>(scores + i) - greatest);
-        sum += weights;
-        store(scores + i, weights);
-    }
-    statistics[0] = greatest;
-    statistics[1] = sum_lanes(sum);
-}
-
 template <class Keys, class Values> INLINE void attend_with(const PageCall& call, Keys keys, Values values) {
-    int low = PAGE, high = 0;
-    for (int q = 0; q < call.count; ++q) {
-        if (call.low[q] >= call.high[q]) continue;
-        low = lesser(low, call.low[q]);
-        high = greater(high, call.high[q]);
-    }
+    const auto [low, high] = slots_seen(call);
     alignas(64) float scores[QUERY_TILE][PAGE];
     const size_t stride = partial_floats(call.dim);
-    const auto bytes = [](const float* floats) { return reinterpret_cast<uint8_t*>(const_cast<float*>(floats)); };
+    const auto bytes = [](const void* floats) { return static_cast<uint8_t*>(const_cast<void*>(floats)); };
 
-    if (low >= 2 * LANES || high <= PAGE - 2 * LANES) __builtin_memset(scores, 0, sizeof scores);
+    if (low >= 2 * LANES || high <= PAGE - 2 * LANES) __builtin_memset(scores, 0, call.count * sizeof *scores);
     for (int slot = low / (2 * LANES) * (2 * LANES); slot < high; slot += 2 * LANES) {
         const Tile tile{bytes(call.queries), call.dim * sizeof(float), bytes(scores[0] + slot), sizeof *scores,
                         0, call.dim, false};
-        run_tile<FloatTiles, QUERY_TILE>(keys(slot), tile, call.count);
+        run_tiles<FloatTiles, FloatTiles::WIDE>(keys(slot), tile, call.count);
     }
     for (int q = 0; q < call.count; ++q) {
-        weigh(scores[q], call.low[q], call.high[q], call.cap, call.partials + q * stride + round_up(call.dim, PAD));
+        vf weights[PAGE_VECTORS];
+        __builtin_memcpy(weights, scores[q], sizeof weights);
+        weigh(weights, call.low[q], call.high[q], call.cap, call.partials + q * stride + round_up(call.dim, PAD));
+        __builtin_memcpy(scores[q], weights, sizeof weights);
     }
     for (int d = 0; d < call.dim; d += 2 * LANES) {
         const Tile tile{bytes(scores[0]), sizeof *scores, bytes(call.partials + d), stride * sizeof(float),
                         low, high, false};
-        run_tile<FloatTiles, QUERY_TILE>(values(d), tile, call.count);
+        run_tiles<FloatTiles, FloatTiles::WIDE>(values(d), tile, call.count);
     }
 }
 
 void attend_page(const PageCall& call) {
+    if (call.type == KvType::I16) return attend_int16(call);
     const size_t padded = round_up(call.dim, PAD), half = PAGE * padded;
     const uint8_t* head = call.head;
     if (call.type == KvType::F16) {
@@ -117,24 +92,4 @@ void attend_page(const PageCall& call) {
     attend_with(
         call, [=](int slot) { return ScaledBytes<true>(head, STRIP * padded, slot, scales); },
         [=](int d) { return ScaledBytes<false>(head + half, STRIP * PAGE, d, scales + half / 32); });
-}
-
-// A sum of weights of zero marks a partial, or a total, that has seen no key.
-void merge(float* total, const float* partial, int dim) {
-    const size_t padded = round_up(dim, PAD);
-    const float* theirs = partial + padded;
-    float* ours = total + padded;
-    if (theirs[1] == 0) return;
-    if (ours[1] == 0) {
-        __builtin_memcpy(total, partial, partial_floats(dim) * sizeof(float));
-        return;
-    }
-    const bool rises = theirs[0] > ours[0];
-    const float shrink = exp(splat(-__builtin_fabsf(theirs[0] - ours[0])))[0];
-    const float *lower = rises ? total : partial, *higher = rises ? partial : total;
-    for (int d = 0; d < dim; d += LANES) {
-        store(total + d, fma(load<vf>(lower + d), splat(shrink), load<vf>(higher + d)));
-    }
-    ours[1] = lower[padded + 1] * shrink + higher[padded + 1];
-    ours[0] = higher[padded];
 }

@@ -111,13 +111,17 @@ template <> struct Block<Type::Q5_K> : SixBitScales, Traits<16, 1, true> {
     INLINE vf offset(int) const { return minimum() + 16.0f * scale(0); }
 };
 
+// Packing has put the 16 scales first, and then six words for each 32 columns. Their bytes have the first six quads
+// in their low bits, and the top two bits of each three words make another quad.
 template <> struct Block<Type::Q6_K> : Planes, Traits<32, 2, false> {
     INLINE vu quad(int j) const {
-        const size_t part = sub >> 2;
-        return fields(16 * part + 8 * (sub & 1) + j, 2 * (sub & 2), 4) |
-               fields(32 + 8 * part + j, 2 * (sub & 3), 2) << 4;
+        const size_t first = 4 + 6 * sub, three = first + 3 * (j - 6);
+        if (j < 6) return fields(first + j, 0, 6);
+        return fields(three, 6, 2) | (word(three + 1) >> 4 & 0x0c0c0c0c) | (word(three + 2) >> 2 & 0x30303030);
     }
-    INLINE vf scale(int h) const { return half(0) * to_float((vi)(byte(192 + 2 * sub + h) << 24) >> 24); }
+    INLINE vf scale(int h) const {
+        return half(0) * to_float((vi)(word(sub / 2) << (24 - 8 * h - 16 * (sub % 2))) >> 24);
+    }
 };
 
 // Two vectors' worth of a matrix's rows, the height of every tile.
@@ -135,10 +139,12 @@ struct PanelPair {
 
     INLINE void move(size_t bytes) { strip[0] += bytes, strip[1] += bytes; }
 
-    // The hardware prefetcher stops at page edges; decode is a fifth slower without this.
-    template <int BYTES> INLINE void prefetch(size_t offset) const {
+    // The hardware prefetcher stops at page edges; on a Zen 3, decode is a fifth slower without this.
+    template <int BYTES, int AHEAD = 1024, int LOCALITY = 3> INLINE void prefetch(size_t offset) const {
         UNROLL for (int p = 0; p < (LANES == STRIP ? 2 : 1); ++p) {
-            UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(strip[p] + offset + 1024 + line);
+            UNROLL for (int line = 0; line < BYTES; line += 64) {
+                __builtin_prefetch(strip[p] + offset + AHEAD + line, 0, LOCALITY);
+            }
         }
     }
 };
@@ -153,12 +159,13 @@ template <Type TYPE> struct PackedBlocks : PanelPair {
     INLINE Decoder at(unsigned block, int p) const {
         const uint8_t* raw = strip[p] + size_t(block / SUBS) * FORMAT.bytes * STRIP;
         Decoder decoder;
-        static_cast<Planes&>(decoder) = {raw + 4 * lane[p], raw + 4 * STRIP * FORMAT.words + 2 * lane[p],
-                                         block % SUBS};
+        static_cast<Planes&>(decoder) = {raw + words_in_strip(FORMAT) + 4 * lane[p],
+                                         raw + halves_in_strip(FORMAT) + 2 * lane[p], block % SUBS};
         return decoder;
     }
-    // The parts of a raw block are not read in order, so all of it must have come before the first is needed.
+    // Some parts of a raw block are read again and again, so all of it must have come before the first is needed.
     INLINE void fetch(unsigned block) const { prefetch<STEP>(size_t(block + SUBS) * STEP); }
+    INLINE void fetch_to_l2(size_t block) const { prefetch<STEP, 0, 1>(block * STEP); }
 };
 
 // Blocks decoded once, for many tokens.
@@ -196,13 +203,14 @@ template <int BIAS, int GROUPS, bool HAS_OFFSET> struct UnpackedBlocks {
 // A float matrix as it is kept, and so also 16-bit keys and values.
 template <Type TYPE> struct PackedFloats : PanelPair {
     using PanelPair::PanelPair;
-    static constexpr int SIZE = format_of(TYPE).bytes;
+    static constexpr int SIZE = format_of(TYPE).bytes, STEP = STRIP * SIZE;
 
     INLINE vf at(size_t column, int p) const {
         const uint8_t* from = strip[p] + (column * STRIP + lane[p]) * SIZE;
         return TYPE == Type::F32 ? load<vf>(from) : TYPE == Type::F16 ? load_f16(from) : (vf)(load_u16(from) << 16);
     }
-    INLINE void fetch(size_t column) const { prefetch<STRIP * SIZE>(column * STRIP * SIZE); }
+    INLINE void fetch(size_t column) const { prefetch<STEP>(column * STEP); }
+    INLINE void fetch_to_l2(size_t column) const { prefetch<STEP, 0, 1>(column * STEP); }
 };
 
 struct UnpackedFloats {

@@ -33,8 +33,9 @@ template <int BIAS> struct Dot {
     using Sum = vi;
     static INLINE Sum start(const Quantised& a, int half) {
         if (BIAS == 0 || (BIAS == SIGNED && SIGNED_QUADS)) return Sum{};
-        if (BIAS == 32) return half ? (a.lead + Sum{}) * 2 - a.half_lead : a.half_lead + Sum{};
-        const Sum lead = a.lead + Sum{};
+        Sum lead = (BIAS == 32 && !half ? a.half_lead : a.lead) + Sum{};
+        keep_in_register(lead);  // or it is scaled as a scalar, and broadcasting that costs more than a load
+        if (BIAS == 32) return half ? lead + lead - a.half_lead : lead;
         return BIAS == 8 ? lead >> 1 : BIAS == 16 ? lead : lead * 8;
     }
     static INLINE Sum add(Sum sum, vu w, vu a) {

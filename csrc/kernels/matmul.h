@@ -10,17 +10,18 @@ struct Tile {
     size_t out_stride;
     int first, last;  // blocks, or float columns
     bool resume;
+    size_t apart = sizeof(vf);  // bytes from the first vector of outputs to the second
 
     template <int T> INLINE void begin(vf (&sums)[T][2]) const {
         UNROLL for (int t = 0; t < T; ++t) {
             UNROLL for (int p = 0; p < 2; ++p) {
-                sums[t][p] = resume ? load<vf>(out + t * out_stride + p * sizeof(vf)) : vf{};
+                sums[t][p] = resume ? load<vf>(out + t * out_stride + p * apart) : vf{};
             }
         }
     }
     template <int T> INLINE void end(const vf (&sums)[T][2]) const {
         UNROLL for (int t = 0; t < T; ++t) {
-            UNROLL for (int p = 0; p < 2; ++p) store(out + t * out_stride + p * sizeof(vf), sums[t][p]);
+            UNROLL for (int p = 0; p < 2; ++p) store(out + t * out_stride + p * apart, sums[t][p]);
         }
     }
 };
@@ -114,8 +115,10 @@ template <class Tiles, int T, class Source> INLINE void run_tile(const Source& w
 }
 
 // Covers `tokens` with tiles of at most MOST, the last two of even size rather than one full and one thin.
-template <class Tiles, int MOST, class Source> INLINE void run_tiles(const Source& weights, Tile tile, int tokens) {
+template <class Tiles, int MOST, class Source, class Before = void (*)()>
+INLINE void run_tiles(const Source& weights, Tile tile, int tokens, Before before_each = [] {}) {
     while (tokens > 0) {
+        before_each();
         const int count = tokens > MOST && tokens < 2 * MOST ? (tokens + 1) / 2 : lesser(tokens, MOST);
         run_tile<Tiles, MOST>(weights, tile, count);
         tile.in += count * tile.in_stride;
@@ -124,8 +127,9 @@ template <class Tiles, int MOST, class Source> INLINE void run_tiles(const Sourc
     }
 }
 
-// One token, and STREAMS tiles that lie `apart` rows from each other. A core reads several streams faster than one.
-constexpr int STREAMS = LANES == STRIP ? 2 : 4;
+// One token, and STREAMS tiles that lie `apart` rows from each other. With narrow vectors, a core reads several
+// streams faster than one.
+constexpr int STREAMS = 4;
 
 template <class Tiles, class Packed>
 __attribute__((noinline)) void run_streams(const Strips& matrix, int row, int apart, const uint8_t* in, float* out,
@@ -143,11 +147,33 @@ __attribute__((noinline)) void run_streams(const Strips& matrix, int row, int ap
     for (int s = 0; s < STREAMS; ++s) __builtin_memcpy(out + s * apart, sums[s], sizeof sums[s]);
 }
 
+// Strips that are read one after another, from start to end. They are prefetched only as far as L2: on a Zen 4,
+// prefetching into L1 makes decoding a quarter slower than not prefetching at all.
+template <class Packed> struct Streamed : Packed {
+    using Packed::Packed;
+    INLINE void fetch(size_t step) const { this->fetch_to_l2(step + 4096 / Packed::STEP); }
+};
+
+// Where a vector is a whole strip, a tile takes one strip from each half of the rows, which makes two long streams.
+// With neighbouring strips, one of them would break off at every tile.
+template <class Tiles, class Packed>
+INLINE void multiply_halves(const Strips& matrix, int first, int last, Rows in, Rows out, int steps) {
+    const size_t half = (last - first) / 2, apart = half / STRIP * matrix.strip_bytes;
+    for (size_t row = 0; row < half; row += STRIP) {
+        const Streamed<Packed> weights(matrix.data + (first + row) / STRIP * matrix.strip_bytes, apart, 0);
+        Tile tile{in.data, in.stride, out.data + row * sizeof(float), out.stride, 0, steps, false};
+        tile.apart = half * sizeof(float);
+        run_tiles<Tiles, Tiles::WIDE>(weights, tile, in.count);
+    }
+}
+
 // `steps` blocks or columns of `step_bytes` each make a row of `in`.
 template <class Tiles, class Packed, class Unpacked>
 void multiply_as(const Strips& matrix, int first, int last, Rows in, Rows out, int steps, size_t step_bytes) {
     // A few tokens are bound by reading the weights, so they decode them on the way.
-    if (in.count <= 2 * Tiles::DIRECT) {
+    if constexpr (LANES == STRIP) {
+        if (in.count <= 4 * Tiles::WIDE) return multiply_halves<Tiles, Packed>(matrix, first, last, in, out, steps);
+    } else if (in.count <= 2 * Tiles::DIRECT) {
         constexpr int UNIT = 2 * LANES > STRIP ? 2 * LANES : STRIP;  // whole tiles and whole strips
         const int apart = in.count == 1 ? (last - first) / (STREAMS * UNIT) * UNIT : 0;
         float* const outputs = reinterpret_cast<float*>(out.data);
@@ -172,13 +198,21 @@ void multiply_as(const Strips& matrix, int first, int last, Rows in, Rows out, i
                 const Tile tile{in.data + token * in.stride + step * step_bytes, in.stride,
                                 out.data + token * out.stride + (row - first) * sizeof(float), out.stride,
                                 0, count, step > 0};
-                run_tiles<Tiles, Tiles::WIDE>(unpacked, tile, lesser(pass, in.count - token));
+                // Meanwhile the next slab comes from memory, a few lines before each tile.
+                const int tokens = lesser(pass, in.count - token), share = count * Tiles::WIDE / tokens + 1;
+                const Packed next(matrix.data, matrix.strip_bytes, row + 2 * LANES < last ? row + 2 * LANES : first);
+                int fetched = row + 2 * LANES < last ? step : step + count;
+                const int end = lesser(fetched + count, steps);
+                run_tiles<Tiles, Tiles::WIDE>(unpacked, tile, tokens, [&] {
+                    for (const int until = lesser(fetched + share, end); fetched < until;) next.fetch_to_l2(fetched++);
+                });
             }
         }
     }
 }
 
 void multiply(const Strips& matrix, int first, int last, Rows in, Rows out) {
+    if (matrix.type == Type::I16) return multiply_int16(matrix, first, last, in, out);
     with_type(matrix.type, [&](auto tag) {
         constexpr Type TYPE = decltype(tag)::VALUE;
         if constexpr (is_quantised(TYPE)) {

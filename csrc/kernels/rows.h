@@ -34,30 +34,35 @@ INLINE void rotate(float* __restrict out, const float* x, const float* turns, in
 }
 
 // Rounds 32 floats to [-127, 127] and returns their scale, which is NaN if any of them is not finite.
-INLINE float round_block(int32_t (&levels)[32], const float* x) {
-    vf peak{}, poison{};
-    UNROLL for (int i = 0; i < 32; i += LANES) {
-        const vf v = load<vf>(x + i), size = (vf)((vu)v & 0x7fffffff);
-        peak = select(size > peak, size, peak);
-        poison += v - v;
-    }
-    const float greatest = max_lanes(peak + poison) + sum_lanes(poison);
+INLINE float round_block(vi (&levels)[32 / LANES], const float* x) {
+    vi peaks{};  // as integers, among which NaN is the greatest
+    UNROLL for (int i = 0; i < 32; i += LANES) peaks = greater(peaks, load<vi>(x + i) & 0x7fffffff);
+    const int32_t bits = reduce<int32_t, LANES>(&peaks, GREATER);
+    const float greatest = load<float>(&bits) + 0 * load<float>(&bits);
     const float inverse = greatest > 1e-30f ? 127 / greatest : 0;
-    UNROLL for (int i = 0; i < 32; i += LANES) {
-        store(levels + i, (vi)((vu)(load<vf>(x + i) * inverse + ROUNDER) << 24) >> 24);
+    UNROLL for (int i = 0; i < 32 / LANES; ++i) {
+        levels[i] = (vi)((vu)(load<vf>(x + i * LANES) * inverse + ROUNDER) << 24) >> 24;
     }
     return greatest / 127;
 }
 
 INLINE void quantise(Quantised& out, const float* x) {
-    int32_t levels[32];
+    vi levels[32 / LANES];
     out.scale = round_block(levels, x);
-    for (int i = 0; i < 32; ++i) out.q[i] = int8_t(levels[i]);
+#if defined(TARGET_AVX512)
+    UNROLL for (int i = 0; i < 2; ++i) store(out.q + 16 * i, _mm512_cvtepi32_epi8((__m512i)levels[i]));
+#else
+    int32_t numbers[32];
+    __builtin_memcpy(numbers, levels, sizeof numbers);
+    for (int i = 0; i < 32; ++i) out.q[i] = int8_t(numbers[i]);
+#endif
     // By half of the block, the sums of the columns that share a 16-bit lane.
-    using four = int32_t __attribute__((vector_size(16)));
-    four sums[2] = {};
-    UNROLL for (int j = 0; j < 8; ++j) sums[j / 4] += load<four>(levels + 4 * j);
-    const four first = sums[0], all = sums[0] + sums[1];
+    const auto half_sums = [&](int half) {
+        vi sums{};
+        UNROLL for (int i = 0; i < 16 / LANES; ++i) sums += levels[half * 16 / LANES + i];
+        return reduce<int32_t, LANES, 4>(&sums, SUM);
+    };
+    const auto first = half_sums(0), all = first + half_sums(1);
     out.total = out.scale * float(all[0] + all[1] + all[2] + all[3]);
     out.lead = pack_lead(-16 * (all[0] + all[1]), -16 * (all[2] + all[3]));
     out.half_lead = pack_lead(-32 * (first[0] + first[1]), -32 * (first[2] + first[3]));
@@ -104,6 +109,8 @@ void row(const RowCall& call, void* result, const float* x, const float* y) {
         case RowFunction::Rope:
             for (int i = 0; i < width; i += group) rotate(out + i, x + i, y + i % call.y_width, group / 2);
             return;
+        case RowFunction::RoundToInt16:
+            return round_row_to_int16(static_cast<uint8_t*>(result), x, width);
         case RowFunction::Quantise:
             for (int i = 0; i < width; i += 32) quantise(static_cast<Quantised*>(result)[i / 32], x + i);
             return;

@@ -103,21 +103,28 @@ INLINE vu look_up(const int8_t* table, vu nibbles) {
 #endif
 #endif
 
-// Folds the lanes in a fixed tree.
-template <class Fold> INLINE float reduce(vf v, Fold fold) {
-    float lanes[LANES];
-    store(lanes, v);
-    UNROLL for (int n = LANES / 2; n; n /= 2) {
-        UNROLL for (int i = 0; i < n; ++i) lanes[i] = fold(lanes[i], lanes[i + n]);
+template <class Number, int N> struct Lanes {
+    typedef Number Vector __attribute__((vector_size(sizeof(Number) * N)));
+};
+
+// Folds N numbers into LEFT in a fixed tree: the upper half onto the lower, again and again.
+template <class Number, int N, int LEFT = 1, class Fold> INLINE auto reduce(const void* lanes, Fold fold) {
+    const Number* const upper = static_cast<const Number*>(lanes) + N / 2;
+    if constexpr (N == LEFT) {
+        return load<typename Lanes<Number, N>::Vector>(lanes);
+    } else if constexpr (N == 2) {
+        return fold(load<Number>(lanes), load<Number>(upper));
+    } else {
+        using Half = typename Lanes<Number, N / 2>::Vector;
+        const Half folded = fold(load<Half>(lanes), load<Half>(upper));
+        return reduce<Number, N / 2, LEFT>(&folded, fold);
     }
-    return lanes[0];
 }
-INLINE float sum_lanes(vf v) {
-    return reduce(v, [](float a, float b) { return a + b; });
-}
-INLINE float max_lanes(vf v) {
-    return reduce(v, [](float a, float b) { return greater(a, b); });
-}
+constexpr auto SUM = [](auto a, auto b) { return a + b; };
+constexpr auto GREATER = [](auto a, auto b) { return b > a ? b : a; };
+
+INLINE float sum_lanes(vf v) { return reduce<float, LANES>(&v, SUM); }
+INLINE float max_lanes(vf v) { return reduce<float, LANES>(&v, GREATER); }
 
 // Adding this leaves the nearest integer in the low bits of a float.
 constexpr float ROUNDER = 0x1.8p23f;

@@ -18,9 +18,12 @@ namespace {
 #include "simd.h"
 #include "dot.h"
 #include "blocks.h"
+#include "int16.h"
 #include "matmul.h"
 #include "low_rank.h"
 #include "rows.h"
+#include "softmax.h"
+#include "int16_attention.h"
 #include "attention.h"
 #include "sketch.h"
 
@@ -28,6 +31,8 @@ namespace {
 
 extern const Kernels KERNELS;
 const Kernels KERNELS = {
-    NAME_OF(TARGET), multiply, narrow, widen, decode, row, store_kv, attend_page, merge, scan, refine};
+    NAME_OF(TARGET), multiply, narrow, widen, decode, row, store_kv,
+    round_queries, attend_page, merge, scan, refine, round_to_int16,
+};
 
 }  // namespace gemlet::TARGET

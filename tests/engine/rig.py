@@ -35,7 +35,7 @@ class Rig:
     def __init__(self, path, *, memory=None, disk=None, weights="weights", threads=1, kv_type="f16", **settings):
         checkpoint = open_checkpoint(path)
         self.backend = open_backend(checkpoint.spec, checkpoint.tensors, device="cpu", threads=threads, kv_type=kv_type)
-        self.stored_kv = self.backend.numerics.split()[-1]
+        self.stored_kv = self.backend.kv_type
         cache = None if memory is None else CacheConfig(memory, disk and DiskConfig(weights, "tiny", disk))
         self.engine = Engine(self.backend, EngineConfig(cache=cache, **settings))
         self.steps = []  # for each: its rows, then the rows that each layer's output was computed for

@@ -161,6 +161,16 @@ def lettering() -> Image.Image:
     return ink
 
 
+def printed_page() -> Image.Image:
+    """A ruled table on white. Blank patches are the ones in which a trained tower magnifies errors most."""
+    page = Image.new("RGB", (600, 800), "white")
+    draw = ImageDraw.Draw(page)
+    for row in range(12):
+        draw.text((60, 80 + 30 * row), f"Item {row + 1}, delivered in week {3 * row + 2}: {1379 * row:,}", fill="black")
+        draw.line((50, 100 + 30 * row, 550, 100 + 30 * row), fill="black")
+    return page
+
+
 def saved(image: Image.Image, kind: str = "PNG", **options) -> bytes:
     file = io.BytesIO()
     image.save(file, kind, **options)

@@ -1,5 +1,7 @@
 """The encoders alone: their embeddings against transformers', and the files that they come from."""
 
+import hashlib
+import io
 import json
 import shutil
 from contextlib import ExitStack
@@ -15,7 +17,7 @@ from gemlet.engine.request import ImageSpan
 from gemlet.errors import CheckpointError, GemletError, NumericalError
 from gemlet.formats import open_checkpoint
 from gemlet.formats.gguf.container import read_gguf
-from gemlet.media.encoder import open_vision
+from gemlet.media.encoder import Encoder, open_vision
 from gemlet.tokenizer.loader import load_tokenizer
 from tests.media import downloads, models
 from tests.media.models import BUDGET, GEMMA3, LAYOUTS, distance, features_of, part, picture, processed, saved
@@ -82,18 +84,25 @@ def test_weights_of_16_bits(seeing, tiny, vision_of, layout):
     assert distance(embeddings(vision_of(seeing.gguf(layout, "MOSTLY_F16")), layout), expected) < 2 * ROUNDING
 
 
-def test_trained_siglip_on_photographs(tiny, vision_of):
-    import torch
+def trained_siglip():
     from transformers import SiglipVisionModel
 
     tower = SiglipVisionModel.from_pretrained(downloads.siglip(), vision_use_head=False).eval()
     # A Gemma 3 that pools nothing, so that every patch is compared.
     model = models.build(GEMMA3, tower.config.to_dict() | {"num_hidden_layers": 1}, tokens=196)
     model.model.vision_tower, model.config.vision_config = tower, tower.config
+    return model
+
+
+def test_trained_siglip_on_photographs(tiny, vision_of):
+    import torch
+
+    model = trained_siglip()
     folder = tiny.save(model, "trained-siglip")
     native, in_float32 = vision_of(folder), vision_of(folder, device="torch-cpu")
     processor = models.gemma3_processor(224).image_processor
-    keys_and_values = [module for name, module in tower.named_modules() if name.endswith(("k_proj", "v_proj"))]
+    modules = model.model.vision_tower.named_modules()
+    keys_and_values = [module for name, module in modules if name.endswith(("k_proj", "v_proj"))]
     for path in downloads.photos():
         with Image.open(path) as photo:
             pixels = torch.from_numpy(np.stack(processor(photo)["pixel_values"]))
@@ -108,6 +117,25 @@ def test_trained_siglip_on_photographs(tiny, vision_of):
         ours = embeddings(native, GEMMA3, path)
         assert distance(ours, expected) < 2 * distance(rounded, expected)
         assert distance(ours.ravel(), expected.ravel()) < ROUNDING
+    shutil.rmtree(folder)
+
+
+def test_trained_siglip_in_16_bits(tiny, vision_of):
+    """As Gemma's towers are published, which the native back end multiplies as integers. `-s` shows the cosines."""
+    import torch
+
+    model = trained_siglip().bfloat16()
+    folder = tiny.save(model, "trained-siglip-bfloat16")
+    native, processor = vision_of(folder), models.gemma3_processor(224).image_processor
+    model.float()
+    images = {path.name: Image.open(io.BytesIO(path.read_bytes())) for path in downloads.photos()}
+    for name, image in (images | {"a printed page": models.printed_page()}).items():
+        (expected,) = features_of(model, {"pixel_values": torch.from_numpy(np.stack(processor(image)["pixel_values"]))})
+        ours = embeddings(native, GEMMA3, image)
+        cosines = np.vecdot(ours, expected) / np.linalg.norm(ours, axis=1) / np.linalg.norm(expected, axis=1)
+        print(f"{name}: the worst patch's cosine is {cosines.min():.5f}")
+        assert cosines.min() >= 0.99
+        assert np.median(cosines) >= 0.9999
     shutil.rmtree(folder)
 
 
@@ -152,6 +180,15 @@ def test_keys_follow_pixels_settings_and_weights(seeing, vision_of, tmp_path):
     others = [view_of(vision, layout, other).key for other in (touched, *flat)]
     others += [vision.expand(part(image), image_tokens=140)[1].key, view_of(vision_of(retrained), layout, image).key]
     assert len({key, *others}) == 6
+
+
+def test_keys_differ_from_those_of_the_float_encoder(seeing):
+    checkpoint, pixels = (
+        open_vision(open_checkpoint(seeing.folder(GEMMA3)), progress=False),
+        np.zeros((84, 84, 3), "u1"),
+    )
+    released = hashlib.sha256(checkpoint.identity() + b"84 84 " + pixels.tobytes()).digest()
+    assert Encoder(checkpoint, None).span(pixels).key != released
 
 
 def test_markers_in_the_real_vocabularies(seeing, vision_of, gemma_270m, gemma4_vocab):

@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 import gemlet
-from gemlet.backends.base import PAGE_TOKENS, CardBackend, OutOfMemoryError, PageRoom
+from gemlet.backends.base import PAGE_TOKENS, OutOfMemoryError, PageRoom
 from gemlet.backends.cuda import memory
 from gemlet.backends.native import NativeBackend
 from gemlet.engine.cache.pages import held_pages
@@ -140,7 +140,7 @@ def test_the_back_end_takes_for_pages_what_it_says(tiny, monkeypatch):
     checkpoint, two = open_checkpoint(tiny.folder("gemma3")), [new_card(), new_card()]
     places = [two[0]] * 3 + [two[1]] * (len(checkpoint.spec.layers) - 2)
     backend, taken = CudaBackend(checkpoint.spec, checkpoint.tensors, places), []
-    assert isinstance(backend, CardBackend) and fit_on_cards(backend, None, None).longest_context > 2048
+    assert backend.page_rooms() and fit_on_cards(backend, None, None).longest_context > 2048
     for index, card in enumerate(two):
         monkeypatch.setattr(
             card, "allocate", lambda size, i=index, real=card.allocate: taken.append((i, size)) or real(size)

@@ -108,7 +108,8 @@ def test_the_longest_context_is_the_last_that_fits(cli, config, memory):
 def test_images_add_their_tokens_and_their_encoder(cli, offline):
     report = cli.json("plan", "gemma-3-4b", "--images", 3, "--context", 4096)
     assert (report["image_tokens"], report["image_kv_bytes"]) == (768, 768 * 34 * 4 * 256 * 4)
-    assert report["image_encoder_bytes"] == pytest.approx(2 * 417e6, rel=0.02)  # the Gemma 3 report's count
+    # The Gemma 3 report's count, with a float32 scale for each 128 values.
+    assert report["image_encoder_bytes"] == pytest.approx((2 + 4 / 128) * 417e6, rel=0.02)
 
 
 def test_the_picture_shows_the_pattern_and_marks_what_does_not_fit(cli, config, offline):

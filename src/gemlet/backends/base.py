@@ -1,6 +1,6 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -223,8 +223,11 @@ class Backend(Protocol):
 
     def logits(self, hidden: Floats) -> Floats: ...
 
-    def block_runner(self, tensors: Mapping[str, StoredTensor]) -> BlockRunner:
-        """Run other definitions on the same device. Each weight is read when a block first uses it, and kept."""
+    def block_runner(self, tensors: Mapping[str, StoredTensor], roundable: Container[str] = ()) -> BlockRunner:
+        """Run other definitions on the same device. Each weight is read when a block first uses it, and kept.
+
+        The matrices named in `roundable` may be multiplied a little less exactly, if that is faster.
+        """
 
     def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
         """Prepare a block with weights of its own and inputs of `widths`, as part of a draft model.

@@ -14,7 +14,8 @@ from gemlet.model.family import Activation
 Code = Enum("Code", "Function Input Embed Lookup Turns Columns Route KvWrite Linear Gated Attend Experts")
 Function = Enum(
     "Function",
-    "Add Multiply MultiplyByFirst Scale Clamp Tanh Gelu Silu Centre Sparsify RmsNorm MatchMagnitude Rope Quantise",
+    "Add Multiply MultiplyByFirst Scale Clamp Tanh Gelu Silu Centre Sparsify RmsNorm MatchMagnitude Rope Quantise "
+    "RoundToInt16",
 )
 
 # Each column of the result depends only on that column of the inputs.
@@ -72,7 +73,7 @@ class Recorder:
     def __init__(self, weights: Weights, place_kv: PlaceKv | None = None) -> None:
         self._weights, self._place_kv = weights, place_kv
         self.nodes: list[Node] = []
-        self._quantised: dict[Node, Node] = {}
+        self._roundings: dict[tuple[Function, Node], Node] = {}
         self.places: dict[int, Any] = {}
 
     def needed(self, result: Node, levels: int) -> list[Node]:
@@ -179,11 +180,12 @@ class Recorder:
     def _input_for(self, matrix: Matrix, x: Traced) -> Traced:
         """`x` in the form that `matrix` multiplies, quantised once for all the matrices that share it."""
         assert matrix.columns == x.width
-        if not matrix.quantised:
-            return x
-        if x.node not in self._quantised:
-            self._quantised[x.node] = self._apply(Function.Quantise, x).node
-        return Traced(self._quantised[x.node], x.level)
+        return self._rounded(Function.Quantise, x) if matrix.quantised else x
+
+    def _rounded(self, rounding: Function, x: Traced) -> Traced:
+        if (rounding, x.node) not in self._roundings:
+            self._roundings[rounding, x.node] = self._apply(rounding, x).node
+        return Traced(self._roundings[rounding, x.node], x.level)
 
     def _apply(self, function: Function, *inputs: Traced, **settings: Any) -> Traced:
         return self._record(Code.Function, inputs[0].width, *inputs, function=function, **settings)

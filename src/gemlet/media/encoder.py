@@ -14,6 +14,9 @@ from gemlet.formats.vision import VisionCheckpoint, read_vision
 from gemlet.hub import projector_for
 from gemlet.model.vision import Pixels, Report, Tower
 
+# Part of an image's key. It changes when an encoder's arithmetic does, so that no stored prompt holds the old bits.
+_VERSION = 2
+
 
 def open_vision(checkpoint: Checkpoint, *, progress: bool) -> VisionCheckpoint:
     """A GGUF model's projector is downloaded if it is not there yet."""
@@ -33,12 +36,12 @@ class Encoder:
                 f"The model's image encoder takes sides of up to {spec.positions * spec.patch:,} pixels, not "
                 f"{width:,} by {height:,}; use fewer image tokens."
             )
-        key = hashlib.sha256(self._identity + f"{width} {height} ".encode() + pixels.tobytes()).digest()
+        key = hashlib.sha256(self._identity + f"v{_VERSION} {width} {height} ".encode() + pixels.tobytes()).digest()
         return ImageSpan(key, height * width // spec.token_side**2, partial(self._encode, pixels))
 
     @cached_property
     def _tower(self) -> Tower:
-        return Tower(self.spec, self._backend.block_runner(self._tensors).run, self._read)
+        return Tower(self.spec, self._backend.block_runner(self._tensors, self.spec.roundable()).run, self._read)
 
     def _encode(self, pixels: Pixels, report: Report) -> Floats:
         with np.errstate(all="ignore"):

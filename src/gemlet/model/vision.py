@@ -71,6 +71,14 @@ class VisionSpec:
         layer = self._layer_shapes()
         return shapes | {f"layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()}
 
+    def roundable(self) -> set[str]:
+        """The weights that a back end may round to 16-bit integers: those of every layer but the first.
+
+        A trained tower magnifies an error a thousandfold in a few patches, and the more the earlier it is made. So 8
+        bits are too few, and the patch embedding and the first layer need floats.
+        """
+        return {f"layers.{i}.{name}" for i in range(1, self.layers) for name in self._layer_shapes()}
+
     def _layer_shapes(self) -> Shapes:
         width, queries, keys = self.width, self.heads * self.head_dim, self.kv_heads * self.head_dim
         matrices: Shapes = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}

@@ -56,7 +56,9 @@ def estimated_sizes(
 def tower_bytes(tower: VisionSpec, tokens: int) -> tuple[int, int]:
     """An image encoder's weights, in 16 bits as it is published, and its workspace for an image of `tokens`."""
     patches = tokens * tower.pool**2
-    return 2 * sum(map(math.prod, tower.shapes().values())), 4 * patches * (8 * tower.width + 2 * tower.ffn)
+    counts = {name: math.prod(shape) for name, shape in tower.shapes().items()}
+    scales = sum(counts[name] for name in tower.roundable()) // 128  # as integers, that many values share a float32
+    return 2 * sum(counts.values()) + 4 * scales, 4 * patches * (8 * tower.width + 2 * tower.ffn)
 
 
 def resident_bytes(sizes: Sizes) -> int:

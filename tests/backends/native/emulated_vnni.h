@@ -1,4 +1,4 @@
-// Included before every source file by .ci/vnni: the CPU seems to have VNNI, and VPDPBUSD becomes a loop.
+// Included before every source file by .ci/vnni: the CPU seems to have VNNI, and its instructions become loops.
 #pragma once
 
 #if defined(TARGET_VNNI)
@@ -21,6 +21,26 @@ template <class Vector> static __attribute__((noinline)) Vector emulated_dpbusd(
     __builtin_memcpy(&sum, lanes, sizeof sum);
     return sum;
 }
+
+// Likewise, the products of two pairs of signed 16-bit integers.
+template <class Vector> static __attribute__((noinline)) Vector emulated_dpwssd(Vector sum, Vector a, Vector b) {
+    unsigned lanes[sizeof sum / 4];
+    short left[sizeof a / 2], right[sizeof b / 2];
+    __builtin_memcpy(lanes, &sum, sizeof sum);
+    __builtin_memcpy(left, &a, sizeof a);
+    __builtin_memcpy(right, &b, sizeof b);
+    for (unsigned i = 0; i < sizeof sum / 2; ++i) {
+        int product = left[i] * right[i];
+        asm("" : "+r"(product));
+        lanes[i / 2] += product;
+    }
+    __builtin_memcpy(&sum, lanes, sizeof sum);
+    return sum;
+}
+
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32 emulated_dpwssd
+#define _mm512_dpwssd_epi32 emulated_dpwssd
 
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 emulated_dpbusd

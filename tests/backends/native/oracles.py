@@ -74,7 +74,7 @@ ACTIVATIONS = {"gelu": gelu, "silu": silu}
 def as_stored(kv_type: str, x: np.ndarray) -> np.ndarray:
     if kv_type == "Q8":
         return rounded_to_bytes(x)
-    return x.astype({"F16": np.float16, "F32": np.float32}[kv_type]).astype(np.float64)
+    return x.astype({"F16": np.float16, "F32": np.float32, "I16": np.float32}[kv_type]).astype(np.float64)
 
 
 def attention(q, k, v, low, high, *, dim: int, kv_type: str, scale: float, cap: float) -> np.ndarray:

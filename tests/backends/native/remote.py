@@ -54,6 +54,8 @@ def supported_kernels() -> list[str]:
 
 
 class Matrix:
+    int16 = False
+
     def __init__(self, descriptor, offset, kind, rows, columns, slices, stride, order) -> None:
         self.rows, self.columns, self.quantised = rows, columns, kind in QUANTISED
         self.messages = _path(descriptor), kind, [offset, rows, columns, slices, stride, *order]
@@ -117,6 +119,9 @@ class Program:
 class Executor:
     kernels: str
     threads: int
+
+    def prefer_int16(self, matrix) -> None:
+        """The driver multiplies floats as they are stored, as every Arm set does."""
 
     def load(self, matrix) -> None:
         """The driver keeps nothing between requests."""

@@ -8,7 +8,11 @@ from gemlet.backends.native import _core
 from tests.backends.native import oracles
 from tests.backends.native.oracles import assert_same_bits
 
-pytestmark = pytest.mark.parametrize("kv_type", ["F16", "Q8", "F32"])
+pytestmark = pytest.mark.parametrize("kv_type", ["F16", "Q8", "F32", "I16"])
+
+# The oracle rounds keys and values as the other types store them. It rounds nothing for I16, so that bound covers the
+# format itself. Its greatest error is in a page's 64 weights, each of which may be off by half a part in 32,700.
+TOLERANCES = {"F16": 1e-5, "Q8": 1e-5, "F32": 1e-5, "I16": 64 * 0.5 / 32_700}
 
 
 class Layer:
@@ -16,6 +20,7 @@ class Layer:
 
     def __init__(self, rig, kv_type, length, dim, heads=(2, 1), cap=0.0, kind=GLOBAL) -> None:
         self.rig, self.kind, self.length = rig, kind, length
+        self.tolerance = TOLERANCES[kv_type]
         self.settings = {"dim": dim, "kv_type": kv_type, "scale": 2 / dim**0.5, "cap": cap}
         self.q, self.k, self.v = (rig.normal(length, count * dim) for count in (heads[0], heads[1], heads[1]))
         stored = _core.KvType[kv_type]
@@ -54,7 +59,7 @@ class Layer:
 
     def assert_right(self, result) -> None:
         expected = oracles.attention(self.q, self.k, self.v, self.low, self.high, **self.settings)
-        np.testing.assert_allclose(result, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+        np.testing.assert_allclose(result, expected, rtol=0, atol=self.tolerance * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(("dim", "heads"), [(64, (9, 3)), (72, (2, 2)), (256, (4, 1)), (512, (2, 1)), (5, (50, 1))])
@@ -116,6 +121,9 @@ def test_stored_values_are_rounded_to_nearest(rig, kv_type):
     halves = rig.rng.integers(0, 0x7BFF, (32, 128), np.uint16)
     ties = (np.float32(halves.view(np.float16)) + (halves + 1).view(np.float16)) / 2
     layer.v = np.float32(np.vstack([ties, 2 ** rig.rng.uniform(-30, 15, (32, 128))]) * rig.rng.choice([-1, 1], 128))
+    if kv_type == "I16":  # half a step, which is a row's peak over 32,700 and is itself rounded up to 8 bits
+        assert (np.abs(layer.run() - layer.v) <= 0.51 * np.abs(layer.v).max(axis=1, keepdims=True) / 32_700).all()
+        return
     np.testing.assert_array_equal(layer.run(), oracles.as_stored(kv_type, layer.v).astype(np.float32))
 
 
@@ -135,6 +143,15 @@ def test_values_beyond_float16_are_kept_or_reported(rig, kv_type):
         assert not np.isfinite(layer.run()[:, 0]).any()
 
 
+@pytest.mark.parametrize("dim", [1, 2, 256, 512])
+def test_the_greatest_sums_do_not_overflow(rig, kv_type, dim):
+    """Equal queries and keys have the greatest product for their length, and equal values the greatest sum."""
+    layer = Layer(rig, kv_type, 64, dim, heads=(1, 1))
+    layer.q[:], layer.k[:], layer.v[:] = 1, 1, -3
+    layer.k[::2], layer.v[::2] = -1, 3
+    layer.assert_right(layer.run())
+
+
 def test_a_block_sees_all_its_rows(rig, kv_type):
     def block(ops, q, k, v):
         ops.kv_write(k, v, 0, 72)
@@ -143,4 +160,4 @@ def test_a_block_sees_all_its_rows(rig, kv_type):
     q, k, v = rig.normal(3, 81, 144)
     result = rig.run(block, q, k, v, kv_type=_core.KvType[kv_type], threads=2)
     expected = oracles.attention(q, k, v, np.zeros(81), np.full(81, 81), dim=72, kv_type=kv_type, scale=0.1, cap=0)
-    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=TOLERANCES[kv_type])

@@ -1,7 +1,7 @@
 """A model on NVIDIA's GPUs."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -151,7 +151,7 @@ class CudaBackend:
                 logits[first : first + len(part)] = self._head.run(open_batch(len(part)), [len(part)], [part])[0]
         return logits
 
-    def block_runner(self, tensors: Mapping[str, StoredTensor]) -> "CudaBlockRunner":
+    def block_runner(self, tensors: Mapping[str, StoredTensor], roundable: Container[str] = ()) -> "CudaBlockRunner":
         weights = Weights(tensors, self.weights.dtype, self.weights.home)
         return CudaBlockRunner(
             weights, self._workspaces[weights.home], "f32" if weights.dtype is torch.float32 else "f16"

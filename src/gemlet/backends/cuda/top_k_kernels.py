@@ -39,9 +39,7 @@ def lower_ranking(logits: Node, context: Context) -> Lowered:
 
     programs, sizes = -(-groups // _GROUPS_AT_ONCE), f"{groups}, {power_of_two(groups)}, {_GROUPS_AT_ONCE}, {count}"
     launches = [
-        launch(
-            "penalise", _PENALISING_PROGRAMS, 4, f"top_k.penalise({{logits}}, {{penalties}}, {_PENALISED_AT_ONCE})"
-        ),
+        launch("penalise", _PENALISING_PROGRAMS, 4, f"top_k.penalise({{logits}}, {{penalties}}, {_PENALISED_AT_ONCE})"),
         launch(
             "find_peaks",
             programs,

@@ -1,6 +1,6 @@
 """A model on the native executor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -27,7 +27,7 @@ from gemlet.backends.native.adapter import pack_adapter
 from gemlet.backends.native.blocks import NativeBlockRunner
 from gemlet.backends.native.graph import NativeRecorder
 from gemlet.backends.native.shortlist import Shortlist
-from gemlet.backends.native.targets import choose_kernels
+from gemlet.backends.native.targets import choose_kernels, kv_layout
 from gemlet.backends.native.weights import Weights, reading_weights
 from gemlet.errors import CheckpointError
 from gemlet.formats.tensors import StoredTensor
@@ -51,14 +51,14 @@ class NativeBackend:
         sketch: StoredSketch | None = None,
     ) -> None:
         kernels, threads = choose_kernels(), threads or usable_cores()
-        self.spec = spec
+        self.spec, self._kernels = spec, kernels
         self.description = f"native {kernels}, {threads} {'thread' if threads == 1 else 'threads'}"
         stored = stored_kv(kv_type, (tensor.type for tensor in tensors.values()))
         self.kv_type: str = stored
-        self.numerics = f"native {kernels} {stored}"
+        self._kv_type = kv_layout(kernels, stored)
+        self.numerics = f"native {kernels} {self._kv_type.name.lower()}"
         self.page_bytes = [0, 0]
         self._halves = halves_adapters(tensor.type for tensor in tensors.values())
-        self._kv_type = _core.KvType[stored.upper()]
         self._executor = _core.Executor(kernels, threads)
         self.weights = Weights(tensors, self._executor)
         try:
@@ -130,8 +130,8 @@ class NativeBackend:
     def logits(self, hidden: Floats) -> Floats:
         return self._head(hidden)
 
-    def block_runner(self, tensors: Mapping[str, StoredTensor]) -> NativeBlockRunner:
-        return NativeBlockRunner(tensors, self._executor)
+    def block_runner(self, tensors: Mapping[str, StoredTensor], roundable: Container[str] = ()) -> NativeBlockRunner:
+        return NativeBlockRunner(tensors, self._executor, roundable, kv_layout(self._kernels, "f16"))
 
     def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
         weights, layers = Weights(tensors, self._executor), self.spec.layers

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gemlet.backends.base import Floats
+from gemlet.backends.base import Floats, StoredKv
 from gemlet.backends.native import _core
 from gemlet.backends.native.blocks import NativeBlockRunner
 from gemlet.backends.recorder import Recorder, Traced
@@ -28,6 +28,11 @@ def choose_kernels() -> str:
             raise GemletError(f"GEMLET_KERNELS is {forced!r}, but this CPU runs only {', '.join(supported)}.")
         return forced
     return next(name for name in supported if name in _TRUSTED or _proven(name))
+
+
+def kv_layout(kernels: str, stored: StoredKv) -> _core.KvType:
+    """With AVX, 16 bits a value are integers, which multiply twice as fast as floats. Elsewhere they would not."""
+    return _core.KvType.I16 if stored == "f16" and kernels.startswith("avx") else _core.KvType[stored.upper()]
 
 
 @functools.cache
@@ -81,9 +86,11 @@ def _exercise(kernels: str, tensors: dict[str, StoredTensor]) -> list[Floats]:
         ops.kv_write(x, x, 0, 64)
         return ops.activate(ops.attend(ops.rope(ops.rms_norm(x, None, 1e-6), x, 64), 0, 0.5, 20.0), "gelu")
 
-    runner = NativeBlockRunner(tensors, _core.Executor(kernels, 1))
+    executor = _core.Executor(kernels, 1)
+    runner = NativeBlockRunner(tensors, executor)
     x = _noise(70 * 256).reshape(70, 256)
     results = [runner.run(attention, x, kv_type=kv_type) for kv_type in _core.KvType]
     for kind in tensors:
         results += [runner.run(functools.partial(Recorder.linear, weight=kind), x[:rows]) for rows in (1, 7, 17)]
-    return results
+    rounding = NativeBlockRunner(tensors, executor, roundable=tensors)
+    return [*results, rounding.run(functools.partial(Recorder.linear, weight="F16"), x[:17])]

@@ -1,7 +1,7 @@
 """Stored tensors as the executor wants them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -62,8 +62,11 @@ def dequantise_rows(tensor: StoredTensor, rows: Sequence[int]) -> Floats:
 class Weights:
     """One matrix per name, however many programs use it."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], executor: _core.Executor) -> None:
-        self._tensors, self.executor = tensors, executor
+    def __init__(
+        self, tensors: Mapping[str, StoredTensor], executor: _core.Executor, roundable: Container[str] = ()
+    ) -> None:
+        """16-bit floats named in `roundable` are loaded as 16-bit integers, on CPUs that multiply those faster."""
+        self._tensors, self.executor, self._roundable = tensors, executor, roundable
         self.matrices: dict[str, _core.Matrix] = {}
 
     def vector(self, name: str) -> Floats:
@@ -73,6 +76,8 @@ class Weights:
         """Without `load`, only the parts that a step uses are ever read."""
         if name not in self.matrices:
             self.matrices[name] = _as_matrix(self._tensors[name])
+            if name in self._roundable and self._tensors[name].type in ("F16", "BF16"):
+                self.executor.prefer_int16(self.matrices[name])
         if load:
             with reading_weights():
                 self.executor.load(self.matrices[name])

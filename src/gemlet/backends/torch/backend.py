@@ -1,7 +1,7 @@
 """A model on torch's devices."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -127,7 +127,7 @@ class TorchBackend:
     def logits(self, hidden: Floats) -> Floats:
         return TorchBlockRunner(self.weights).run(lambda ops, x: head(ops, self.spec, x), hidden)
 
-    def block_runner(self, tensors: Mapping[str, StoredTensor]) -> "TorchBlockRunner":
+    def block_runner(self, tensors: Mapping[str, StoredTensor], roundable: Container[str] = ()) -> "TorchBlockRunner":
         return TorchBlockRunner(Weights(tensors, self.weights.dtype, self.weights.home))
 
     def attach(self, block: Block, tensors: Mapping[str, StoredTensor], widths: Sequence[int]) -> Attached:
