@@ -30,12 +30,12 @@ from typing import Any, NamedTuple, TypeVar
 import check_gpu
 import harness
 import numpy as np
-from gemlet.engine.batch import reaches
 from harness import MIB, number
 from shapes import write_shape
 
 import gemlet
 from gemlet.backends.base import PAGE_TOKENS
+from gemlet.engine.model_runner import reaches
 from gemlet.engine.snapshot_policy import LEAST_ON_DISK
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.model.spec import ModelSpec
