@@ -27,6 +27,45 @@ if not _gpu_is_possible():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+# The quick set: most of the engine, the formats and the readers, without the tests that start many processes.
+QUICK = (
+    "api/test_model.py",
+    "backends/native",
+    "backends/test_candidates.py",
+    "chat/test_families.py",
+    "chat/test_reply_parser.py",
+    "cli/test_run.py",
+    "datasets/test_reading.py",
+    "documents/readers/office",
+    "documents/readers/pdf/test_layout.py",
+    "documents/readers/test_html.py",
+    "documents/readers/test_tables.py",
+    "documents/readers/test_text.py",
+    "documents/retrieval",
+    "engine/test_drafts.py",
+    "engine/test_sampler.py",
+    "engine/test_scheduler.py",
+    "formats",
+    "grammar/test_schemas.py",
+    "hub/test_selection.py",
+    "manual/test_pages.py",
+    "model/test_layouts.py",
+    "planning/test_plan.py",
+    "server/test_protocols.py",
+    "test_storage.py",
+    "test_system.py",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the quick set, which takes about two minutes")
+
+
+def pytest_configure(config):
+    if config.getoption("--quick"):
+        config.args = [str(Path(__file__).parent / name) for name in QUICK]
+
+
 @pytest.fixture(autouse=True)
 def gemlet_home(tmp_path_factory, monkeypatch) -> Path:
     """Every test has its own, empty, and a cache of huggingface_hub's that does not exist yet."""

@@ -6,6 +6,7 @@ A child has only the thread that forked. Whatever the others had locked or half 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from gemlet.errors import GemletError
 from gemlet.system import on_fork
@@ -40,11 +41,21 @@ def unforked() -> Iterator[None]:
             _changed.notify_all()
 
 
+@cache
+def wait_before(library: str) -> None:
+    """Call after importing a library that holds up its own users before a fork, as work in progress may be one.
+
+    The hook that was registered last runs first, so this makes a fork wait for the work before the library does that.
+    """
+    on_fork(before=_before_fork)
+
+
 def _before_fork() -> None:
     me = threading.get_ident()
     with _changed:
-        _forking.add(me)
-        _changed.wait_for(lambda: _working <= {me}, PATIENCE_SECONDS)
+        if me not in _forking:
+            _forking.add(me)
+            _changed.wait_for(lambda: _working <= {me}, PATIENCE_SECONDS)
 
 
 def _in_parent() -> None:

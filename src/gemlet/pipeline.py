@@ -67,3 +67,25 @@ def run_pipeline(
             worker.join()
         while not outbox.empty():
             outbox.get()
+
+
+def meanwhile(work: Callable[[], R]) -> Callable[[], R]:
+    """Start `work` on another thread. The function returned waits for its result."""
+    results: list[R] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    def wait() -> R:
+        thread.join()
+        if errors:
+            raise errors[0]
+        return results[0]
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    return wait

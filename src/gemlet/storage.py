@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from gemlet.errors import GemletError
+from gemlet.fork_guard import wait_before
 
 
 def home() -> Path:
@@ -104,6 +105,7 @@ def folder_lock(folder: Path, seconds: float) -> Iterator[None]:
     """
     import filelock
 
+    wait_before("filelock")
     try:
         held = filelock.FileLock(private_folder(folder) / "lock", mode=0o600).acquire(seconds, poll_interval=0.02)
     except filelock.Timeout:

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from gemlet.engine import Sampling
+from gemlet.engine import Sampling, Scope
 from gemlet.engine.cache.pages import Pages
 from gemlet.engine.draft_costs import MOST_DRAFTED
 from gemlet.engine.drafts import SmallerModel
@@ -79,6 +79,16 @@ def test_a_smaller_model_does_not_reread_prompts_for_replies_that_run_together(t
     rig.finish(*runs)
     assert [run.ids for run in runs] == [Rig(path).run(prompt, 40, sampling).ids for prompt in prompts]
     assert 300 < helper.rows < 1000
+
+
+def test_a_smaller_model_shares_no_prompt_between_tenants(tiny):
+    backend, read = Rig(tiny.folder("gemma3")).backend, []
+    model = SmallerModel(backend, VOCAB)
+    for tenant in "aab":
+        sequence = Sequence(Pages(backend), scope=Scope(tenant))
+        sequence.append(tokens(100))
+        read.append(model.catch_up(sequence, 1000))
+    assert read == [99, 0, 99]
 
 
 def test_a_drafted_token_keeps_its_probability(tiny):

@@ -44,7 +44,7 @@ def test_rows_are_batched_share_their_documents_and_get_the_replies_that_they_wo
     steps, step = [], ModelRunner.batch
 
     def spy(self, slices):
-        steps.append([one.end - one.sequence.done for one in slices])
+        steps.append([one.end - one.sequence.computed for one in slices])
         return step(self, slices)
 
     monkeypatch.setattr(ModelRunner, "batch", spy)

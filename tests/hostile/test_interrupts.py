@@ -16,6 +16,7 @@ from gemlet.engine.cache.disk_format import Folder
 from gemlet.tuning import folder
 from tests.cli import scripted
 from tests.documents.readers.pdfs import pdf
+from tests.engine.rig import reconfigure
 from tests.hub.conftest import server  # noqa: F401 (a fixture)
 from tests.server.serving import KEY, in_process, wait_for
 
@@ -139,7 +140,8 @@ def test_a_server_with_a_stream_open_and_a_request_half_sent(talker):
 
 def test_a_long_native_step_is_abandoned_and_can_be_repeated(gemma_270m):
     model, ids = gemlet.load(gemma_270m, threads=1, device="cpu", cache=False), list(range(1000, 2024))
-    model.engine.step_rows, steps = len(ids), []
+    reconfigure(model.engine, step_rows=len(ids))
+    steps = []
 
     def on_signal(number, frame):
         """Handlers run once when a native call returns, so a second in one place comes from inside it."""

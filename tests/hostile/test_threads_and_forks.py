@@ -1,6 +1,8 @@
 """One model in several threads and forked processes gives the replies that it gives alone, or a clear error."""
 
 import multiprocessing
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -94,6 +96,12 @@ def test_threads_that_start_together_on_a_new_model(model, alone):
 
     with ThreadPoolExecutor(10) as threads:
         assert list(threads.map(use, range(10), timeout=HANG)) == alone
+
+
+def test_a_thread_that_outlives_the_main_one_can_load_a_model(folder):
+    work = "threading.main_thread().join(), print(gemlet.load(sys.argv[1]).logits([1, 2]).shape[0])"
+    code = f"import sys, threading, gemlet; threading.Thread(target=lambda: ({work})).start()"
+    assert subprocess.check_output([sys.executable, "-c", code, folder], text=True) == "2\n"
 
 
 def test_a_pool_forked_from_an_idle_model(model, alone):

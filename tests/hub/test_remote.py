@@ -17,23 +17,29 @@ from tests.hub.test_hub import REPO, SIZE, made_up, visible
 NO_SIZES = {"Content-Length", "Content-Range", "X-Linked-Size"}
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Without a size, a header is always read first, and made-up files have none."""
+    monkeypatch.setattr("gemlet.hub.download.remote_outline", lambda *_: None)
+
+
 @pytest.mark.parametrize("omitted", [{"Content-Length"}, {"Content-Range"}, NO_SIZES])
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_mirror_that_omits_sizes_and_cuts_connections(server, request, omitted, shared):
+def test_a_mirror_that_omits_sizes_and_cuts_connections(server, unchecked, request, omitted, shared):
     if shared:
         request.getfixturevalue("shared_cache")
     files = server.repositories[REPO] = made_up("config.json", "model.safetensors")
     server.omitted, server.most_per_reply = omitted, SIZE // 3
-    assert visible(hub.resolve(REPO, check=False)) == files
+    assert visible(hub.resolve(REPO)) == files
     assert visible(hub.resolve(REPO, refresh=True)) == files
     assert server.sent == SIZE
 
 
-def test_damage_is_found_without_a_size(server):
+def test_damage_is_found_without_a_size(server, unchecked):
     server.repositories[REPO] = made_up("m.gguf")
     server.omitted, server.corrupt = NO_SIZES, True
     with refused("checksum"):
-        hub.resolve(REPO, check=False)
+        hub.resolve(REPO)
 
 
 @pytest.mark.parametrize("ignore_ranges", [False, True])
@@ -100,7 +106,11 @@ class TestALargeDownload:
         with refused(words):
             hub.resolve(REPO)
         assert server.sent < len(data) / 4 and list(gemlet_home.iterdir()) == []
-        assert hub.resolve(REPO, check=False).read_bytes() == data
+        if "assistant" in words:
+            assert hub.resolve(REPO, draft=True).read_bytes() == data
+        else:
+            with refused(words):
+                hub.resolve(REPO, draft=True)
 
     @pytest.mark.parametrize(
         ("change", "words"),

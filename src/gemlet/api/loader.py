@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.formats.assistant import AssistantCheckpoint, is_assistant, open_assistant_checkpoint
 from gemlet.formats.fingerprint import fingerprint
 from gemlet.model.adapter import Adapter, wording_of
+from gemlet.pipeline import meanwhile
 from gemlet.planning import check_fits, fit_on_cards
 from gemlet.planning.fit import Fit
 from gemlet.planning.sizes import GIB, parse_size
@@ -99,14 +99,13 @@ def load_each(model: Name, adapter_folders: Sequence[Name | None], options: Load
     fits = [fit_on(device, options.dtype)]  # the last counts
     draft_path = named = None
     if not isinstance(options.draft, bool) and options.draft:
-        draft_path = hub.resolve(options.draft, progress=options.progress, check=False)
+        draft_path = hub.resolve(options.draft, progress=options.progress, draft=True)
         if is_assistant(draft_path):
             named = open_assistant_checkpoint(draft_path, checkpoint.spec)
             fits.append(fit_on(device, options.dtype, named))
-    with ThreadPoolExecutor(1) as pool:  # reading the weights leaves the interpreter free
-        reading = pool.submit(_tokenizers, checkpoint, adapters)
-        backend = _open_backend(checkpoint, options, on_fallback=lambda: fits.append(fit_on("cpu", None, named)))
-        tokenizers = reading.result()
+    wait = meanwhile(lambda: _tokenizers(checkpoint, adapters))  # reading the weights leaves the interpreter free
+    backend = _open_backend(checkpoint, options, on_fallback=lambda: fits.append(fit_on("cpu", None, named)))
+    tokenizers = wait()
     draft_model, draft_backend = _draft_model(draft_path, backend, tokenizers[0], options)
     native = backend if isinstance(backend, NativeBackend) else None
     if native and options.draft is True and (stored := stored_assistant(model, checkpoint.spec)):

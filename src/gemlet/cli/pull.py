@@ -75,7 +75,7 @@ def _fetch_assistant(name: str, *, refresh: bool) -> None:
     from gemlet import hub
 
     try:
-        hub.resolve(name, refresh=refresh, check=False)
+        hub.resolve(name, refresh=refresh, draft=True)
     except GemletError as error:
         outcome = "Keeping the assistant that is on disk" if hub.on_disk(name) else "Going without the assistant"
         notice(f"{outcome}. {error}")

@@ -254,6 +254,8 @@ class SmallerModel:
         # Taking turns would read each prompt again at every step. A sequence that has ended holds no positions.
         if sequence.images or (sequence is not self._followed and self._followed.computed):
             return None
+        if sequence.scope != self._followed.scope:  # or its speed would tell one tenant of another's prompt
+            self._sequence, self._skipped = Sequence(Pages(self._backend)), 0
         if (skipped := self._to_skip(sequence.tokens, most)) is None:
             return None
         tokens, own = _without(sequence.tokens, skipped), self._sequence

@@ -2,7 +2,6 @@
 
 import time
 from collections import abc
-from dataclasses import replace
 from typing import NamedTuple
 
 from gemlet.backends.base import PAGE_TOKENS, Candidates
@@ -38,11 +37,10 @@ class Job:
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
         self.stats = Stats(submitted_at=time.perf_counter())
-        self.sequence = Sequence(pages, REWIND if store else PAGE_TOKENS, request.adapter)
+        self.sequence = Sequence(pages, REWIND if store else PAGE_TOKENS, request.adapter, request.scope)
         self.reply: ReplyState | None = None  # once the prompt is complete
         self._request, self._context, self._new_drafter = request, context, new_drafter
-        self._scope = replace(request.scope, adapter=request.adapter.fingerprint) if request.adapter else request.scope
-        self._snapshots = SnapshotPolicy(store, self.sequence, self._scope, pages.backend.step_rows)
+        self._snapshots = SnapshotPolicy(store, self.sequence, pages.backend.step_rows)
         self._taken: PromptUpdate | None = None
 
     @property
@@ -93,7 +91,7 @@ class Job:
         finally:
             self.sequence.resume(None, 0)
             self.sequence.images = []
-            self._snapshots = SnapshotPolicy(None, self.sequence, self._scope)
+            self._snapshots = SnapshotPolicy(None, self.sequence)
             self.update = self._taken = self.reply = None
             self.error, self.finish_reason = error or self.error, reason
 
@@ -103,7 +101,7 @@ class Job:
         tokens, images, boundaries, complete = update
         sequence, stats = self.sequence, self.stats
         stats.started_at = stats.started_at or time.perf_counter()
-        own = sequence.snapshot(self._scope)
+        own = sequence.snapshot()
         sequence.replace(tokens, images)
         try:
             stats.cached_tokens += self._snapshots.seek(own, boundaries)

@@ -1,8 +1,8 @@
 """One sequence's tokens and the pages that hold their keys and values."""
 
+import dataclasses
 import hashlib
 from collections import abc
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from gemlet.engine.cache.snapshots import SHARED, Prefix, Scope, Snapshot, Token
 from gemlet.engine.request import ImageSpan, Item
 
 
-@dataclass
+@dataclasses.dataclass
 class PlacedImage:
     start: int
     image: ImageSpan
@@ -38,8 +38,11 @@ def lay_out(items: abc.Sequence[Item]) -> tuple[Tokens, list[PlacedImage]]:
 
 
 class Sequence:
-    def __init__(self, pages: Pages, slack: int = PAGE_TOKENS, adapter: LoadedAdapter | None = None) -> None:
+    def __init__(
+        self, pages: Pages, slack: int = PAGE_TOKENS, adapter: LoadedAdapter | None = None, scope: Scope = SHARED
+    ) -> None:
         self.adapter = adapter
+        self.scope = dataclasses.replace(scope, adapter=adapter.fingerprint) if adapter else scope
         self._pages = pages
         self._spec = pages.backend.spec
         self._buffer: Tokens = np.empty(0, np.int64)
@@ -78,16 +81,16 @@ class Sequence:
             return None
         return next((image for image in self.images if image.start < position < image.end), None)
 
-    def prefix(self, scope: Scope = SHARED) -> Prefix:
+    def prefix(self) -> Prefix:
         """All but the last position, whose row gives the next token."""
         limit = max(0, self.length - 1)
         image = self.whole_image_at(limit)
-        return Prefix(self.tokens[: image.start if image else limit], self._spec.window, scope)
+        return Prefix(self.tokens[: image.start if image else limit], self._spec.window, self.scope)
 
-    def snapshot(self, scope: Scope = SHARED) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         end = pages_for(self.computed)
         pages = tuple(self._tables[GLOBAL][:end]), tuple(self._tables[LOCAL][: end - self._local_first])
-        return Snapshot(self._buffer[: self.computed].copy(), scope, self._local_first, self.complete_from, pages)
+        return Snapshot(self._buffer[: self.computed].copy(), self.scope, self._local_first, self.complete_from, pages)
 
     def resume(self, snapshot: Snapshot | None, length: int) -> None:
         """Take the first `length` positions from `snapshot`, or with none, start again."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gemlet.backends.base import GLOBAL, LOCAL, PAGE_TOKENS
 from gemlet.engine.cache.pages import pages_for
 from gemlet.engine.cache.prefix_store import PrefixStore
-from gemlet.engine.cache.snapshots import Match, Scope, Snapshot
+from gemlet.engine.cache.snapshots import Match, Snapshot
 from gemlet.engine.sequence import Sequence
 
 # A snapshot can be resumed anywhere in its last so many positions, which is room for an ordinary question.
@@ -41,11 +41,9 @@ def pinned_pages(length: int, held: int, step_rows: int) -> int:
 
 
 class SnapshotPolicy:
-    def __init__(
-        self, store: PrefixStore | None, sequence: Sequence, scope: Scope, step_rows: int = SMALL_STEP
-    ) -> None:
+    def __init__(self, store: PrefixStore | None, sequence: Sequence, step_rows: int = SMALL_STEP) -> None:
         self._step_rows = step_rows
-        self._store, self._sequence, self._scope = store, sequence, scope
+        self._store, self._sequence = store, sequence
         self._marks: list[int] = []  # positions, besides the prompt's end, where other prompts will probably branch off
         self._intervals: list[Snapshot] = []
         self._interval = self._spacing = interval_for(step_rows)
@@ -58,7 +56,7 @@ class SnapshotPolicy:
 
         Returns how many positions the store added.
         """
-        sequence, prefix = self._sequence, self._sequence.prefix(self._scope)
+        sequence, prefix = self._sequence, self._sequence.prefix()
         self._prompt_length = sequence.length
         match = kept = Match().consider(own, prefix)
         if self._store:
@@ -112,7 +110,7 @@ class SnapshotPolicy:
             self._store.forget([*self._touched, *self._intervals])
 
     def _take(self, store: PrefixStore) -> Snapshot:
-        snapshot = self._sequence.snapshot(self._scope)
+        snapshot = self._sequence.snapshot()
         if self._step_rows > SMALL_STEP:
             snapshot = _trimmed(snapshot, self._sequence.prefix().window)
         store.add(snapshot)

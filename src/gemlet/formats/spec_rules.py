@@ -16,6 +16,10 @@ MAX_STREAMS = 16
 SPARSE_LAYERS = 10
 
 
+class AssistantError(CheckpointError):
+    """A file is a Gemma 4 assistant, which serves only as a draft model."""
+
+
 def unknown_architecture(source: str, name: str) -> CheckpointError:
     if name.startswith("gemma") and name.endswith("assistant"):
         return _assistant_alone(source)
@@ -64,6 +68,6 @@ def _with_experts() -> str:
 
 
 def _assistant_alone(source: str) -> CheckpointError:
-    return CheckpointError(
+    return AssistantError(
         f"{source} is an assistant (a draft model), which cannot run alone; use the model that it drafts for."
     )

@@ -20,6 +20,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from gemlet.errors import CheckpointError, HubError
+from gemlet.formats.spec_rules import AssistantError
 from gemlet.hub import store
 from gemlet.hub.outline import remote_outline
 from gemlet.hub.remote import RemoteFile, Repository
@@ -31,13 +32,17 @@ from gemlet.storage import private_folder
 _CHECK_FIRST_BYTES = 64_000_000
 
 
-def download_model(repository: Repository, choice: Choice, *, progress: bool, check: bool) -> Path:
-    """With `check`, a model that gemlet cannot run is refused from its header or config, before its weights come."""
+def download_model(repository: Repository, choice: Choice, *, progress: bool, draft: bool) -> Path:
+    """A model that gemlet cannot run is refused from its header or config, before its weights come."""
     files = [repository.describe(name) for name in choice.files]
     manifest = Manifest.read(repository.name)
     sizes = [file.version.size for file in files if not (_is_current(manifest, file) or _cached(repository, file))]
-    if check and (None in sizes or sum(filter(None, sizes)) > _CHECK_FIRST_BYTES):
-        remote_outline(repository, choice)
+    if None in sizes or sum(filter(None, sizes)) > _CHECK_FIRST_BYTES:
+        try:
+            remote_outline(repository, choice)
+        except AssistantError:
+            if not draft:
+                raise
     return _download(repository, files, choice, progress) / choice.gguf
 
 

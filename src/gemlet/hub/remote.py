@@ -52,7 +52,8 @@ class Repository:
         try:
             hf.get_session()
         except (OSError, ValueError, httpx2.InvalidURL) as error:
-            raise HubError(f"The proxy or certificate settings cannot be used ({one_line(error)}).") from None
+            hint = "; write socks5:// for socks://" if "socks://" in str(error) else ""
+            raise HubError(f"The proxy or certificate settings cannot be used ({one_line(error)}){hint}.") from None
         self._headers = build_hf_headers(library_name="gemlet", headers={"Accept-Encoding": "identity"})
         if not re.fullmatch(r"[ -~]*", self._headers.get("authorization", "")):
             raise HubError("HF_TOKEN has characters that no token has; copy it again.")

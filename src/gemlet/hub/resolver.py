@@ -69,11 +69,11 @@ class _HubName:
         return model.path if model else None
 
 
-def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: bool = False, check: bool = True) -> Path:
+def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: bool = False, draft: bool = False) -> Path:
     """What to give `open_checkpoint` for a file, a folder, an alias or `OWNER/NAME[:QUANT]`, downloaded if need be.
 
-    `refresh` asks the hub even for a stored model, and replaces the files that have changed there. `check` refuses a
-    large download that `open_checkpoint` would refuse, so it must be off for what may be an assistant.
+    `refresh` asks the hub even for a stored model, and replaces the files that have changed there. A large download
+    is refused first if `open_checkpoint` would refuse it, except that a `draft` may be an assistant.
     """
     wanted = _parse(name)
     if isinstance(wanted, Path):
@@ -85,7 +85,7 @@ def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: boo
         from gemlet.hub.download import download_model
 
         choice = selection.choose(repository.names, wanted.quant, repository.name)
-        return download_model(repository, choice, progress=progress, check=check)
+        return download_model(repository, choice, progress=progress, draft=draft)
 
 
 def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool = False) -> Path | None:

@@ -94,6 +94,7 @@ class AutoShortlist:
         with suppress(OSError, GemletError):
             self._target = store.path_for(self._checkpoint)
             self._settled = store.is_rejected(self._target)
+            self.before_replies()  # another process may have built it since this model was loaded
             if not self._settled and self._can_build() and _count_attempt(store.attempts_path(self._target)):
                 threads = str(self._threads)
                 start_detached(

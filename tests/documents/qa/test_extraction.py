@@ -9,7 +9,8 @@ import llguidance
 import pytest
 
 from gemlet import GemletError
-from gemlet.documents import extract, loader
+from gemlet.cli import extract as extract_command
+from gemlet.documents import extract
 from gemlet.documents.qa import batch
 from gemlet.documents.qa.journal import Journal
 from gemlet.documents.qa.quotes import Segment, span_grammar
@@ -104,7 +105,7 @@ def test_a_batch_passes_a_bad_file_and_resumes(cli, random_folder, tmp_path, mon
     schema.write_text(json.dumps(SCHEMA))
     for name in ("a.txt", "b.pdf", "c.txt", "d.txt"):
         (folder / name).write_bytes(b"%PDF-1.7\n\0" if name == "b.pdf" else f"The fee of {name} is 5.".encode())
-    done, fatal, read_bytes = [], {"d.txt"}, loader.read_bytes
+    done, fatal, read_bytes = [], {"d.txt"}, extract_command.read_bytes
 
     def spy(data, name, *more):
         if Path(name).name in fatal:
@@ -112,7 +113,7 @@ def test_a_batch_passes_a_bad_file_and_resumes(cli, random_folder, tmp_path, mon
         done.append(Path(name).name)
         return read_bytes(data, name, *more)
 
-    monkeypatch.setattr(loader, "read_bytes", spy)
+    monkeypatch.setattr(extract_command, "read_bytes", spy)
     command = "extract", "--schema", schema, folder, "-m", random_folder, "--max-tokens", 16
     cli(*command, "-o", output, status=130)
     assert not output.exists()
