@@ -79,7 +79,7 @@ void Shortlist::search(const Kernels& kernels, Pool& pool, const float* hidden, 
         }
     });
 
-    constexpr size_t SHARE = 32;  // tiles; every search sees a tile while it is in the cache
+    constexpr size_t SHARE = 64;  // tiles; every search sees a tile while it is in the cache
     pool.run(round_up(tiles(), SHARE) / SHARE, [&](size_t task, int thread) {
         for (size_t tile = task * SHARE; tile < std::min(tiles(), (task + 1) * SHARE); ++tile) {
             for (size_t i = 0; i < count; ++i) scan(kernels, tile, states_[i], searches[i].scanned, thread);
@@ -229,13 +229,15 @@ void Shortlist::scan(const Kernels& kernels, size_t tile, State& state, size_t k
 }
 
 void Shortlist::refine(const Kernels& kernels, State& state, size_t first, size_t last) const {
-    constexpr size_t AHEAD = 8;
+    constexpr size_t AHEAD = 24;
     const size_t size = sketch_record_bytes(columns());
     const uint8_t* records = sketch_.data() + records_at();
     for (size_t i = first; i < last; ++i) {
         if (i + AHEAD < last) {
             const uint8_t* coming = records + row_of(state.best[i + AHEAD]) * size;
-            for (size_t line = 0; line < size + 63; line += 64) __builtin_prefetch(coming + std::min(line, size - 1));
+            for (size_t line = 0; line < size + 63; line += 64) {
+                __builtin_prefetch(coming + std::min(line, size - 1), 0, 1);
+            }
         }
         const uint32_t row = row_of(state.best[i]);
         float step;

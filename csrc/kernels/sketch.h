@@ -12,7 +12,7 @@ INLINE uint32_t join_bits(vu bits) {
 
 // One shuffle looks up four columns' worth of products for 4 * LANES rows: a quarter of the work of multiplying.
 uint64_t scan(const uint8_t* tile, int columns, const SketchQuery& query, float floor, float* scores) {
-    constexpr int AHEAD = 4096;  // bytes to prefetch; the factors are read out of order, so more than their size
+    constexpr int AHEAD = 4096;  // bytes to prefetch into L2; the factors are read out of order, so more than their size
 
     // Bytes are summed as 16-bit lanes. What the odd bytes add to `both` is taken out at the end.
     vus both[PLANE_VECTORS] = {}, odd[PLANE_VECTORS] = {};
@@ -21,7 +21,7 @@ uint64_t scan(const uint8_t* tile, int columns, const SketchQuery& query, float 
     for (int column = 0; column < columns; column += 32, signs += 4 * SKETCH_ROWS, tables += 8 * 16) {
         vu bytes[PLANE_VECTORS] = {};  // eight entries of at most 31 cannot carry
         UNROLL for (int plane = 0; plane < 4; ++plane) {
-            __builtin_prefetch(signs + plane * SKETCH_ROWS + AHEAD);
+            __builtin_prefetch(signs + plane * SKETCH_ROWS + AHEAD, 0, 1);
             UNROLL for (int v = 0; v < PLANE_VECTORS; ++v) {
                 const vu bits = load<vu>(signs + plane * SKETCH_ROWS + v * sizeof(vu));
                 bytes[v] += look_up(tables + 32 * plane, bits & 0x0f0f0f0f) +
@@ -38,7 +38,7 @@ uint64_t scan(const uint8_t* tile, int columns, const SketchQuery& query, float 
     UNROLL for (int row = 0; row < SKETCH_ROWS; row += LANES) {
         constexpr int ROW_BYTES = sizeof factors / SKETCH_ROWS;
         UNROLL for (int line = 0; line < LANES * ROW_BYTES; line += 64) {
-            __builtin_prefetch(signs + row * ROW_BYTES + line + AHEAD);
+            __builtin_prefetch(signs + row * ROW_BYTES + line + AHEAD, 0, 1);
         }
         D::Sum lead = D::start(query.lead, 0);
         UNROLL for (int j = 0; j < 8; ++j) {
