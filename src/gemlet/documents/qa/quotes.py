@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from gemlet.documents.qa.sources import Excerpt, pack
 from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval.bm25 import Ranking
 from gemlet.documents.retrieval.terms import terms
+from gemlet.documents.sentences import ROW, bounds
 
 MOST_QUOTES = 3
 QUOTE_TOKENS = 160
@@ -24,18 +25,7 @@ _LONGEST_SENTENCE = 500  # characters; in a longer one, a quote stays as short a
 # character, as many of them have no spaces. Struck text keeps its marks, and a number its sign, fraction and power.
 _NUMBER = r"(?:(?<![\w%)])[-−])?\d+(?:(?:[.,⁄]|\^[-−–+]?)\d+)*[¼-¾⅐-⅞²³¹⁰⁴-⁹⁻]*"
 _CHUNK = re.compile(rf"{STRUCK.pattern}|{_NUMBER}|[^\W\d\u0e00-\U0010ffff]+|.", re.DOTALL)
-# A line with cells. One whose only tab indents it, or follows a clause's number, is prose.
-_ROW = re.compile(r"^(?!\t[^\t\n]*$|[^\s]{1,8}[.)]\t[^\t\n]*$)[^\t\n]*\t.*|^\|.*", re.MULTILINE)
 _PAGES = re.compile(r"\bpages? \d+(?:-\d+)?")
-
-_SENTENCE_END = re.compile(
-    r"""[。！？]+[”’」』）]*
-    | (?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bArt)(?<!\bInc)(?<!\bLtd)(?<!\bMrs)
-      [.!?]["”’)]*(?=\s+[^\sa-z\d])
-    # A line that a page's width has wrapped goes on; a heading or a table's row does not.
-    | \n(?!(?:[a-z]|(?<=[\u4e00-\u9fff，、]\n)[\u4e00-\u9fff])[^\t\n]*$)""",
-    re.VERBOSE | re.MULTILINE,
-)
 
 
 class Segment(NamedTuple):
@@ -56,7 +46,7 @@ def sentences(excerpts: Iterable[Excerpt]) -> list[Segment]:
     return [
         Segment(excerpt, text[low:high], start + low)
         for excerpt, text, start in map(segment_of, excerpts)
-        for low, high in _bounds(text)
+        for low, high in bounds(text)
     ]
 
 
@@ -87,14 +77,14 @@ def locate(span: str, segments: Sequence[Segment], about: str) -> LocatedSpan | 
     for excerpt, text, offset in segments:
         if not (matches := list(pattern.finditer(text))):
             continue
-        edges, bounds = {0, *(chunk.end() for chunk in _CHUNK.finditer(text))}, list(_bounds(text))
+        edges, whole = {0, *(chunk.end() for chunk in _CHUNK.finditer(text))}, list(bounds(text))
         marks = [found.span() for found in STRUCK.finditer(text)]
         for match in matches:
             struck = [(low, high) for low, high in marks if low < match.end() and high > match.start()]
             first, last = min(chain(match.span(), *struck)), max(chain(match.span(), *struck))
-            start = max(low for low, _ in bounds if low <= first)
-            end = min(high for _, high in bounds if high >= last)
-            if end - start > last - first + _LONGEST_SENTENCE and not _ROW.match(text[start:end]):
+            start = max(low for low, _ in whole if low <= first)
+            end = min(high for _, high in whole if high >= last)
+            if end - start > last - first + _LONGEST_SENTENCE and not ROW.match(text[start:end]):
                 start, end = first, last
             citation = _citation(excerpt, offset + start, offset + end)
             place = LocatedSpan(citation, text[first:last], edges.issuperset(match.span()))
@@ -135,28 +125,3 @@ def cite(prompter: Prompter, excerpts: Sequence[Excerpt], question: str, answer:
     reply = prompter.reply(question, answer, _grammar=span_grammar(offered, most), max_tokens=QUOTE_TOKENS)
     places = (locate(span, offered, about) for span in decoded_spans(reply.text, reply.finish_reason == "length"))
     return list(dict.fromkeys(place.citation for place in places if place))
-
-
-def _bounds(text: str) -> Iterator[tuple[int, int]]:
-    """The start and end of each sentence or row, without the white space around it but with a row's empty cells."""
-    ends = {found.end() for found in _SENTENCE_END.finditer(text)}
-    for found in STRUCK.finditer(text):
-        ends.difference_update(range(found.start() + 1, found.end()))
-        if found[0][-3] in ".!?。！？":
-            ends.add(found.end())
-    for row in _ROW.finditer(text):
-        ends.difference_update(range(row.start(), row.end() + 1))
-        ends.update((row.start(), min(row.end() + 1, len(text))))
-    start = 0
-    for end in sorted({*ends, len(text)} - {0}):
-        if end < len(text) and text[end - 1] == "." and not any(map(str.isalpha, text[start:end])):
-            continue  # a clause's number
-        if sentence := text[start:end].strip():
-            first = text.index(sentence, start)
-            last = first + len(sentence)
-            while first > start and text[first - 1] == "\t":
-                first -= 1
-            while last < end and text[last] == "\t":
-                last += 1
-            yield first, last
-        start = end
