@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -29,6 +29,7 @@ from gemlet.errors import CheckpointError
 from gemlet.fork_guard import unforked
 from gemlet.formats import Checkpoint
 from gemlet.grammar.matcher import Grammars
+from gemlet.hub import stored_at
 from gemlet.media import Vision
 from gemlet.tokenizer import IncrementalPrompt, Tokenizer
 
@@ -49,6 +50,12 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<gemlet.Model {self.checkpoint.path.name}: {self.description}>"
+
+    @cached_property
+    def name(self) -> str:
+        """The repository that it was downloaded from, or else the name of its file or folder."""
+        stored = stored_at(self.checkpoint.path)
+        return stored.repository if stored else self.checkpoint.path.name
 
     @property
     def context(self) -> int:
@@ -152,6 +159,20 @@ class Model:
             if stopped():
                 break
         return found
+
+    def surprise(self, context_ids: Sequence[int], ids: Sequence[int]) -> float:
+        """The negative log-likelihood of `ids` after `context_ids`, in nats. Nothing is stored."""
+        scores = self.engine.scores(self._ids([*context_ids, *ids]), 0, self.adapter, len(context_ids) - 1)
+        return -sum(one.chosen for one in scores)
+
+    @unforked()
+    def unstored_tokens(self, prompt: str | Sequence[Message], **options: Unpack[ChatOptions]) -> int:
+        """How many tokens of a prompt without images would have to be read, since the prefix store lacks them."""
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode_prompt(prompt)
+        else:
+            ids = self._conversation(prompt, options).render(prompt)
+        return len(ids) - self.engine.stored_length(ids, self.scope, self.adapter)
 
     def submit(self, prompt: Prompt | StreamedPrompt, ending: list[int], options: Any, chat: bool = False) -> Stream:
         """Start a reply. `ending` ends as the prompt will, which says whether the reply begins inside a thought."""

@@ -18,7 +18,7 @@ from gemlet.engine.adapter import LoadedAdapter
 from gemlet.engine.cache.disk import DiskStore
 from gemlet.engine.cache.pages import Pages
 from gemlet.engine.cache.prefix_store import PrefixStore
-from gemlet.engine.cache.snapshots import Tokens
+from gemlet.engine.cache.snapshots import Scope, Tokens
 from gemlet.engine.config import EngineConfig
 from gemlet.engine.draft_costs import MOST_DRAFTED
 from gemlet.engine.drafts import Drafter, DraftHistory
@@ -123,6 +123,15 @@ class Engine:
                     logits = self._head(hidden[start : start + _SCORED_ROWS], adapter)
                 for row, token in zip(logits, following, strict=False):
                     yield scores_of(row, token, alternatives)
+
+    def stored_length(self, ids: abc.Sequence[int], scope: Scope, adapter: LoadedAdapter | None) -> int:
+        """The positions that the prefix store would supply to this prompt. No page is loaded."""
+        if not self.store:
+            return 0
+        sequence = Sequence(self.pages, adapter=adapter, scope=scope)
+        sequence.replace(*self._lay_out(ids, complete=True))
+        with self._turn():
+            return self.store.longest(sequence.prefix())
 
     def _head(self, hidden: Floats, adapter: LoadedAdapter | None) -> Floats:
         logits = self.backend.logits(hidden)

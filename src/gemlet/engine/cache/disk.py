@@ -49,8 +49,22 @@ class DiskStore:
 
     def match(self, prefix: Prefix, best: Match) -> Match:
         """Load the snapshot that saves the most, if it saves at least a page more than `best`."""
+        found, best = self._candidates(prefix, best)
+        for shared, name, header in sorted(found, key=lambda item: item[:2], reverse=True):
+            with self._reading(name):
+                snapshot = self._load(name, header, prefix, shared)
+                with suppress(OSError):
+                    os.utime(self._folder.snapshots / name)
+                return Match(snapshot, shared, best.shared)
+        return best
+
+    def longest(self, prefix: Prefix, best: Match) -> int:
+        return max((shared for shared, _, _ in self._candidates(prefix, best)[0]), default=best.length)
+
+    def _candidates(self, prefix: Prefix, best: Match) -> tuple[list[tuple[int, str, Header]], Match]:
+        """The (length, name, header) of each snapshot worth loading, and `best` with what any of them shares."""
         if len(prefix.tokens) < max(_FILING_TOKENS, best.length + PAGE_TOKENS):
-            return best
+            return [], best
         start, found = self._name_start(prefix.tokens, prefix.scope), []
         for name in names_in(self._folder.snapshots):
             with self._reading(name):
@@ -61,13 +75,7 @@ class DiskStore:
                     best = best._replace(shared=max(shared, best.shared))
                     if shared >= best.length + PAGE_TOKENS and extent.resumes(prefix, shared):
                         found.append((shared, name, header))
-        for shared, name, header in sorted(found, key=lambda item: item[:2], reverse=True):
-            with self._reading(name):
-                snapshot = self._load(name, header, prefix, shared)
-                with suppress(OSError):
-                    os.utime(self._folder.snapshots / name)
-                return Match(snapshot, shared, best.shared)
-        return best
+        return found, best
 
     def save(self, snapshot: Snapshot) -> None:
         if len(snapshot.tokens) < _FILING_TOKENS or sum(page.size for page in chain(*snapshot.pages)) > self._budget:

@@ -57,6 +57,13 @@ class PrefixStore:
             self.add(best.snapshot)
         return best
 
+    def longest(self, prefix: Prefix) -> int:
+        """The length that `match` would find, unless a stored page turns out to be damaged."""
+        best = Match()
+        for snapshot in self._snapshots:
+            best = best.consider(snapshot, prefix)
+        return self._disk.longest(prefix, best) if self._disk and prefix.scope.on_disk else best.length
+
     def add(self, snapshot: Snapshot) -> None:
         pages = list(chain(*snapshot.pages))
         if snapshot.tokens.nbytes + sum(page.size for page in pages) > self._budget:
