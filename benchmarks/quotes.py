@@ -23,6 +23,7 @@ import gemlet
 from gemlet.documents import Document, Passage, Reader, extract
 from gemlet.documents.qa.prompts import Prompter, format_excerpts
 from gemlet.documents.qa.sources import Sources
+from gemlet.documents.retrieval.corpus import Corpus
 
 ANSWER_TOKENS = 24
 FREE_QUOTE_TOKENS = 32  # a free quote that is cut counts as real if its beginning is, which flatters it
@@ -70,7 +71,7 @@ def measure(model: gemlet.Model, text: str, question: str, gold: str) -> dict[st
         "quote_holds_gold": any(gold in citation.quote for citation in answer.citations),
     }
     if answer.found:
-        prompter = Prompter(model, format_excerpts(Sources(model, [document], 8192, False).excerpts))
+        prompter = Prompter(model, format_excerpts(Sources(model, Corpus(document), 8192, False).excerpts))
         free = prompter.reply(question, answer.answer, max_tokens=FREE_QUOTE_TOKENS, stop="\n").text.strip(' "“”\ufffd')
         result["free_quotes_real"] = bool(free) and free in " ".join(pages.values())
     return result

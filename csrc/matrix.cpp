@@ -76,6 +76,46 @@ template <int ROWS> void pack(Type type, uint8_t* strip, const uint8_t* raw, siz
     }
 }
 
+template <class To, class From> To bits_as(From from) {
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+// The bits of a float16, moved into those of a float32, stand for the same number divided by this.
+constexpr float HALF_BIAS = 0x1p112f;
+
+void widen_block(Type type, const uint8_t* raw, float (&values)[32]) {
+    if (type == Type::F32) return void(std::memcpy(values, raw, sizeof values));
+    uint16_t halves[32];
+    std::memcpy(halves, raw, sizeof halves);
+    if (type == Type::BF16) {
+        for (int i = 0; i < 32; ++i) values[i] = bits_as<float>(uint32_t(halves[i]) << 16);
+        return;
+    }
+    for (int i = 0; i < 32; ++i) {
+        const uint32_t half = halves[i], not_finite = (half & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
+        values[i] = bits_as<float>((half & 0x8000) << 16 | (half & 0x7fff) << 13 | not_finite) * HALF_BIAS;
+    }
+}
+
+// Scales are rounded up, so no level passes 127. One that float16 cannot hold becomes NaN, which a step reports.
+void round_blocks_to_q8(Type type, const uint8_t* raw, size_t blocks, uint8_t* out) {
+    for (; blocks--; raw += 32 * format_of(type).bytes, out += format_of(Type::Q8_0).bytes) {
+        float values[32];
+        widen_block(type, raw, values);
+        int32_t peak = 0;  // as integers, NaN is the greatest
+        for (int i = 0; i < 32; ++i) peak = std::max(peak, bits_as<int32_t>(values[i]) & 0x7fffffff);
+        const uint32_t rounded = (bits_as<uint32_t>(bits_as<float>(peak) / 127 / HALF_BIAS) + 0x1fff) >> 13;
+        const uint16_t scale = rounded < 0x7c00 ? uint16_t(rounded) : 0x7e00;
+        const float inverse = scale ? 1 / (bits_as<float>(uint32_t(scale) << 13) * HALF_BIAS) : 0;
+        uint8_t levels[32];
+        for (int i = 0; i < 32; ++i) levels[i] = uint8_t(bits_as<uint32_t>(values[i] * inverse + 0x1.8p23f));
+        std::memcpy(out, &scale, sizeof scale);
+        std::memcpy(out + sizeof scale, levels, sizeof levels);
+    }
+}
+
 }  // namespace
 
 void read_exactly(int descriptor, uint8_t* to, size_t bytes, uint64_t offset) {
@@ -87,14 +127,14 @@ void read_exactly(int descriptor, uint8_t* to, size_t bytes, uint64_t offset) {
     }
 }
 
-Matrix::Matrix(Source source) : source_(std::move(source)), type_(type_named(source_.type)) {
+Matrix::Matrix(Source source) : source_(std::move(source)), stored_(type_named(source_.type)), type_(stored_) {
     const Format& format = format_of(type_);
     require(rows() > 0 && rows() <= MAX_WIDTH && columns() > 0 && columns() <= MAX_WIDTH, "matrix size out of range");
     require(slices() > 0 && slices() <= 1 << 16, "expert count out of range");
     require(columns() % format.values == 0, "a matrix row is not a whole number of blocks");
     require(source_.row_order.empty() || source_.row_order.size() == size_t(rows()), "row order has the wrong length");
     for (int row : source_.row_order) require(row >= 0 && row < rows(), "row order out of range");
-    row_bytes_ = size_t(columns()) / format.values * format.bytes;
+    held_bytes_ = row_bytes_ = size_t(columns()) / format.values * format.bytes;
     loaded_.resize(slices());
 }
 
@@ -105,6 +145,13 @@ size_t Matrix::loaded_bytes() const {
 void Matrix::prefer_int16(const Kernels& kernels) {
     require(!quantised() && !loaded_bytes(), "only floats that are not loaded yet can be rounded");
     round_to_int16_ = kernels.round_to_int16;
+}
+
+void Matrix::round_to_q8() {
+    require(!quantised() && !int16() && !loaded_bytes(), "only floats that are not loaded yet can be rounded");
+    require(columns() % 32 == 0, "a matrix row is not a whole number of blocks");
+    type_ = Type::Q8_0;
+    held_bytes_ = size_t(columns()) / 32 * format_of(type_).bytes;
 }
 
 void Matrix::read(uint8_t* to, size_t bytes, uint64_t offset) const {
@@ -131,10 +178,12 @@ Strips Matrix::load(Pool& pool, int slice, bool lasting) {
         const size_t share = std::clamp<size_t>((2 << 20) / strip_bytes, 1, strips / pool.threads() + 1);
         pool.run(round_up(strips, share) / share, [&](size_t task, int) {
             std::vector<uint8_t> raw(STRIP * row_bytes_), floats(int16() ? raw.size() : 0);
+            std::vector<uint8_t> blocks(type_ != stored_ ? strip_bytes : 0);
             for (size_t strip = task * share; strip < std::min(strips, (task + 1) * share); ++strip) {
                 read_strip(raw.data(), slice, int(strip * STRIP));
                 uint8_t* to = packed.get() + strip * strip_bytes;
-                pack<STRIP>(type_, int16() ? floats.data() : to, raw.data(), row_bytes_);
+                if (type_ != stored_) round_blocks_to_q8(stored_, raw.data(), STRIP * (columns() / 32), blocks.data());
+                pack<STRIP>(type_, int16() ? floats.data() : to, (type_ != stored_ ? blocks : raw).data(), held_bytes_);
                 if (int16()) round_to_int16_({type_, floats.data(), 0, columns()}, to);
             }
         });
@@ -144,15 +193,15 @@ Strips Matrix::load(Pool& pool, int slice, bool lasting) {
 }
 
 void Matrix::read_row(const Kernels& kernels, int row, int first, int count, float* out, Buffer& scratch) const {
-    const Format& format = format_of(type_);
+    const Format& format = format_of(stored_);
     const size_t skipped = first / format.values;
     const size_t blocks = round_up(first + count, format.values) / format.values - skipped;
     const size_t bytes = blocks * format.bytes, columns = blocks * format.values;
     const size_t floats_at = round_up(bytes, 64), strip_at = floats_at + float_row_bytes(columns);
     uint8_t* raw = scratch.reserve(strip_at + STRIP * bytes);
     read(raw, bytes, row * row_bytes_ + skipped * format.bytes);
-    pack<1>(type_, raw + strip_at, raw, bytes);
-    kernels.decode({type_, raw + strip_at, 0, int(columns)}, 0, {raw + floats_at, 0, 1});
+    pack<1>(stored_, raw + strip_at, raw, bytes);
+    kernels.decode({stored_, raw + strip_at, 0, int(columns)}, 0, {raw + floats_at, 0, 1});
     std::memcpy(out, raw + floats_at + first % format.values * sizeof(float), count * sizeof(float));
 }
 

@@ -53,6 +53,9 @@ class Matrix {
     void prefer_int16(const Kernels& kernels);
     bool int16() const { return round_to_int16_; }
 
+    // Makes `load` round these floats to Q8_0, whose blocks must divide a row. It too then serves only for products.
+    void round_to_q8();
+
     // Reads the slice unless it is in memory already. Memory that is not `lasting` is returned with the matrix.
     Strips load(Pool& pool, int slice = 0, bool lasting = true);
 
@@ -62,12 +65,12 @@ class Matrix {
   private:
     void read(uint8_t* to, size_t bytes, uint64_t offset) const;
     void read_strip(uint8_t* to, int slice, int first_row) const;
-    size_t strip_bytes() const { return int16() ? int16_words(columns()) * INT16_PLANE : STRIP * row_bytes_; }
+    size_t strip_bytes() const { return int16() ? int16_words(columns()) * INT16_PLANE : STRIP * held_bytes_; }
     size_t slice_bytes() const { return round_up(rows(), PAD) / STRIP * strip_bytes(); }
 
     Source source_;
-    Type type_;
-    size_t row_bytes_;  // as stored
+    Type stored_, type_;             // in the file, and in memory
+    size_t row_bytes_, held_bytes_;  // of a row, likewise
     decltype(Kernels::round_to_int16) round_to_int16_ = nullptr;
     std::vector<std::shared_ptr<uint8_t>> loaded_;  // by slice
 };

@@ -165,6 +165,7 @@ NB_MODULE(_core, module) {
         .def_prop_ro("rows", &Matrix::rows)
         .def_prop_ro("columns", &Matrix::columns)
         .def_prop_ro("quantised", &Matrix::quantised)
+        .def("round_to_q8", &Matrix::round_to_q8)
         .def_prop_ro("int16", &Matrix::int16)
         .def_prop_ro("loaded_bytes", &Matrix::loaded_bytes);
 

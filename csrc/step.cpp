@@ -9,8 +9,10 @@ void check_tokens(const Step& step, const Program& program) {
     require(step.tokens.size == step.rows(), "a token is needed for each row");
     require(!step.supplied_rows.size || step.supplied_rows.size == step.rows(), "supplied rows do not fit");
     for (size_t row = 0; row < step.rows(); ++row) {
-        require(step.tokens[row] >= 0 && step.tokens[row] < program.vocabulary, "token outside the vocabulary");
-        if (step.supplied_rows.size && step.supplied_rows[row] >= 0) {
+        // A program that only looks tokens up has no vocabulary, and reads row 0 for a token past its table.
+        const bool known = !program.vocabulary || step.tokens[row] < program.vocabulary;
+        require(step.tokens[row] >= 0 && known, "token outside the vocabulary");
+        if (program.vocabulary && step.supplied_rows.size && step.supplied_rows[row] >= 0) {
             require(size_t(step.supplied_rows[row]) < step.supplied.size / program.embedding_width,
                     "supplied row out of range");
         }

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import shutil
+import sqlite3
 import struct
 import zlib
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ from gemlet.documents import search
 from gemlet.documents.qa import batch
 from gemlet.documents.qa.journal import Journal
 from gemlet.documents.retrieval import index
+from gemlet.documents.retrieval.database import NAME
+from gemlet.documents.retrieval.entry import Entry
 from gemlet.engine.cache.disk_format import Folder, digest
 from gemlet.formats import open_checkpoint
 from gemlet.shortlist import store
@@ -33,6 +36,7 @@ from tests.tiny import VOCAB, build
 
 FIXTURES = Path(__file__).parents[1] / "tests"
 PROMPT = [token % 300 for token in range(520)]  # long enough to be stored
+_ENTRY_JSON = Entry._fields[2:]
 _TRAINED = ("value/a", "mean/a", "square/a")
 
 
@@ -101,30 +105,30 @@ def _run_shortlist(case: Case, files: Path, scratch: Path) -> None:
 
 
 def _index_seeds(tiny: Any, files: Path) -> Iterator[Any]:
-    (files / "a.md").write_text("# Fees\n\nLate fees are 6%.\n\n# 违约\n\n违约金 fees 5000元。\n")
+    (files / "a.md").write_text(
+        "# 1. Fees\n\nLate fees are 6%, but see Section 2.\n\n# 2. 违约\n\n违约金 fees 5000元。\n"
+    )
     search("fees", files / "a.md")
-    (place,) = index.folder().iterdir()
-    (files / "place").write_text(place.name)
-    line, _, body = place.read_bytes()[:-4].partition(b"\n")
-    header = json.loads(line)
-    size, count = header.pop("text_bytes"), header["passages"]
-    rows = np.frombuffer(body, "<u8, <u4, <u4", offset=size + 4 * count).tolist()
-    lengths = np.frombuffer(body, "<u4", count, size).tolist()
-    passages, *_ = json.loads(body[:size])
-    passages[0][-1] = [[1, 0.1, 0.1, 0.5, 0.2, 0, 6]]  # a box
-    yield {"header": header, "text": [passages, ["a.md: a warning."], [0]], "lengths": lengths, "rows": rows}
+    shutil.copytree(index.folder(), files / "index")
+    (listed,) = index.Index().listing().values()
+    entry = index.Index().entries([listed.id])[listed.id]
+    parts = {name: json.loads(getattr(entry, name) or "null") for name in _ENTRY_JSON}
+    parts["passages"][0][-1] = [[1, 0.1, 0.1, 0.5, 0.2, 0, 6]]  # a box
+    lengths = np.frombuffer(entry.lengths, "<u4").tolist()
+    yield parts | {"text_bytes": entry.text_bytes, "lengths": lengths, "notes": [[": a warning.", True]]}
 
 
 def _run_index(case: Case, files: Path, scratch: Path) -> None:
-    with writing():
+    """The entry has the right checksum, and then the bytes of the whole file are edited."""
+    file = shutil.copytree(files / "index", index.folder()) / NAME
+    with writing(), contextlib.closing(sqlite3.connect(file)) as connection, connection:
         value = case.value
-        text = json.dumps(value["text"]).encode()
-        rows = np.array([tuple(row) for row in value["rows"]], "<u8, <u4, <u4")
-        line = json.dumps({"text_bytes": len(text)} | value["header"]).encode()
-        data = case.edited(b"".join([line, b"\n", text, np.array(value["lengths"], "<u4").tobytes(), rows.tobytes()]))
-    index.folder().mkdir()
-    (index.folder() / (files / "place").read_text()).write_bytes(data + zlib.crc32(data).to_bytes(4, "little"))
-    for hit in search("late fees 违约金", files / "a.md"):
+        parts = (json.dumps(value[name]).encode() for name in _ENTRY_JSON)
+        entry = Entry(int(value["text_bytes"]), np.array(value["lengths"], "<u4").tobytes(), *parts)
+        columns = ", ".join(f"{name} = ?" for name in ("checksum", *Entry._fields))
+        connection.execute(f"UPDATE entries SET {columns}", (entry.checksum(), *entry))
+    file.write_bytes(case.edited(file.read_bytes()))
+    for hit in search("late fees 违约金 in Section 1", files / "a.md"):
         printable(hit.text + hit.location)
         assert hit.page is None or isinstance(hit.page, int), hit
 

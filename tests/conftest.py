@@ -1,5 +1,6 @@
 """Fixtures for all tests. One that needs a download fails if it cannot be had: it never skips."""
 
+import functools
 import os
 import signal
 import tempfile
@@ -18,6 +19,7 @@ _SHARED_CACHE = tempfile.TemporaryDirectory(prefix="gemlet-tests-")
 os.environ["HF_HUB_CACHE"] = _SHARED_CACHE.name
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["GEMLET_AUTO_SHORTLIST"] = "off"  # a build would outlive its test
+os.environ["GEMLET_EMBEDDER"] = "none"  # or each test's empty home would fetch the default one
 
 # Triton does the same, and other libraries import it long before the tests of the cuda back end are collected.
 if not _gpu_is_possible():
@@ -29,6 +31,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The quick set: most of the engine, the formats and the readers, without the tests that start many processes.
 QUICK = (
+    "api/test_embedder.py",
     "api/test_model.py",
     "backends/native",
     "backends/test_candidates.py",
@@ -102,6 +105,11 @@ def smollm() -> Path:
 
 
 @pytest.fixture(scope="session")
+def minilm() -> Path:
+    return downloads.minilm()
+
+
+@pytest.fixture(scope="session")
 def llama_cpp_source() -> Path:
     return downloads.llama_cpp_source()
 
@@ -110,6 +118,14 @@ def llama_cpp_source() -> Path:
 def gemma4_vocab(llama_cpp_source) -> Path:
     """A GGUF file with no tensors. Its test cases lie beside it, with `.inp` and `.out` added to its name."""
     return llama_cpp_source / "models" / "ggml-vocab-gemma-4.gguf"
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory):
+    """From a layout's name to its `TinyEmbedder`, which tests must not change."""
+    from tests.embedders import TinyEmbedder
+
+    return functools.cache(lambda layout: TinyEmbedder(layout, tmp_path_factory.mktemp(layout)))
 
 
 @pytest.fixture(scope="session")

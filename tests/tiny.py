@@ -268,10 +268,11 @@ def _convert(folder: Path, path: Path, file_type: str, windows: bool, options: d
 
     class WithoutVocabulary(base):
         model_arch = base.model_arch
+        module_paths, dense_features_dims = [], {}  # the converter's own would keep an earlier model's dense layers
 
         def set_vocab(self):
             self.gguf_writer.add_tokenizer_model("none")
-            self.gguf_writer.add_eos_token_id(self.hparams["eos_token_id"])
+            self.gguf_writer.add_eos_token_id(self.hparams["eos_token_id"] or 0)
             # The converter drops Mistral's and Qwen's windows. These are the keys that it gives Gemma's.
             if windows and not config["model_type"].startswith("gemma") and config.get("sliding_window"):
                 kinds = config.get("layer_types", [_L] * config["num_hidden_layers"])
@@ -296,6 +297,7 @@ def _import_converter():
         installed = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "gguf"}
         sys.path[:0] = [str(source), str(source / "gguf-py")]
         try:
+            __import__("conversion.bert")
             __import__("conversion.gemma")
             __import__("conversion.llama")
             __import__("conversion.qwen")

@@ -9,11 +9,13 @@ from gemlet.errors import CheckpointError, ContextError, GemletError, HubError, 
 
 if TYPE_CHECKING:
     from gemlet.api import Chunk, Logprob, Model, Reply, Stream, Timings, ToolCall, ToolCallDelta, Usage, load
+    from gemlet.api.embedder import Embedder, load_embedder
 
 __all__ = [
     "CheckpointError",
     "Chunk",
     "ContextError",
+    "Embedder",
     "GemletError",
     "HubError",
     "Logprob",
@@ -26,6 +28,7 @@ __all__ = [
     "ToolCallDelta",
     "Usage",
     "load",
+    "load_embedder",
 ]
 
 

@@ -15,6 +15,10 @@ class HubError(GemletError):
     """The hub refused a repository or could not be reached."""
 
 
+class UnreachableError(HubError):
+    """The hub gave no answer at all, so asking it for another repository is no use."""
+
+
 class ContextError(GemletError):
     """A prompt is longer than the model's context."""
 

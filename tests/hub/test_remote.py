@@ -107,10 +107,10 @@ class TestALargeDownload:
             hub.resolve(REPO)
         assert server.sent < len(data) / 4 and list(gemlet_home.iterdir()) == []
         if "assistant" in words:
-            assert hub.resolve(REPO, draft=True).read_bytes() == data
+            assert hub.resolve(REPO, role="draft").read_bytes() == data
         else:
             with refused(words):
-                hub.resolve(REPO, draft=True)
+                hub.resolve(REPO, role="draft")
 
     @pytest.mark.parametrize(
         ("change", "words"),

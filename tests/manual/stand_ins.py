@@ -8,6 +8,7 @@ from gemlet import hub
 from gemlet.hub import selection
 from gemlet.hub.store import Manifest, Version
 from tests import downloads, tiny
+from tests.embedders import TinyEmbedder
 from tests.media import models
 
 ASSISTANT = "google/gemma-4-E2B-it-assistant"
@@ -18,23 +19,30 @@ _IMAGE_MARKERS = ["<|image>", "<image|>", "<|image|>"]
 
 class StandIns:
     def __init__(self, root: Path) -> None:
-        self._tiny = tiny.Tiny(root)
+        self._root, self._tiny = root, tiny.Tiny(root)
 
     def smollm(self) -> None:
         """For the default model. The others are as in `gemma4`, since tuning SmolLM2 takes a minute."""
         for repository in set(hub.ALIASES.values()):
             is_default = repository == hub.ALIASES[hub.DEFAULT_MODEL]
-            _store(repository, _files(downloads.smollm() if is_default else self._gemma4))
+            _store(repository, _files(downloads.smollm() if is_default else self._folder_for(repository)))
 
     def gemma4(self) -> None:
         """For every alias, random weights that take images, think and have an assistant. `:Q8_0` gets the 270M."""
         for repository in set(hub.ALIASES.values()):
-            _store(repository, _files(self._gemma4))
+            _store(repository, _files(self._folder_for(repository)))
             _store(repository, {"model-Q8_0.gguf": downloads.gemma_270m()}, "Q8_0")
         _store(ASSISTANT, _files(self._assistant))
 
     def nothing(self) -> None:
         """No alias is on disk."""
+
+    def _folder_for(self, repository: str) -> Path:
+        return self._embedder if "embedding" in repository or repository == hub.FALLBACK_EMBEDDER else self._gemma4
+
+    @cached_property
+    def _embedder(self) -> Path:
+        return TinyEmbedder("embeddinggemma2", self._root / "embedder").folder
 
     @cached_property
     def _assistant(self) -> Path:
@@ -59,13 +67,14 @@ class StandIns:
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    return {file.name: file for file in folder.iterdir() if file.is_file()}
+    return {str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file()}
 
 
 def _store(repository: str, files: dict[str, Path], quant: str = "") -> None:
     manifest = Manifest.read(repository)
     manifest.folder.mkdir(parents=True, exist_ok=True)
     for name, file in files.items():
+        (manifest.folder / name).parent.mkdir(exist_ok=True)
         (manifest.folder / name).symlink_to(file)
         manifest.files[name] = Version("stand-in", file.stat().st_size)
     manifest.choices.append(selection.choose(list(manifest.files), quant, repository))

@@ -95,6 +95,13 @@ LIMITS = {
     "A request's body, --max-body": "server.settings:Settings.most_body_bytes",
     "Nesting of its JSON": "server.settings:MOST_NESTING",
     "Images in a request, --max-images": "server.settings:Settings.most_images",
+    "Texts to embed or rerank in one request": "server.settings:MOST_TEXTS",
+    "Tokens that an embedder reads at once": "formats.embedder:MOST_TOKENS",
+    "Passages that a hit brings along": "documents.retrieval.references:MOST_BROUGHT",
+    "Documents whose clause comes first, if a query with other words names none": (
+        "documents.retrieval.references:_MOST_DOCUMENTS"
+    ),
+    "Seconds to wait for another process that writes the index": "documents.retrieval.database:PATIENCE_SECONDS",
     "Replies to one request": "server.settings:MOST_CHOICES",
     "Alternatives to each log-probability over HTTP": [_most(ChatRequest, "top_logprobs")],
     "Replies running or waiting, --max-requests": "server.settings:Settings.most_requests",
@@ -157,7 +164,7 @@ LIMITS = {
     ),
     "Seconds of silence in a download, HF_HUB_DOWNLOAD_TIMEOUT": "hub.remote:_READ_SECONDS",
     "Tokens that gemlet plan takes": "planning.footprint:MOST_TOKENS",
-    "Threads": "api.loader:MOST_THREADS",
+    "Threads": "api.options:MOST_THREADS",
     "Seconds that a fork waits for other threads' work": "fork_guard:PATIENCE_SECONDS",
 }
 

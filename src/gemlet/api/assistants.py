@@ -12,7 +12,7 @@ from gemlet.model.spec import ModelSpec
 def fetch_assistant(model: str | os.PathLike[str], *, progress: bool) -> None:
     if name := hub.assistant_of(model):
         with suppress(GemletError):
-            hub.resolve(name, progress=progress, draft=True)
+            hub.resolve(name, progress=progress, role="draft")
 
 
 def stored_assistant(model: str | os.PathLike[str], spec: ModelSpec) -> AssistantCheckpoint | None:

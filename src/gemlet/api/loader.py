@@ -10,7 +10,7 @@ from typing import Literal, Self
 from gemlet import hub
 from gemlet.api.assistants import fetch_assistant, stored_assistant
 from gemlet.api.model import Model
-from gemlet.api.options import whole_number
+from gemlet.api.options import MOST_THREADS, whole_number
 from gemlet.backends.assistant import Assistant, open_assistant
 from gemlet.backends.base import Backend, KvType
 from gemlet.backends.devices import check_types, choose_device, open_backend
@@ -34,7 +34,6 @@ from gemlet.tokenizer import Tokenizer, load_tokenizer
 
 Name = str | os.PathLike[str]
 
-MOST_THREADS = 1024
 DISK_BUDGET = 10 * GIB
 
 
@@ -99,7 +98,7 @@ def load_each(model: Name, adapter_folders: Sequence[Name | None], options: Load
     fits = [fit_on(device, options.dtype)]  # the last counts
     draft_path = named = None
     if not isinstance(options.draft, bool) and options.draft:
-        draft_path = hub.resolve(options.draft, progress=options.progress, draft=True)
+        draft_path = hub.resolve(options.draft, progress=options.progress, role="draft")
         if is_assistant(draft_path):
             named = open_assistant_checkpoint(draft_path, checkpoint.spec)
             fits.append(fit_on(device, options.dtype, named))

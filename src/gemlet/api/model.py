@@ -29,7 +29,7 @@ from gemlet.errors import CheckpointError
 from gemlet.fork_guard import unforked
 from gemlet.formats import Checkpoint
 from gemlet.grammar.matcher import Grammars
-from gemlet.hub import stored_at
+from gemlet.hub import name_of
 from gemlet.media import Vision
 from gemlet.tokenizer import IncrementalPrompt, Tokenizer
 
@@ -54,13 +54,18 @@ class Model:
     @cached_property
     def name(self) -> str:
         """The repository that it was downloaded from, or else the name of its file or folder."""
-        stored = stored_at(self.checkpoint.path)
-        return stored.repository if stored else self.checkpoint.path.name
+        return name_of(self.checkpoint.path)
 
     @property
     def context(self) -> int:
         """The most tokens in a prompt and its reply."""
         return self.engine.context
+
+    @property
+    def uses_disk(self) -> bool:
+        """Whether what it reads may be stored on disk. What is derived from its documents follows the same rule."""
+        cache = self.engine.config.cache
+        return bool(self.scope.on_disk and cache and cache.disk)
 
     @property
     def vocab_size(self) -> int:

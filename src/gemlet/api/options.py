@@ -10,6 +10,7 @@ from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint
 from gemlet.tokenizer.tokenizer import check_text
 
+MOST_THREADS = 1024
 MOST_LOGPROBS = 1024
 MOST_STOPS = 256
 MOST_BIAS = 100

@@ -24,6 +24,7 @@ COMMANDS = {
     "convert": "Merge an adapter, and write GGUF or safetensors.",
     "read": "Print the text of documents.",
     "search": "Find passages in documents.",
+    "embed": "Turn texts into vectors.",
     "pull": "Download a model.",
     "models": "List known and downloaded models.",
     "cache": "List or clear what is stored of prompts and documents.",

@@ -3,7 +3,9 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,12 +18,9 @@ from gemlet.cli.stdin import is_interactive, piped_lines, typed_lines
 from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.documents.document import Document
 from gemlet.documents.formats import SUFFIXES
-from gemlet.documents.loader import find_files
-from gemlet.documents.parse_pool import Run, each_file, read_file
 from gemlet.documents.qa.reader import Reader
 from gemlet.documents.qa.results import Answer, answer_json
-from gemlet.documents.retrieval import index
-from gemlet.documents.stored import forget_deleted
+from gemlet.documents.retrieval.corpus import Corpus
 from gemlet.errors import ContextError, GemletError
 
 Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The most tokens of documents in a prompt.")]
@@ -35,6 +34,7 @@ def command(
     model: options.ModelOption = None,
     budget: Budget = 8192,
     whole: Whole = False,
+    embedder: options.EmbedderOption = None,
     password: options.PasswordOption = None,
     encoding: options.EncodingOption = None,
     max_tokens: replies.MaxTokens = None,
@@ -46,18 +46,19 @@ def command(
     \b
         gemlet ask "Who pays for repairs?" lease.pdf
     """
-    forget_deleted()
     question, paths = _split(arguments)
+    reading = partial(Corpus, password=password, encoding=encoding, on_disk=loading.uses_disk)
     with explained_if_slow("Taking the text out of the documents..."):
-        documents = _read_all(paths, password, encoding, loading.uses_disk)  # before a model is downloaded for them
+        # Before a model is downloaded for them.
+        corpus = _open(paths, partial(reading, embedder=embedder, threads=loading.threads))
 
     loaded = loading.load(model, fallback=True)
     if not loaded.is_chat:
         notice("This is a base model, not tuned to follow instructions, so expect poor answers.")
-    reader = Reader(loaded, documents, budget=budget, whole=whole)
+    reader = Reader(loaded, corpus, budget=budget, whole=whole)
     limit = replies.given(max_tokens=max_tokens)
     if question is None:
-        private = any(document.private for document in documents)  # a question can reveal its document
+        private = any(summary.private for summary in corpus.summaries)  # a question can reveal its document
         _converse(reader, limit, as_json, keep_history=not loading.no_cache and not private)
     else:
         _answer(reader, question, limit, as_json)
@@ -79,29 +80,26 @@ def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
     return question, others
 
 
-def _read_all(paths: list[str], password: str | None, encoding: str | None, indexed: bool) -> list[Document]:
+def _open(paths: list[str], open_corpus: Callable[..., Corpus]) -> Corpus:
     """A bad file among good ones is named, here and with each answer."""
+    errors: list[Exception] = []
 
-    def read(file: Path, run: Run) -> Document:
-        if indexed:
-            return index.entry_for(file, run, password, encoding).document
-        return read_file(file, run, password, encoding)
+    def left_out(file: Path, error: Exception) -> Document:
+        errors.append(error)
+        return failure(file, error)
 
-    files, documents = find_files(paths), []
-    with each_file(files, read) as outcomes:
-        for file, document in zip(files, outcomes, strict=True):
-            if isinstance(document, Exception):
-                if len(files) == 1:
-                    raise document
-                notice(f"Warning: left out of the answer: {describe(document)}")
-                document = failure(file, document)
-            else:
-                for warning in document.warnings:
-                    notice(f"Warning: {warning}")
-            documents.append(document)
-    if not any(document.passages for document in documents):
+    corpus = open_corpus(paths, on_unreadable=left_out)
+    if errors and len(corpus.summaries) == 1:
+        raise errors[0]
+    reasons = [describe(error) for error in errors]
+    for reason in reasons:
+        notice(f"Warning: left out of the answer: {reason}")
+    for warning in (warning for summary in corpus.summaries for warning in summary.warnings):
+        if warning not in reasons:
+            notice(f"Warning: {warning}")
+    if not any(summary.passages for summary in corpus.summaries):
         raise GemletError("The documents hold no text to read.")
-    return documents
+    return corpus
 
 
 def _converse(reader: Reader, limit: dict[str, int], as_json: bool, *, keep_history: bool) -> None:

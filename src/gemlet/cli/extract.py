@@ -47,6 +47,7 @@ def command(
     model: options.ModelOption = None,
     budget: Budget = 8192,
     whole: Whole = False,
+    embedder: options.EmbedderOption = None,
     password: options.PasswordOption = None,
     encoding: options.EncodingOption = None,
     max_tokens: Annotated[int, typer.Option("--max-tokens", min=1, metavar="N", help="The most in a value.")] = 256,
@@ -69,14 +70,16 @@ def command(
         check_output(output, [schema_file, *map(Path, paths)])
         files = [file for file in files if file.resolve() != output.resolve()]  # an earlier run's, in a folder
 
+    searcher = embedder and absolute(embedder)
+
     def extractor(loaded: Model) -> Extractor:
-        return Extractor(loaded, schema, budget, whole, max_tokens)
+        return Extractor(loaded, schema, budget, whole, max_tokens, searcher, loading.threads, encoding)
 
     with ExitStack() as stack:
         runner = stack.enter_context(_open_extractor(model, loading, ray_options, extractor))
         write, identity, failures = stack.enter_context(open_output(output, as_csv)), runner.identity(), 0
         settings: list[object] = [budget, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
-        settings += filter(None, [identity.adapter, encoding])
+        settings += filter(None, [identity.adapter, encoding, searcher])
         journal = Journal.of([identity.weights, schema, settings, [str(Path(p).resolve()) for p in paths]])
         journal.drop(is_gone)  # version 1 has relative names, which only this batch can resolve
         run = _Batch(files, journal, loading.uses_disk, password, encoding)

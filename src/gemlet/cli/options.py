@@ -52,6 +52,14 @@ AdaptersOption = Annotated[
     list[str] | None,
     typer.Option("--adapter", metavar="[NAME=]DIR", help="A LoRA adapter to offer as a model. Repeat for several."),
 ]
+EmbedderOption = Annotated[
+    str | None,
+    typer.Option(
+        "--embedder",
+        metavar="MODEL",
+        help="For searching by meaning; none for words alone.  [default: embeddinggemma-2]",
+    ),
+]
 PromptColumnOption = Annotated[str | None, typer.Option("--prompt-column", metavar="NAME", help="What the user says.")]
 ResponseColumnOption = Annotated[str | None, typer.Option("--response-column", metavar="NAME", help="The right reply.")]
 SystemColumnOption = Annotated[str | None, typer.Option("--system-column", metavar="NAME", help="A system message.")]

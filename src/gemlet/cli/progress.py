@@ -1,4 +1,4 @@
-"""A progress bar for reading a long prompt or an image. Quick reads show nothing."""
+"""A progress bar for long work, such as reading a prompt or embedding documents. Quick work shows nothing."""
 
 import os
 import time
@@ -8,6 +8,7 @@ from typing import TextIO
 
 _LABELS = {
     "check": "Comparing with the source",
+    "embedding": "Embedding",
     "eval": "Evaluating",
     "grid": "Looking for a quantisation grid",
     "image": "Reading the image",
@@ -17,6 +18,7 @@ _LABELS = {
     "train": "Training",
     "write": "Writing",
 }
+_UNITS = {"embedding": "passages", "prompt": "tokens"}
 _BAR = 20  # characters
 _RECENT = 20.0  # seconds over which speed is taken, since reading slows as the context grows
 
@@ -61,8 +63,8 @@ class Progress:
             return f"{label}: {done:,} tokens so far"
         filled = _BAR * done // total
         parts = [f"{label} [{'#' * filled:-<{_BAR}}] {100 * done // total}%"]
-        if detail or stage == "prompt":
-            parts.append(detail or f"{done:,} of {total:,} tokens")
+        if detail or stage in _UNITS:
+            parts.append(detail or f"{done:,} of {total:,} {_UNITS[stage]}")
         (then, before), (now, _) = self._samples[0], self._samples[-1]
         if done > before:
             minutes, seconds = divmod(round((total - done) * (now - then) / (done - before)), 60)

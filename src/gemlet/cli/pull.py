@@ -31,9 +31,13 @@ def command(
     """Download a model, or bring a downloaded one up to date, build its shortlisted head, and print its path."""
     from gemlet import hub
     from gemlet.formats import open_checkpoint
+    from gemlet.formats.embedder import is_embedder, open_embedder_checkpoint
 
     name = one_model(name, model)
     path, fresh = _fetch(name)
+    if is_embedder(path):
+        _print_path(name, open_embedder_checkpoint(path).path, None, as_json)
+        return
     # Says now, and before a projector is fetched for nothing, if gemlet cannot run it.
     checkpoint = open_checkpoint(path)
     path = checkpoint.path
@@ -42,6 +46,10 @@ def command(
         _fetch_assistant(assistant, refresh=fresh)
     if shortlist != "skip":
         _build_shortlist(checkpoint, threads, force=shortlist == "force")
+    _print_path(name, path, projector, as_json)
+
+
+def _print_path(name: str, path: Path, projector: Path | None, as_json: bool) -> None:
     if as_json:
         print(json.dumps({"model": name, "path": str(path), "projector": projector and str(projector)}))
     else:
@@ -75,7 +83,7 @@ def _fetch_assistant(name: str, *, refresh: bool) -> None:
     from gemlet import hub
 
     try:
-        hub.resolve(name, refresh=refresh, draft=True)
+        hub.resolve(name, refresh=refresh, role="draft")
     except GemletError as error:
         outcome = "Keeping the assistant that is on disk" if hub.on_disk(name) else "Going without the assistant"
         notice(f"{outcome}. {error}")
@@ -86,7 +94,7 @@ def _fetch(name: str) -> tuple[Path, bool]:
     from gemlet import hub
 
     try:
-        return hub.resolve(name, refresh=True), True
+        return hub.resolve(name, refresh=True, role="any"), True
     except HubError as error:
         if not (path := hub.on_disk(name)):
             raise

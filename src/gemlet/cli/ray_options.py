@@ -53,7 +53,7 @@ class RayOptions:
         if self.ray_address is None:  # downloaded once, where the progress shows
             loading.fetch(model)
             if draft:
-                hub.resolve(draft, draft=True)
+                hub.resolve(draft, role="draft")
         paths = [name for name in (*models, *adapters) if name.startswith("/")]
         with cluster.connect(loading.threads, loading.device, paths) as share:
             noun = "replica" if self.replicas == 1 else "replicas"

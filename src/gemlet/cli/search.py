@@ -1,14 +1,16 @@
-"""`gemlet search`: the passages of documents that best match some words."""
+"""`gemlet search`: the passages of documents that best match a query."""
 
+import sys
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from gemlet.cli.options import EncodingOption, JsonOption, PasswordOption, check_order
+from gemlet.cli.options import EmbedderOption, EncodingOption, JsonOption, PasswordOption, ThreadsOption, check_order
+from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import explained_if_slow, json_text, notice, printable, unwrapped
 from gemlet.documents.readers.lines import STRUCK
-from gemlet.documents.retrieval.retriever import search
+from gemlet.documents.retrieval.retriever import check_query, find, open_corpus
 from gemlet.documents.retrieval.terms import fold, offsets, terms
 
 _SHOWN = 240  # characters of a passage
@@ -19,14 +21,22 @@ def command(
     query: Annotated[str, typer.Argument(metavar="QUERY", help="Words or a question, as plain text.")],
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders.")],
     limit: Annotated[int, typer.Option("--limit", min=1, metavar="N", help="The most passages to show.")] = 10,
+    embedder: EmbedderOption = None,
+    threads: ThreadsOption = None,
     password: PasswordOption = None,
     encoding: EncodingOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find the passages that best match QUERY. No model is needed."""
+    """Find the passages that best match QUERY, by its words and its meaning."""
     check_order([query, *paths], "the query")
+    check_query(query)
     with explained_if_slow("Indexing the documents, which makes later searches quick..."):
-        hits = search(query, paths, limit, password, encoding)
+        corpus = open_corpus(paths, password, encoding, embedder, threads)
+    progress = Progress(sys.stderr)
+    try:
+        hits = find(corpus, query, limit, progress)
+    finally:
+        progress.clear()
     if as_json:
         print(json_text([asdict(hit) for hit in hits]))
         return

@@ -3,16 +3,20 @@
 import os
 import socket
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from fastapi import FastAPI
 
+from gemlet import hub
+from gemlet.api.embedder import NONE, choose_embedder, load_embedder
 from gemlet.cli import options
 from gemlet.cli.options import with_groups
 from gemlet.cli.ray_options import RayOptions, absolute
 from gemlet.cli.terminal import notice
+from gemlet.documents.retrieval.corpus import EmbedderChoice
 from gemlet.errors import GemletError
 from gemlet.planning.sizes import parse_size
 from gemlet.server import Settings, create_app
@@ -23,6 +27,10 @@ from gemlet.server.listener import Server, bind, url_of
 def command(
     *,
     model: options.ModelOption = None,
+    embedder: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Serve this embedding model too, and search with it; none for words alone."),
+    ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -55,6 +63,7 @@ def command(
         name = name or _public_name(options.one_model(None, model))
         settings = Settings(
             name=name,
+            embedder_name=_public_name(embedder) if embedder else "",
             keys=keys,
             hosts=[host, *(allow_host or ())],
             origins=[origin.rstrip("/") for origin in allow_origin or ()],
@@ -63,15 +72,17 @@ def command(
             most_requests=max_requests,
         )
         if ray_options.replicas:
-            return _serve_replicas(model, loading, ray_options, settings, not no_prefix_routing, listener)
+            return _serve_replicas(model, embedder, loading, ray_options, settings, not no_prefix_routing, listener)
+        searcher = _embedder(embedder, loading.threads)
         loaded, adapted = loading.load(model, name)
-        server = Server(create_app(loaded, settings, adapted))
+        server = Server(create_app(loaded, settings, adapted, searcher))
         notice(f"Serving {', '.join([name, *adapted])} ({loaded.description}) at {url_of(listener)}")
         server.run([listener])
 
 
 def _serve_replicas(
     model: str | None,
+    embedder: str | None,
     loading: options.Serving,
     ray_options: RayOptions,
     settings: Settings,
@@ -81,13 +92,17 @@ def _serve_replicas(
     assert ray_options.replicas
     folders = {name: absolute(folder) for name, folder in loading.adapters(settings.name).items()}
     loading = replace(loading, adapter=[f"{name}={folder}" for name, folder in folders.items()])
+    embedder = embedder and absolute(embedder)
+    if embedder not in (None, NONE) and ray_options.ray_address is None:  # downloaded once, where the progress shows
+        hub.resolve(embedder or "", role="embedder")
     with ray_options.connect(model, loading, list(folders.values())) as remote:
         from gemlet.cluster.front import Front, FrontServer
         from gemlet.cluster.pool import deployed
 
         def build(threads: int) -> FastAPI:
             loaded, adapted = replace(remote.loading, threads=threads).load(remote.model, settings.name)
-            return create_app(loaded, replace(settings, origins=()), adapted)  # the front answers browsers
+            own = replace(settings, origins=())  # the front answers browsers
+            return create_app(loaded, own, adapted, _embedder(embedder, threads))
 
         def announce(description: str) -> None:
             names = ", ".join([settings.name, *folders])
@@ -95,6 +110,13 @@ def _serve_replicas(
 
         with deployed(ray_options.replicas, remote.share, build) as pool:
             FrontServer(Front(pool, settings, folders.keys(), by_prefix), announce).run([listener])
+
+
+def _embedder(name: str | None, threads: int | None) -> EmbedderChoice:
+    """The default one is loaded when a search first needs it."""
+    if name is None:
+        return partial(choose_embedder, None, threads)
+    return NONE if name == NONE else load_embedder(name, threads)
 
 
 def _public_name(model: str) -> str:

@@ -1,12 +1,14 @@
 """From the paths that a user names to documents.
 
-Stored indexes hold the readers' output, so changing that needs a new `index.VERSION`.
+Stored indexes hold the readers' output, so changing that needs a new `database.VERSION`.
 """
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from gemlet.documents.document import Document, on_disk
 from gemlet.documents.formats import IMAGE_SUFFIXES, SUFFIXES, Source, passages_of
@@ -16,6 +18,8 @@ from gemlet.fork_guard import unforked
 from gemlet.plaintext import codec_name
 
 PathName = str | os.PathLike[str]
+
+_SUFFIXES = frozenset(SUFFIXES)
 
 
 def read(path: str | os.PathLike[str], password: str | None = None, encoding: str | None = None) -> Document:
@@ -58,46 +62,69 @@ def load(path: Path) -> bytes:
         raise GemletError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+class File(NamedTuple):
+    """Strings, since making a `Path` costs more than finding its file in the index."""
+
+    name: str  # as the user gave it, or below the folder that they gave
+    path: str  # absolute, with links resolved
+    suffix: str  # of the name, in lower case
+
+
 def find_files(paths: PathName | Iterable[PathName]) -> list[Path]:
     """Each file once, in the order given; a folder stands for the documents below it, sorted by name."""
-    found: dict[str, Path] = {}
+    return [Path(file.name) for file in list_files(paths)]
+
+
+def list_files(paths: PathName | Iterable[PathName]) -> list[File]:
+    """The same files as `find_files`. Within a folder, only links and subfolders cost a system call."""
+    found: dict[str, File] = {}
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = Path(given)
         if not os.fspath(given) or not path.exists():
             raise GemletError(f"There is no file or folder at {os.fspath(given)!r}.")
-        files = _documents_in(path) if path.is_dir() else [path]
+        files = _documents_in(path) if path.is_dir() else [File(str(path), os.path.realpath(path), path.suffix.lower())]
         for file in files:
-            found.setdefault(os.path.realpath(file), file)
+            found.setdefault(file.path, file)
     if not found:
         raise GemletError("No file or folder was named.")
     return list(found.values())
 
 
-def _documents_in(folder: Path) -> list[Path]:
-    documents: list[Path] = []
-    others: list[Path] = []
-    for file in sorted(_walk(folder)):
-        (documents if file.suffix.lower() in SUFFIXES and file.is_file() else others).append(file)
-    if not ocr.installed() and (pictures := sum(file.suffix.lower() in IMAGE_SUFFIXES for file in documents)):
-        documents = [file for file in documents if file.suffix.lower() not in IMAGE_SUFFIXES]
+def _documents_in(folder: Path) -> list[File]:
+    documents: list[File] = []
+    others: list[str] = []
+    _walk(folder, Path(os.path.realpath(folder)), documents, others)
+    if (pictures := sum(file.suffix in IMAGE_SUFFIXES for file in documents)) and not ocr.installed():
+        documents = [file for file in documents if file.suffix not in IMAGE_SUFFIXES]
         cause = needs_extra("reading their text", "ocr")
         if not documents:
             raise GemletError(f"{folder} holds no documents but pictures, and {cause}")
-        warnings.warn(f"Passed over the pictures in {folder} ({pictures:,}), since {cause}", stacklevel=3)
+        warnings.warn(f"Passed over the pictures in {folder} ({pictures:,}), since {cause}", stacklevel=4)
     if not documents:
         raise GemletError(f"{folder} holds no documents ({', '.join(SUFFIXES)}).")
     if others:
-        named = join_some((file.name for file in others), 3)
-        warnings.warn(f"Passed over in {folder}, as not documents: {named}.", stacklevel=3)
+        warnings.warn(f"Passed over in {folder}, as not documents: {join_some(others, 3)}.", stacklevel=4)
     return documents
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Leaves out hidden names and Office's lock files. A link to a folder is listed, not followed."""
-    for entry in folder.iterdir():
-        if entry.name.startswith((".", "~$")):
+def _walk(folder: Path, real: Path, documents: list[File], others: list[str]) -> None:
+    """Leaves out hidden names and Office's lock files. A link to a folder is among the `others`, and not followed."""
+    given, resolved = (str(one / "x").removesuffix("x") for one in (folder, real))  # "." gives no prefix at all
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=attrgetter("name"))
+    for entry in entries:
+        name = entry.name
+        if name.startswith((".", "~$")):
             continue
-        if entry.is_dir() and not entry.is_symlink() and os.access(entry, os.R_OK | os.X_OK):
-            yield from _walk(entry)
+        _, dot, ending = name.rpartition(".")
+        suffix = dot + ending.lower()
+        if entry.is_dir(follow_symlinks=False) and os.access(entry, os.R_OK | os.X_OK):
+            _walk(folder / name, real / name, documents, others)
+        elif suffix not in _SUFFIXES:
+            others.append(name)
+        elif entry.is_file(follow_symlinks=False):
+            documents.append(File(given + name, resolved + name, suffix))
+        elif Path(entry).is_file():
+            documents.append(File(given + name, os.path.realpath(entry), suffix))
         else:
-            yield entry
+            others.append(name)

@@ -1,6 +1,7 @@
 """All that gemlet keeps on disk about documents: the index, extractions' progress, and stored prompts."""
 
 import os
+from collections.abc import Container
 from functools import cache
 from pathlib import Path
 
@@ -9,9 +10,13 @@ from gemlet.documents.retrieval import index
 from gemlet.storage import home
 
 
-def forget_deleted() -> None:
-    """Deletes what was stored about files that are gone."""
-    gone = cache(is_gone)
+def forget_deleted(present: Container[str] = ()) -> None:
+    """Deletes what was stored about files that are gone. Those that were just found to be `present` are not checked."""
+    checked = cache(is_gone)
+
+    def gone(file: str) -> bool:
+        return file not in present and checked(file)
+
     index.sweep(gone)
     for batch in journal.journals():
         batch.drop(lambda file: Path(file).is_absolute() and gone(file))  # version 1 has names as they were given
@@ -23,7 +28,7 @@ def forget_deleted() -> None:
 
 def is_gone(file: str) -> bool:
     try:
-        Path(file).stat()
+        os.stat(file)  # noqa: PTH116 (a Path would treble the cost, for each file in the index)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return True
     except OSError:  # it may be there, behind a folder that is closed or a disk that does not answer

@@ -8,7 +8,11 @@ _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _HELPER = re.compile(
     r"mmproj|^(mtp|dflash|eagle3|dspark)[-_./]|[-_.]mtp\.gguf$|(^|/)mtp/|(^|/)imatrix[^/]*$|\.imatrix\.gguf$"
 )
+_EMBEDDER_FILE = re.compile(
+    r"(modules|sentence_bert_config|config_sentence_transformers)\.json|\d+_\w+/(config\.json|model\.safetensors)"
+)
 
+MODULES = "modules.json"
 SINGLE_SAFETENSORS = "model.safetensors"
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = (
@@ -35,6 +39,11 @@ def gguf_models(names: Iterable[str]) -> list[str]:
             match = _SPLIT.fullmatch(name)
             found.add(f"{match[1]}-00001-of-{match[3]}{match[4]}" if match else name)
     return sorted(found)
+
+
+def embedder_files(names: Iterable[str]) -> list[str]:
+    """What sentence-transformers keeps beside a model: its prompts, its pooling and any dense layers."""
+    return sorted(name for name in names if _EMBEDDER_FILE.fullmatch(name))
 
 
 def projectors(names: Iterable[str]) -> list[str]:

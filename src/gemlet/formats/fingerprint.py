@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from typing import Protocol
 
-from gemlet.formats.checkpoint import Checkpoint
-from gemlet.formats.tensors import OpenFile
+from gemlet.formats.tensors import OpenFile, StoredTensor
 from gemlet.model.family import Family
 
 _SAMPLES, _SAMPLE_BYTES = 16, 1024
@@ -16,7 +17,15 @@ _SAMPLES, _SAMPLE_BYTES = 16, 1024
 _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
-def fingerprint(checkpoint: Checkpoint) -> str:
+class Described(Protocol):
+    @property
+    def spec(self) -> object: ...
+
+    @property
+    def tensors(self) -> Mapping[str, StoredTensor]: ...
+
+
+def fingerprint(checkpoint: Described) -> str:
     """32 hex digits that change whenever the weights or the spec may have.
 
     Hashing gigabytes would take seconds, so this trusts the file system: any write moves a file's change time, which

@@ -12,6 +12,8 @@ MAX_LAYERS = 1024
 MAX_HEAD_DIM = 2048
 MAX_STREAMS = 16
 
+BERT_TYPES = ("bert", "roberta", "xlm-roberta")
+
 # Gemma 3n zeroes 95% of the gates in its first ten layers.
 SPARSE_LAYERS = 10
 
@@ -20,7 +22,20 @@ class AssistantError(CheckpointError):
     """A file is a Gemma 4 assistant, which serves only as a draft model."""
 
 
+class EmbedderError(CheckpointError):
+    """A file is an embedding model, which writes no text."""
+
+
+def embedder_alone(source: str) -> CheckpointError:
+    return EmbedderError(
+        f"{source} is an embedding model with bidirectional attention, which writes no text; "
+        "give it to `gemlet embed` or --embedder."
+    )
+
+
 def unknown_architecture(source: str, name: str) -> CheckpointError:
+    if name in BERT_TYPES or name.startswith(("embedding_gemma2", "gemma-embedding")):
+        return embedder_alone(source)
     if name.startswith("gemma") and name.endswith("assistant"):
         return _assistant_alone(source)
     *others, last = (family.title for family in FAMILIES.values())

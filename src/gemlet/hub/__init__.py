@@ -2,7 +2,9 @@
 
 from gemlet.hub.resolver import (
     ALIASES,
+    DEFAULT_EMBEDDER,
     DEFAULT_MODEL,
+    FALLBACK_EMBEDDER,
     FALLBACK_MODEL,
     assistant_of,
     fetch_config,
@@ -10,14 +12,17 @@ from gemlet.hub.resolver import (
     projector_for,
     resolve,
 )
-from gemlet.hub.store import stored_at, stored_models
+from gemlet.hub.store import name_of, stored_at, stored_models
 
 __all__ = [
     "ALIASES",
+    "DEFAULT_EMBEDDER",
     "DEFAULT_MODEL",
+    "FALLBACK_EMBEDDER",
     "FALLBACK_MODEL",
     "assistant_of",
     "fetch_config",
+    "name_of",
     "on_disk",
     "projector_for",
     "resolve",

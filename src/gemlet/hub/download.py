@@ -20,29 +20,30 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from gemlet.errors import CheckpointError, HubError
-from gemlet.formats.spec_rules import AssistantError
+from gemlet.formats.file_names import MODULES
+from gemlet.formats.spec_rules import AssistantError, EmbedderError
 from gemlet.hub import store
 from gemlet.hub.outline import remote_outline
 from gemlet.hub.remote import RemoteFile, Repository
-from gemlet.hub.selection import Choice
+from gemlet.hub.selection import Choice, Role
 from gemlet.hub.store import Manifest
 from gemlet.storage import private_folder
 
 # A header may have 16 MB, so reading it first would save little on a download smaller than this.
 _CHECK_FIRST_BYTES = 64_000_000
+_ALSO_TAKEN = {"model": (), "draft": (AssistantError,), "embedder": (EmbedderError,), "any": (EmbedderError,)}
 
 
-def download_model(repository: Repository, choice: Choice, *, progress: bool, draft: bool) -> Path:
+def download_model(repository: Repository, choice: Choice, *, progress: bool, role: Role) -> Path:
     """A model that gemlet cannot run is refused from its header or config, before its weights come."""
     files = [repository.describe(name) for name in choice.files]
     manifest = Manifest.read(repository.name)
     sizes = [file.version.size for file in files if not (_is_current(manifest, file) or _cached(repository, file))]
     if None in sizes or sum(filter(None, sizes)) > _CHECK_FIRST_BYTES:
-        try:
+        with suppress(*_ALSO_TAKEN[role]):
             remote_outline(repository, choice)
-        except AssistantError:
-            if not draft:
-                raise
+            if role == "embedder" and not choice.gguf and MODULES not in choice.files:
+                raise CheckpointError(f"{repository.name} is not an embedding model: it has no {MODULES}.")
     return _download(repository, files, choice, progress) / choice.gguf
 
 

@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from socksio import SOCKSError
 
-from gemlet.errors import HubError
+from gemlet.errors import HubError, UnreachableError
 from gemlet.formats.files import one_line
 from gemlet.hub.selection import is_plain_name
 from gemlet.hub.store import Version, cache_folder, shared_cache
@@ -136,7 +136,7 @@ class Repository:
         except errors.HFValidationError:
             raise HubError(f"No repository on the hub can be called {self.name}; check the name.") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, errors.LocalEntryNotFoundError, SOCKSError, UnicodeError) as error:
-            raise HubError(
+            raise UnreachableError(
                 f"{self._site} cannot be reached for {self.name} ({one_line(error)}); "
                 "check the connection, or set HF_ENDPOINT to a mirror."
             ) from None

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gemlet.errors import CheckpointError, HubError
+from gemlet.errors import CheckpointError, HubError, UnreachableError
 from gemlet.formats.checkpoint import model_path
+from gemlet.formats.file_names import MODULES
 from gemlet.formats.files import names_in, quoted
 from gemlet.hub import selection, store
 from gemlet.hub.outline import Outline, local_outline, remote_outline
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "gemma-4-e2b"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_EMBEDDER = "embeddinggemma-2"
+FALLBACK_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
-# All are instruction-tuned. Where Google's own repository is gated and ggml-org has a copy, the copy is named.
+# All but the embedders are instruction-tuned. Where Google's own repository is gated, ggml-org's copy is named.
 ALIASES = {
     "gemma-4-e2b": "google/gemma-4-E2B-it-qat-q4_0-gguf",
     "gemma-4-e4b": "google/gemma-4-E4B-it-qat-q4_0-gguf",
@@ -41,6 +44,9 @@ ALIASES = {
     "gemma-1-2b": "google/gemma-2b-it",
     "gemma-1-7b": "google/gemma-7b-it",
     "smollm2-135m": FALLBACK_MODEL,
+    DEFAULT_EMBEDDER: "google/embeddinggemma-2",
+    "embeddinggemma-300m": "ggml-org/embeddinggemma-300M-qat-q4_0-GGUF",
+    "multilingual-minilm": FALLBACK_EMBEDDER,
 }
 
 # By the repository of its target. Google trained these for the quantisation-aware weights that the aliases name.
@@ -64,28 +70,32 @@ class _HubName:
     def __str__(self) -> str:
         return f"{self.repository}:{self.quant}".removesuffix(":")
 
-    def stored(self) -> Path | None:
+    def stored(self, role: selection.Role = "model") -> Path | None:
         model = store.find(self.repository, self.quant)
+        if model and role == "embedder" and not model.choice.gguf and MODULES not in model.choice.files:
+            return None  # it was fetched as a plain transformer, without what says how to pool
         return model.path if model else None
 
 
-def resolve(name: str | os.PathLike[str], *, progress: bool = True, refresh: bool = False, draft: bool = False) -> Path:
+def resolve(
+    name: str | os.PathLike[str], *, progress: bool = True, refresh: bool = False, role: selection.Role = "model"
+) -> Path:
     """What to give `open_checkpoint` for a file, a folder, an alias or `OWNER/NAME[:QUANT]`, downloaded if need be.
 
     `refresh` asks the hub even for a stored model, and replaces the files that have changed there. A large download
-    is refused first if `open_checkpoint` would refuse it, except that a `draft` may be an assistant.
+    is refused first if its header shows that it cannot serve in its `role`.
     """
     wanted = _parse(name)
     if isinstance(wanted, Path):
         return wanted
-    if (stored := wanted.stored()) and not (refresh and not _is_offline()):
+    if (stored := wanted.stored(role)) and not (refresh and not _is_offline()):
         return stored
     with _advising(name):
         repository = _connect(wanted.repository, str(wanted))
         from gemlet.hub.download import download_model
 
         choice = selection.choose(repository.names, wanted.quant, repository.name)
-        return download_model(repository, choice, progress=progress, draft=draft)
+        return download_model(repository, choice, progress=progress, role=role)
 
 
 def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool = False) -> Path | None:
@@ -131,10 +141,10 @@ def fetch_config(name: str | os.PathLike[str]) -> Outline:
     return remote_outline(repository, selection.choose(repository.names, wanted.quant, repository.name))
 
 
-def on_disk(name: str | os.PathLike[str]) -> Path | None:
+def on_disk(name: str | os.PathLike[str], role: selection.Role = "model") -> Path | None:
     """What `resolve` gives, if that takes no download."""
     wanted = _parse(name)
-    return wanted if isinstance(wanted, Path) else wanted.stored()
+    return wanted if isinstance(wanted, Path) else wanted.stored(role)
 
 
 def _is_offline() -> bool:
@@ -199,7 +209,7 @@ def _advising(name: object) -> Iterator[None]:
 def _connect(repository: str, what: str) -> "Repository":
     if _is_offline():
         variable = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
-        raise HubError(f"{what} is not on disk, and {variable} forbids downloading it.")
+        raise UnreachableError(f"{what} is not on disk, and {variable} forbids downloading it.")
     for variable in ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"):  # huggingface_hub's import would fail
         if not re.fullmatch(r"[0-9]{1,10}", os.environ.get(variable, "0")):
             raise HubError(f"{variable} must be a whole number of seconds.")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from gemlet.errors import CheckpointError, join_some
 from gemlet.formats import file_names
@@ -12,6 +13,8 @@ _QUANT = re.compile(r"(?<![A-Z0-9])([IT]?Q\d(?:_(?:\d|K|NL|XXS|XS|XL|S|M|L))*|BF
 _PLAIN_NAME = re.compile(r"\w[\w.+()\[\] ,=@-]{0,199}")
 _MODEL_QUANTS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q4_K_XL", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")
 _PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
+
+Role = Literal["model", "draft", "embedder", "any"]  # what a download is for; the last is a model or an embedder
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ def choose(names: Sequence[str], quant: str, repository: str) -> Choice:
     if len(found) > 1:
         raise CheckpointError(f"{repository} holds several models, so add a colon and one of: {join_some(found)}.")
     if not (gguf := found[0]):
-        return Choice("", (*(name for name in file_names.SETTINGS if name in names), *_safetensors(names)), "", True)
+        settings = [name for name in file_names.SETTINGS if name in names]
+        return Choice("", (*settings, *file_names.embedder_files(names), *_safetensors(names)), "", True)
     parts = file_names.split_parts(gguf)
     if missing := [part for part in parts if part not in names]:
         raise CheckpointError(f"{repository} lacks {missing[0]}, which is a part of its model.")

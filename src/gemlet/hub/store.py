@@ -15,6 +15,7 @@ from pathlib import Path
 from gemlet.errors import CheckpointError
 from gemlet.formats import file_names
 from gemlet.formats.checkpoint import open_checkpoint
+from gemlet.formats.embedder import open_embedder_checkpoint
 from gemlet.formats.files import read_json
 from gemlet.formats.hf.safetensors import shard_names
 from gemlet.hub import selection
@@ -108,14 +109,20 @@ def find(repository: str, quant: str) -> StoredModel | None:
 
 
 def stored_at(path: Path) -> StoredModel | None:
-    """The downloaded model that a GGUF file is a part of."""
+    """The downloaded model that a GGUF file is a part of, or that a folder of safetensors holds."""
     path = path.absolute()
     for repository in _repositories():
         if path.is_relative_to(Manifest(repository).folder) or _cache_name(repository) in path.parts:
             for model in _models_of(repository):
-                if path in (model.folder / name for name in model.choice.files):
+                if path in (model.path, *(model.folder / name for name in model.choice.files)):
                     return model
     return None
+
+
+def name_of(path: Path) -> str:
+    """The repository that a model was downloaded from, or else the name of its file or folder."""
+    stored = stored_at(path)
+    return stored.repository if stored else path.absolute().name
 
 
 def stored_models() -> list[StoredModel]:
@@ -216,8 +223,8 @@ def _has_whole_safetensors(snapshot: Path, names: list[str]) -> bool:
 
 
 def _can_run(path: Path) -> bool:
-    try:
-        open_checkpoint(path)
-    except CheckpointError:
-        return False
-    return True
+    for open_as in (open_checkpoint, open_embedder_checkpoint):
+        with suppress(CheckpointError):
+            open_as(path)
+            return True
+    return False

@@ -103,9 +103,10 @@ class Decoder(Generic[T]):
         ops, spec, at, width = self.ops, self.spec, f"layers.{index}.", self.spec.per_layer_width
         gate = ops.linear(x, at + "per_layer_gate")
         projected = ops.linear(ops.take_rows(self.embedded, index), at + "per_layer_in")
-        projected = self.norm(ops.scale(projected, spec.width**-0.5), "per_layer_norm")
-        stored = ops.take_rows(ops.lookup("per_layer_embedding", index * width, width), index)
-        own = ops.scale(ops.add(projected, ops.scale(stored, math.sqrt(width))), math.sqrt(0.5))
+        own = self.norm(ops.scale(projected, spec.width**-0.5), "per_layer_norm")
+        if spec.per_layer_vocab:
+            stored = ops.take_rows(ops.lookup("per_layer_embedding", index * width, width), index)
+            own = ops.scale(ops.add(own, ops.scale(stored, math.sqrt(width))), math.sqrt(0.5))
         out = ops.linear(ops.mul(ops.activate(gate, spec.activation), own), at + "per_layer_out")
         return self.norm(out, at + "post_per_layer_norm")
 

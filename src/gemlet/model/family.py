@@ -31,6 +31,8 @@ class Feature(Flag):
     ALTUP = auto()  # several residual streams, and a low-rank path beside attention
     # Global layers have larger heads, rotate only a part of each and may use keys as values. The last layer is one.
     WIDE_GLOBAL_HEADS = auto()
+    NO_PER_LAYER_TABLE = auto()  # per-layer embeddings are only a projection of the token's embedding
+    BIDIRECTIONAL = auto()  # a token sees ahead too, so the model embeds text and cannot write any
 
     # A model's files say whether it uses these.
     ATTENTION_CAP = auto()
@@ -157,6 +159,11 @@ _GEMMA4_DEFAULTS = _GEMMA_DEFAULTS | {
 _GEMMA4_UNIFIED_DEFAULTS = _GEMMA4_DEFAULTS | {
     "max_position_embeddings": 262_144, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
     "use_bidirectional_attention": "vision",
+}
+_EMBEDDING_GEMMA2_DEFAULTS = _GEMMA4_DEFAULTS | {
+    "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "max_position_embeddings": 262_144, "hidden_size_per_layer_input": 512,
+    "rope_parameters": {"full_attention": {"rope_theta": 1e6}},
 }
 _LLAMA_DEFAULTS = {
     "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32,
@@ -331,3 +338,29 @@ QWEN3 = Family(
 )
 
 FAMILIES = {family.name: family for family in (GEMMA1, GEMMA2, GEMMA3, GEMMA3N, GEMMA4, LLAMA, MISTRAL, QWEN2, QWEN3)}
+
+EMBEDDING_GEMMA = replace(
+    GEMMA3,
+    name="embeddinggemma",
+    title="EmbeddingGemma",
+    architecture=replace(GEMMA3.architecture, features=_SINCE_GEMMA3 | Feature.BIDIRECTIONAL),
+    gguf=GgufTraits("gemma-embedding"),
+    images=None,
+)
+
+_EMBEDDING_GEMMA2_FEATURES = Feature.BIDIRECTIONAL | Feature.NO_PER_LAYER_TABLE | Feature.WIDE_GLOBAL_HEADS
+EMBEDDING_GEMMA2 = replace(
+    GEMMA4,
+    name="embeddinggemma2",
+    title="EmbeddingGemma 2",
+    architecture=replace(
+        GEMMA4.architecture, features=_SINCE_GEMMA3N | Feature.LAYER_SCALE | _EMBEDDING_GEMMA2_FEATURES
+    ),
+    hf=HfTraits(
+        "EmbeddingGemma2TextModel",
+        {"embedding_gemma2_text": _EMBEDDING_GEMMA2_DEFAULTS},
+        activation_key="hidden_activation",
+    ),
+    gguf=GgufTraits("gemma-embedding2"),
+    images=None,
+)

@@ -78,3 +78,12 @@ class Ops(Protocol[T]):
 
     def experts(self, x: T, routes: T, gate: str, up: str, down: str, kind: Activation) -> T:
         """The weighted sum of each row's chosen gated MLPs."""
+
+
+def affine(ops: Ops[T], x: T, weight: str) -> T:
+    return ops.bias(ops.linear(x, weight), weight + ".bias")
+
+
+def biased_norm(ops: Ops[T], x: T, weight: str, eps: float) -> T:
+    """PyTorch's LayerNorm."""
+    return ops.bias(ops.layer_norm(x, weight, eps), weight + ".bias")

@@ -73,7 +73,7 @@ class ModelSpec:
     layer_scale: bool = False
     tied_head: bool = True
     per_layer_width: int = 0  # of each layer's own embedding; 0 for none
-    per_layer_vocab: int = 0
+    per_layer_vocab: int = 0  # rows of their table; 0 if they are only projected
     experts: ExpertSpec | None = None
     altup: AltUpSpec | None = None
     image_attention: ImageAttention = "causal"
@@ -113,8 +113,9 @@ class ModelSpec:
         shapes: Shapes = {"embedding": (self.vocab_size, self.width), "final_norm": (self.width,)}
         if not self.tied_head:
             shapes["head"] = (self.vocab_size, self.width)
-        if self.per_layer_width:
+        if self.per_layer_vocab:
             shapes["per_layer_embedding"] = (self.per_layer_vocab, len(self.layers) * self.per_layer_width)
+        if self.per_layer_width:
             shapes["per_layer_norm"] = (self.per_layer_width,)
         for stream in range(1, self.altup.streams if self.altup else 0):
             shapes[f"altup_in.{stream}"] = shapes[f"altup_out.{stream}"] = (self.width, self.width)

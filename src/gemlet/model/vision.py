@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemlet.model.family import VisionKind
-from gemlet.model.ops import Ops, T
+from gemlet.model.ops import Ops, T, affine, biased_norm
 from gemlet.model.spec import Shapes
 
 Floats = NDArray[np.float32]
@@ -115,23 +115,23 @@ class Tower:
 
     def siglip(self, patches: Floats, grid: Grid, report: Report) -> Floats:
         spec = self.spec
-        x = self.run(lambda ops, x: _affine(ops, x, "patch"), 2 * patches - 1) + self.read("positions")
+        x = self.run(lambda ops, x: affine(ops, x, "patch"), 2 * patches - 1) + self.read("positions")
         for index in range(spec.layers):
             x = self.run(partial(self.siglip_layer, at=f"layers.{index}."), x)
             report(index + 1, spec.layers)
-        x = self.run(lambda ops, x: _layer_norm(ops, x, "final_norm", spec.eps), x)
+        x = self.run(lambda ops, x: biased_norm(ops, x, "final_norm", spec.eps), x)
         x = self.run(lambda ops, x: ops.rms_norm(x, "projection_norm", spec.eps), self.pooled(x, grid))
         # Files hold this one matrix transposed, and it is a three-thousandth of the work.
         return x @ self.read("projection")
 
     def siglip_layer(self, ops: Ops[T], x: T, *, at: str) -> T:
         spec = self.spec
-        normed = _layer_norm(ops, x, at + "attention_norm", spec.eps)
-        q, k, v = (_affine(ops, normed, at + name) for name in "qkv")
+        normed = biased_norm(ops, x, at + "attention_norm", spec.eps)
+        q, k, v = (affine(ops, normed, at + name) for name in "qkv")
         ops.kv_write(k, v, 0, spec.head_dim)
-        x = ops.add(x, _affine(ops, ops.attend(q, 0, spec.head_dim**-0.5), at + "o"))
-        up = _affine(ops, _layer_norm(ops, x, at + "mlp_norm", spec.eps), at + "up")
-        return ops.add(x, _affine(ops, ops.activate(up, "gelu"), at + "down"))
+        x = ops.add(x, affine(ops, ops.attend(q, 0, spec.head_dim**-0.5), at + "o"))
+        up = affine(ops, biased_norm(ops, x, at + "mlp_norm", spec.eps), at + "up")
+        return ops.add(x, affine(ops, ops.activate(up, "gelu"), at + "down"))
 
     def gemma4(self, patches: Floats, grid: Grid, report: Report) -> Floats:
         spec, turns = self.spec, self.turns(grid)
@@ -170,9 +170,9 @@ class Tower:
 
     def direct(self, patches: Floats, grid: Grid, report: Report) -> Floats:
         def block(ops: Ops[T], x: T, positions: T) -> T:
-            x = _affine(ops, _layer_norm(ops, x, "pixel_norm", _DIRECT_EPS), "patch")
-            x = ops.add(_layer_norm(ops, x, "patch_norm", _DIRECT_EPS), positions)
-            return self.project(ops, _layer_norm(ops, x, "final_norm", _DIRECT_EPS))
+            x = affine(ops, biased_norm(ops, x, "pixel_norm", _DIRECT_EPS), "patch")
+            x = ops.add(biased_norm(ops, x, "patch_norm", _DIRECT_EPS), positions)
+            return self.project(ops, biased_norm(ops, x, "final_norm", _DIRECT_EPS))
 
         x = self.run(block, patches, self.positions(grid))
         report(1, 1)
@@ -205,11 +205,3 @@ class Tower:
         pool = self.spec.pool
         means: Floats = x.reshape(grid[0] // pool, pool, grid[1] // pool, pool, -1).mean(axis=(1, 3))
         return means.reshape(-1, self.spec.width)
-
-
-def _affine(ops: Ops[T], x: T, weight: str) -> T:
-    return ops.bias(ops.linear(x, weight), weight + ".bias")
-
-
-def _layer_norm(ops: Ops[T], x: T, weight: str, eps: float) -> T:
-    return ops.bias(ops.layer_norm(x, weight, eps), weight + ".bias")

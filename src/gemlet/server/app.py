@@ -12,14 +12,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from gemlet.api import Model
-from gemlet.server import documents, information
+from gemlet.documents.retrieval.corpus import EmbedderChoice
+from gemlet.server import documents, embeddings, information
 from gemlet.server.errors import ApiError
 from gemlet.server.guards import Guards
 from gemlet.server.protocols import PROTOCOLS, error_response
 from gemlet.server.service import Service
 from gemlet.server.settings import Settings
 
-_ROUTERS = (*(protocol.router for protocol in PROTOCOLS), information.router, documents.router)
+_ROUTERS = (*(protocol.router for protocol in PROTOCOLS), embeddings.router, information.router, documents.router)
 
 _PAGE = Path(__file__).parent / "page"
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -34,9 +35,14 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(model: Model, settings: Settings | None = None, adapted: Mapping[str, Model] | None = None) -> FastAPI:
+def create_app(
+    model: Model,
+    settings: Settings | None = None,
+    adapted: Mapping[str, Model] | None = None,
+    embedder: EmbedderChoice = None,
+) -> FastAPI:
     """`adapted` has further models, by name, that share the engine of `model`."""
-    service = Service(model, settings or Settings(), adapted or {})
+    service = Service(model, settings or Settings(), adapted or {}, embedder)
     app = guarded_app(service.settings, service.metrics.requests)
     app.state.service = service
     for router in _ROUTERS:

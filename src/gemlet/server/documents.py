@@ -140,11 +140,11 @@ def _reader_factory(body: ReadRequest, request: Request, service: Service) -> Ca
     tenant = request.state.tenant
     documents = [_uploads(request).use(tenant, upload) for upload in dict.fromkeys(body.documents)]
     _, model = service.find(body.model)
-    return lambda: Reader(model.scoped(tenant=tenant, on_disk=False), documents)
+    return lambda: Reader(model.scoped(tenant=tenant, on_disk=False), documents, embedder=service.embedder_choice)
 
 
 def _progress(emit: Emit) -> OnProgress:
-    return lambda stage, done, total: emit({"progress": {"done": done, "total": total}})
+    return lambda stage, done, total: emit({"progress": {"stage": stage, "done": done, "total": total}})
 
 
 class _WorkResponse(Response):

@@ -37,7 +37,7 @@ async def metrics(service: CurrentService) -> Response:
 
 @router.get("/v1/models")
 async def models(service: CurrentService) -> Response:
-    names = list(service.models)
+    names = [*service.models, *([service.settings.embedder_name] if service.embedder else [])]
     paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
     return json_response({"object": "list", "data": [_card(service, name) for name in names]} | paging)
 
@@ -69,6 +69,9 @@ async def detokenize(body: DetokenizeRequest, service: CurrentService) -> Respon
 def _card(service: Service, requested: str) -> Json:
     """OpenAI's fields and Anthropic's do not clash, so one answer suits both."""
     (name, _), context = service.find(requested), service.engine.context
+    task = "generation"
+    if service.embedder and requested == service.settings.embedder_name:
+        name, context, task = requested, service.embedder.max_tokens, "embedding"
     created = datetime.fromtimestamp(service.started, UTC).isoformat()
     openai = {"id": name, "object": "model", "created": service.started, "owned_by": "gemlet", "max_model_len": context}
     return openai | {
@@ -77,4 +80,5 @@ def _card(service: Service, requested: str) -> Json:
         "created_at": created,
         "max_input_tokens": context,
         "lifecycle": "active",
+        "task": task,
     }

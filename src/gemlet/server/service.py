@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from gemlet.api import Model, Stream
+from gemlet.api import Embedder, Model, Stream
+from gemlet.documents.retrieval.corpus import EmbedderChoice
 from gemlet.server.errors import ApiError, Json
 from gemlet.server.files import Parser, file_text
 from gemlet.server.metrics import Metrics
@@ -53,14 +54,20 @@ class BaseService:
 
 
 class Service(BaseService):
-    def __init__(self, model: Model, settings: Settings, adapted: Mapping[str, Model]) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, adapted: Mapping[str, Model], embedder: EmbedderChoice
+    ) -> None:
         super().__init__(settings)
+        self.embedder = embedder if isinstance(embedder, Embedder) else None
+        self.embedder_choice = embedder  # for the documents' routes, which fall back on the default
         self.engine, self.started = model.engine, int(time.time())
         self.models = {settings.name: model, **adapted}
         self.metrics = Metrics(self.engine, settings.most_requests)
         self.runner = Runner(self.engine, self.metrics)
         # Scoring a prompt is slow, and must leave free the loop's few threads, which every request needs to start.
         self.scoring = ThreadPoolExecutor(2, "gemlet-scoring")
+        # Their steps take turns, so a short request need not wait for a few long ones to end.
+        self.embedding = ThreadPoolExecutor(8, "gemlet-embedding")
 
     def stop(self) -> None:
         super().stop()

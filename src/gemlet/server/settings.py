@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 MOST_NESTING = 64
 MOST_CHOICES = 64  # replies to one request: its prompts times its `n`
+MOST_TEXTS = 2048  # to embed or rerank in one request
 
 
 @dataclass(frozen=True)
 class Settings:
     name: str = "gemlet"  # of the model, as clients see it
+    embedder_name: str = ""
     keys: Sequence[str] = field(default=(), repr=False)  # with none, every request is let in
     hosts: Sequence[str] = ()  # names besides localhost; "*" for any
     origins: Sequence[str] = ()  # web pages besides the server's own; "*" for any

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 # Files label these as text, each converter differently. They structure a conversation, so text must not spell them.
-_MARKER = re.compile(
+MARKER = re.compile(
     rb"<(pad|eos|bos|unk|mask|escape|unused\d+|(start|end)_(of|function)_\w+|\w+_soft_token|\|\w+\|?|\w+\||\|\"\|)>"
 )
 # Other families add these to their vocabularies as text. In Gemma's, such a token can only be a user's own term.
@@ -124,7 +124,7 @@ def settle_kinds(vocabulary: Vocabulary, gemma: bool) -> Vocabulary:
     bracketed = np.flatnonzero(names.first_bytes() == ord("<"))
     for token, name in zip(bracketed.tolist(), names.pick(bracketed), strict=True):
         # A byte-level vocabulary can spell anything, so its <unk> is a word like any other unless it is labelled.
-        if _MARKER.fullmatch(name) and not (vocabulary.byte_level and name == b"<unk>"):
+        if MARKER.fullmatch(name) and not (vocabulary.byte_level and name == b"<unk>"):
             kinds[token] = CONTROL
         elif not vocabulary.byte_level and _BYTE.fullmatch(name):
             kinds[token] = BYTE
@@ -163,6 +163,6 @@ def term_fault(term: str, vocabulary: Vocabulary) -> str | None:
     if len(term.encode()) > _TERM_BYTES:
         return f"is longer than {_TERM_BYTES} bytes"
     # Names of these forms would be taken for control tokens or bytes when an exported model is read.
-    if _MARKER.search(term.encode()) or _BYTE.fullmatch(term.encode()) or term in vocabulary.controls:
+    if MARKER.search(term.encode()) or _BYTE.fullmatch(term.encode()) or term in vocabulary.controls:
         return "spells a control token"
     return None

@@ -2,7 +2,7 @@ import pytest
 
 from gemlet import hub
 from gemlet.cli.progress import Progress
-from gemlet.documents.retrieval import index
+from gemlet.documents.retrieval import index, members
 from tests.documents.qa.conftest import EXAMPLES
 from tests.hub.conftest import server  # noqa: F401 (a fixture)
 
@@ -11,7 +11,7 @@ ASK = ("ask", "Who pays?", EXAMPLES / "contract.md", "--max-tokens", 4)
 
 def test_a_file_is_parsed_once(cli, random_folder, monkeypatch):
     first = cli.json(*ASK, "-m", random_folder)
-    monkeypatch.setattr(index, "read_bytes", None)
+    monkeypatch.setattr(members, "read_bytes", None)
     assert cli.json(*ASK, "-m", random_folder) == first
     assert len(list(index.folder().iterdir())) == 1
 

@@ -8,8 +8,8 @@ import pytest
 import gemlet
 from gemlet.documents import Answer, Reader
 from gemlet.documents.qa import quotes
+from gemlet.documents.qa.excerpts import Excerpt
 from gemlet.documents.qa.figures import unsupported
-from gemlet.documents.qa.sources import Excerpt
 from tests.documents.qa.conftest import EXAMPLES, codes_in, paged
 
 PAGES = (

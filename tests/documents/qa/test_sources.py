@@ -12,6 +12,7 @@ from gemlet.documents.qa import batch, quotes
 from gemlet.documents.qa.figures import unsupported
 from gemlet.documents.qa.prompts import NOT_FOUND, format_excerpts
 from gemlet.documents.qa.sources import Sources
+from gemlet.documents.retrieval.corpus import Corpus
 from gemlet.server.files import file_text
 from tests.documents.qa.conftest import paged
 from tests.documents.readers.pdfs import pdf
@@ -24,7 +25,7 @@ TABLE = Document(
 
 
 def located(model, document: Document, span: str) -> quotes.LocatedSpan:
-    return quotes.locate(span, quotes.sentences(Sources(model, [document], 8192, False).excerpts), span)
+    return quotes.locate(span, quotes.sentences(Sources(model, Corpus(document), 8192, False).excerpts), span)
 
 
 @pytest.mark.parametrize(
@@ -64,13 +65,13 @@ def test_a_citation_has_the_page_and_boxes_of_its_own_lines(noise):
 
 @pytest.mark.parametrize("budget", [64, 150, 300, 8192])
 def test_every_prompt_has_the_header_once_and_each_row_whole(noise, budget):
-    texts = [format_excerpts(part) for part in Sources(noise, [TABLE], budget, True).fixed_parts]
+    texts = [format_excerpts(part) for part in Sources(noise, Corpus(TABLE), budget, True).fixed_parts]
     assert all(text.count(HEADER) == 1 and len(noise.tokenize(text)) <= budget for text in texts)
     assert [row for text in texts for row in text.partition(HEADER)[2].split("\n")] == ROWS
 
 
 def test_a_row_that_a_search_finds_has_its_header(noise):
-    (part,) = Sources(noise, [TABLE], 64, False).parts_for("entry37x")
+    (part,) = Sources(noise, Corpus(TABLE), 64, False).parts_for("entry37x")
     assert HEADER in format_excerpts(part) and ROWS[37] in format_excerpts(part)
 
 
@@ -79,7 +80,7 @@ def test_halving_loses_no_word_and_no_mark(noise):
     for _ in range(30):
         runs = [" ".join(f"w{rng.randrange(99)}" for _ in range(rng.choice([1, 5, 90]))) for _ in range(6)]
         text = "".join(f"~~{run}~~ " if rng.random() < 0.5 else run + rng.choice(" \n\t") for run in runs)
-        pieces = [one.text[one.repeated :] for one in Sources(noise, [paged(text)], 64, True).excerpts]
+        pieces = [one.text[one.repeated :] for one in Sources(noise, Corpus(paged(text)), 64, True).excerpts]
         for pattern in (r"(w\d+)", r"~~([^~]+)~~"):
             found = [run for piece in pieces for run in re.findall(pattern, piece)]
             assert " ".join(found) == " ".join(re.findall(pattern, text))

@@ -10,6 +10,7 @@ import pytest
 import gemlet
 from gemlet.documents import Reader, extract, read
 from gemlet.documents.qa import batch, journal
+from gemlet.documents.retrieval import index
 from gemlet.engine.cache.disk_format import Folder
 from tests.documents.readers.pdfs import pdf
 from tests.homes import stored_files
@@ -77,7 +78,8 @@ def test_python_stores_nothing_of_it_either(random_folder, papers, on_disk, geml
         assert reader.warm() and reader.ask("Why?", max_tokens=2).citations
     for source in (locked, read(locked, "sesame")):
         extract(model, SCHEMA, source, password="sesame", max_tokens=8)
-    assert not stored_files(gemlet_home)
+    assert stored_files(gemlet_home) == {index.folder() / "v3.sqlite"} and index.files() == [str(papers / "open.txt")]
+    assert not on_disk("treasure")
     locked.write_bytes(long_pdf("treasure"))
     Reader(model, read(locked), password="sesame").warm()
     assert on_disk("treasure")  # so the search above could have found it

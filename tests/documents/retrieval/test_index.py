@@ -1,9 +1,9 @@
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import pytest
@@ -12,9 +12,10 @@ from gemlet import GemletError
 from gemlet.cli import main
 from gemlet.documents import Document, Passage, read, search
 from gemlet.documents.document import Box
-from gemlet.documents.parse_pool import here
-from gemlet.documents.retrieval import index
-from gemlet.documents.retrieval.bm25 import Postings, Ranking
+from gemlet.documents.retrieval import index, members
+from gemlet.documents.retrieval.bm25 import Ranking
+from gemlet.documents.retrieval.corpus import Corpus
+from gemlet.documents.retrieval.terms import terms
 from tests.documents.readers.pdfs import pdf
 
 
@@ -29,8 +30,8 @@ def papers(tmp_path) -> Path:
 @pytest.fixture
 def reads(monkeypatch) -> list[str]:
     """The names of the files that get parsed."""
-    names, real = [], index.read_bytes
-    monkeypatch.setattr(index, "read_bytes", lambda *given: names.append(Path(given[1]).name) or real(*given))
+    names, real = [], members.read_bytes
+    monkeypatch.setattr(members, "read_bytes", lambda *given: names.append(Path(given[1]).name) or real(*given))
     return names
 
 
@@ -56,7 +57,7 @@ def test_stored_equals_cold_equals_in_memory(papers, tmp_path_factory):
 
 @pytest.mark.parametrize("settled", [False, True])
 def test_only_changed_files_are_read_again(papers, reads, settled, monkeypatch):
-    monkeypatch.setattr(index, "_SETTLED_NS", -1 if settled else 10**18)
+    monkeypatch.setattr(members, "_SETTLED_NS", -1 if settled else 10**18)
     search("rent", papers)
     search("rent", papers)
     assert reads == ["a.txt", "b.md", "c.pdf"]
@@ -77,7 +78,7 @@ def test_a_deleted_file_leaves_the_index(papers):
 
 def test_the_index_is_private_and_can_be_cleared(papers):
     search("rent", papers)
-    assert [path.stat().st_mode & 0o077 for path in (index.folder(), *index.folder().iterdir())] == [0] * 4
+    assert [path.stat().st_mode & 0o077 for path in (index.folder(), *index.folder().iterdir())] == [0] * 2
     assert main(["cache", "clear"]) == 0 and not stored()
 
 
@@ -117,39 +118,63 @@ def test_search_works_when_the_index_cannot_be_written(papers):
 
 
 def test_a_killed_process_and_two_at_once_do_no_harm(papers):
-    kill = "import os, sys, gemlet.documents as d\nos.replace = lambda *_: os.kill(os.getpid(), 9)\n"
-    kill += "d.search(*sys.argv[1:])"
+    kill = (
+        "import os, sys, gemlet.documents as d\n"
+        "from gemlet.documents.retrieval import index\n"
+        "add = index._add\n"
+        "def die(connection, additions):\n"
+        "    connection.execute('PRAGMA cache_size = 1')\n"  # so that half of the transaction reaches the file
+        "    add(connection, additions), os.kill(os.getpid(), 9)\n"
+        "index._add = die\n"
+        "d.search(*sys.argv[1:])"
+    )
     assert subprocess.run([sys.executable, "-c", kill, "rent", papers]).returncode == -9
-    [left] = index.folder().iterdir()
-    os.utime(left, (0, 0))
+    assert len(list(index.folder().iterdir())) == 2  # with its journal
     command = [sys.executable, "-m", "gemlet", "search", "deposit", papers, "--json"]
     for process in [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]:
         [hit] = json.loads(process.communicate()[0])
         assert (hit["file"], hit["page"]) == (str(papers / "c.pdf"), 2)
         assert hit["text"] == "The deposit is two months of rent" and hit["score"] > 0
-    assert len(list(index.folder().iterdir())) == 3 and not left.exists()
+    assert len(list(index.folder().iterdir())) == 1 and len(index.files()) == 3
 
 
-def test_an_entry_of_version_2_is_still_understood():
-    """If this fails because terms or the layout changed, raise `index.VERSION` and write a new fixture."""
-    header, (document, postings) = index.decode(Path(__file__).with_name("entry-v2.bin").read_bytes(), "a.pdf")
-    text, box = "Item\tFee\nPayments\t1,200 ＥＵＲ 违约金", Box(2, 0.125, 0.25, 0.5, 0.275, 9, 31)
+def test_a_full_disk_loses_only_the_new_entry(papers, reads, monkeypatch):
+    expected, connect = search("rent", papers), sqlite3.connect
+    (papers / "d.txt").write_text("A long annex. " * 20_000)
+
+    def full(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.execute("PRAGMA max_page_count = 1")  # which means: no more than it has
+        return connection
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="not updated: database or disk is full"):
+        patch.setattr(sqlite3, "connect", full)
+        assert search("annex", papers)
+    (papers / "d.txt").unlink()
+    assert search("rent", papers) == expected and reads == ["a.txt", "b.md", "c.pdf"]
+
+
+def test_an_index_of_version_3_is_still_understood():
+    """If this fails because terms or the layout changed, raise `database.VERSION` and write a new fixture."""
+    index.folder().mkdir()
+    shutil.copy(Path(__file__).with_name("index-v3.sqlite"), index.folder() / "v3.sqlite")
+    stored = index.Index()
+    first = stored.listing()["/papers/lease.pdf", ".pdf"].id
+    entry = stored.entries([first])[first]
+    text, box = "第五条 Fees\nPayments\t1,200 ＥＵＲ 違約金", Box(2, 0.125, 0.25, 0.5, 0.275, 9, 31)
     warnings = ["a.pdf: OCR read page 2.", "a.pdf: page 3 is damaged."]
-    assert document == Document("a.pdf", [Passage(text, 2, "page 2", 9, (box,))], warnings, warnings[1:])
-    assert (header.encoding, document.path) == ("cp1252", "/papers/lease.pdf")
-    assert [part.tobytes() for part in postings] == [part.tobytes() for part in Postings.of([text])]
+    assert entry.document("a.pdf", "") == Document(
+        "a.pdf", [Passage(text, 2, "page 2", 0, (box,))], warnings, warnings[1:]
+    )
+    assert [clause.kind for clause in entry.clauses("5")] == ["article"]
+    assert [ids.tolist() for ids in stored.occurrences(terms(text))[1]] == [[first]] * len(terms(text))
+    assert stored.vectors(7, [first]) == {first: b"a vector"}
 
 
-def test_an_index_of_version_1_is_rebuilt_and_none_of_its_text_survives(papers):
-    """The fixture is made the sound entry of two files, of which one is searched."""
-    old = Path(__file__).with_name("entry-v1.bin").read_bytes()
-    line, _, body = old[:-4].partition(b"\n")
-    search("rent", [papers / "a.txt", papers / "b.md"])
-    for place in index.folder().iterdir():
-        now = json.loads(place.read_bytes().partition(b"\n")[0])
-        header = json.loads(line) | {key: now[key] for key in ("path", "stamp", "digest")}
-        data = json.dumps(header).encode() + b"\n" + body
-        place.write_bytes(data + zlib.crc32(data).to_bytes(4, "little"))
+@pytest.mark.parametrize("fixture", ["entry-v1.bin", "entry-v2.bin"])
+def test_an_earlier_index_is_rebuilt_and_none_of_its_text_survives(papers, fixture):
+    index.folder().mkdir()
+    shutil.copy(Path(__file__).with_name(fixture), index.folder() / ("ab" * 16))
     assert b"Payments" in stored()
     assert [hit.text for hit in search("payments 违约金", papers / "a.txt")] == ["乙方应在30日内支付违约金"]
     assert b"Payments" not in stored()
@@ -157,7 +182,7 @@ def test_an_index_of_version_1_is_rebuilt_and_none_of_its_text_survives(papers):
 
 def test_an_entry_gives_back_all_that_was_read(papers, reads):
     for file in sorted(papers.iterdir()) * 2:
-        assert index.entry_for(file, here, None, None).document == read(file)
+        assert Corpus(file).document(0) == read(file)
     assert len(reads) == 3
 
 

@@ -63,10 +63,17 @@ class Weights:
     """One matrix per name, however many programs use it."""
 
     def __init__(
-        self, tensors: Mapping[str, StoredTensor], executor: _core.Executor, roundable: Container[str] = ()
+        self,
+        tensors: Mapping[str, StoredTensor],
+        executor: _core.Executor,
+        roundable: Container[str] = (),
+        quantisable: Container[str] = (),
     ) -> None:
-        """16-bit floats named in `roundable` are loaded as 16-bit integers, on CPUs that multiply those faster."""
-        self._tensors, self.executor, self._roundable = tensors, executor, roundable
+        """16-bit floats named in `roundable` are loaded as 16-bit integers, on CPUs that multiply those faster.
+
+        Floats named in `quantisable` are loaded as Q8_0, if their rows are whole blocks.
+        """
+        self._tensors, self.executor, self._roundable, self._quantisable = tensors, executor, roundable, quantisable
         self.matrices: dict[str, _core.Matrix] = {}
 
     def vector(self, name: str) -> Floats:
@@ -75,8 +82,11 @@ class Weights:
     def matrix(self, name: str, *, load: bool = True) -> _core.Matrix:
         """Without `load`, only the parts that a step uses are ever read."""
         if name not in self.matrices:
-            self.matrices[name] = _as_matrix(self._tensors[name])
-            if name in self._roundable and self._tensors[name].type in ("F16", "BF16"):
+            tensor = self._tensors[name]
+            self.matrices[name] = _as_matrix(tensor)
+            if name in self._quantisable and tensor.type in FLOAT_TYPES and tensor.shape[-1] % BLOCKS["Q8_0"][0] == 0:
+                self.matrices[name].round_to_q8()
+            elif name in self._roundable and tensor.type in ("F16", "BF16"):
                 self.executor.prefer_int16(self.matrices[name])
         if load:
             with reading_weights():

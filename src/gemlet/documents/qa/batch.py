@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ from gemlet.documents.qa.prompts import OnProgress
 from gemlet.documents.qa.quotes import locate, segment_of
 from gemlet.documents.qa.results import Record
 from gemlet.documents.qa.sources import Sources
+from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice
+from gemlet.documents.retrieval.entry import text_bytes
 from gemlet.errors import GemletError
 from gemlet.formats.fingerprint import fingerprint
 from gemlet.plaintext import csv_line
@@ -56,6 +60,9 @@ class Extractor:
     budget: int
     whole: bool
     max_tokens: int
+    embedder: EmbedderChoice = None
+    threads: int | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         for field in field_specs(self.schema):  # so that a bad schema gives one error, not one for each file
@@ -71,12 +78,24 @@ class Extractor:
             row = older | {"coverage": older["coverage"] | {"unread": document.unread}, "warnings": document.warnings}
             return ExtractedRow(row, document.private)
         reading: dict[str, Any] = {"budget": self.budget, "whole": self.whole, "max_tokens": self.max_tokens}
-        record = extract(self.model, self.schema, document, on_progress=on_progress, **reading)
+        record = extract(self.model, self.schema, self._corpus(document), on_progress=on_progress, **reading)
         return ExtractedRow(row_of(record), document.private)
+
+    def _corpus(self, document: Document) -> Corpus:
+        """A file that may have to be searched goes through the index, which keeps its vectors for the next batch."""
+        corpus = partial(Corpus, embedder=self.embedder, threads=self.threads, encoding=self.encoding)
+        if self.model.uses_disk and document.path and not document.private and not self.whole:
+            with suppress(GemletError):  # a worker's node need not have the file
+                if (
+                    text_bytes(document.passages) > self.budget
+                    and (kept := corpus(document.file)).document(0) == document
+                ):
+                    return kept
+        return corpus(document)
 
     def _still_holds(self, row: Row, document: Document) -> bool:
         """Whether the text is as long as it was, and each quote is whole at the place that was cited."""
-        sources = Sources(self.model, [document], self.budget, self.whole)
+        sources = Sources(self.model, Corpus(document), self.budget, self.whole)
         now, then = sources.coverage([]), row["coverage"]
         if (now.total_passages, now.total_tokens) != (then.get("total_passages"), then.get("total_tokens")):
             return False

@@ -1,14 +1,13 @@
 """One record from one document. Each field is a question of its own, after the same stored prefix."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemlet.api import Model
-from gemlet.documents.document import Document
 from gemlet.documents.loader import label
+from gemlet.documents.qa.excerpts import Excerpt
 from gemlet.documents.qa.figures import unsupported
 from gemlet.documents.qa.prompts import ASK_FOR_WORDS, OnProgress, Prompter, format_excerpts, says_not_found
 from gemlet.documents.qa.quotes import (
@@ -22,8 +21,8 @@ from gemlet.documents.qa.quotes import (
     within_limit,
 )
 from gemlet.documents.qa.results import Field, Record
-from gemlet.documents.qa.sources import BUDGET, Excerpt, Source, Sources, read_all
-from gemlet.documents.stored import forget_deleted
+from gemlet.documents.qa.sources import BUDGET, Sources
+from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice, Source
 from gemlet.errors import GemletError
 
 VERBATIM = "x-verbatim"
@@ -63,7 +62,7 @@ def field_specs(schema: object) -> list[FieldSpec]:
 def extract(
     model: Model,
     schema: Mapping[str, Any],
-    source: Source,
+    source: Source | Corpus,
     *,
     budget: int = BUDGET,
     whole: bool = False,
@@ -71,20 +70,20 @@ def extract(
     max_tokens: int = VALUE_TOKENS,
     on_progress: OnProgress | None = None,
     encoding: str | None = None,
+    embedder: EmbedderChoice = None,
 ) -> Record:
     """The fields of `schema` from one file. In parts, a field takes the first value found."""
     specs = field_specs(schema)
-    if isinstance(source, Document):
-        document = source
-    else:
-        forget_deleted()
-        (document,) = read_all([Path(source)], password, encoding)
-        document = replace(document, file=label(source))
-    sources = Sources(model, [document], budget, whole)
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 (never raises)
+        raise GemletError(f"{source} is a folder, and a record is made from one file.")
+    corpus = source
+    if not isinstance(corpus, Corpus):
+        corpus = Corpus(corpus, embedder=embedder, password=password, encoding=encoding, on_disk=model.uses_disk)
+    sources, (summary,) = Sources(model, corpus, budget, whole), corpus.summaries
     fields = {field.name: Field(None, None, [], False) for field in specs}
     # Part by part, so that the prefix store need hold only one at a time.
     steps = [(part, field) for part in sources.fixed_parts for field in specs] or [
-        (part, field) for field in specs for part in sources.parts_for(f"{field.name} {field.about}")
+        (part, field) for field in specs for part in sources.parts_for(f"{field.name} {field.about}", on_progress)
     ]
     seen: list[Excerpt] = []
     for part, field in steps:
@@ -95,7 +94,8 @@ def extract(
             if found.value is not None or found.cut:
                 fields[field.name] = found
             seen += part
-    return Record(str(document.file), fields, sources.coverage(seen), list(document.warnings))
+    name = label(source) if isinstance(source, str | os.PathLike) else str(summary.file)
+    return Record(name, fields, sources.coverage(seen), list(summary.warnings))
 
 
 def _verbatim(prompter: Prompter, part: Sequence[Excerpt], field: FieldSpec, max_tokens: int) -> Field:

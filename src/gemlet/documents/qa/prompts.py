@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gemlet.api import Model, Reply, Stream
-from gemlet.documents.qa.sources import Excerpt, title_of
+from gemlet.documents.qa.excerpts import Excerpt, title_of
 
 OnProgress = Callable[[str, int, int | None], None]
 
@@ -49,7 +49,7 @@ def format_excerpts(excerpts: Iterable[Excerpt]) -> str:
         redundant = excerpt.redundant if excerpt.number == following else 0
         text = excerpt.text[redundant:].strip("\n ")  # a leading tab is an empty cell
         blocks.append(f"{blocks.pop()}\n{text}" if redundant and not turned else text)
-        page, following = excerpt.page, excerpt.number + 1
+        page, following = excerpt.page, excerpt.following
     return "\n\n".join(blocks)
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from gemlet.documents.qa.excerpts import Excerpt
 from gemlet.documents.qa.prompts import Prompter
 from gemlet.documents.qa.results import Citation
-from gemlet.documents.qa.sources import Excerpt, pack
+from gemlet.documents.qa.sources import pack
 from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval.bm25 import Ranking
 from gemlet.documents.retrieval.terms import terms

@@ -3,15 +3,18 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 from gemlet.api import Model
 from gemlet.api.options import whole_number
+from gemlet.documents.document import Document
 from gemlet.documents.qa.figures import unsupported
 from gemlet.documents.qa.prompts import NOT_FOUND, OnProgress, Prompter, format_excerpts, says_not_found
 from gemlet.documents.qa.quotes import MOST_QUOTES, cite
 from gemlet.documents.qa.results import Answer, Citation
-from gemlet.documents.qa.sources import BUDGET, Source, Sources, open_sources, pack
+from gemlet.documents.qa.sources import BUDGET, Sources, hits_of, pack
+from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice, Source
 from gemlet.errors import GemletError
 from gemlet.tokenizer.tokenizer import check_text
 
@@ -33,18 +36,25 @@ class Reader:
     def __init__(
         self,
         model: Model,
-        sources: Source | Iterable[Source],
+        sources: Source | Iterable[Source] | Corpus,
         *,
         budget: int = BUDGET,
         whole: bool = False,
         password: str | None = None,
         encoding: str | None = None,
+        embedder: EmbedderChoice = None,
     ) -> None:
-        self.documents = open_sources(sources, password, encoding)
-        self._model, self._sources = model, Sources(model, self.documents, budget, whole)
+        if not isinstance(sources, Corpus):
+            sources = Corpus(sources, embedder=embedder, password=password, encoding=encoding, on_disk=model.uses_disk)
+        self._model, self._sources = model, Sources(model, sources, budget, whole)
+
+    @cached_property
+    def documents(self) -> list[Document]:
+        corpus = self._sources.corpus
+        return [corpus.document(position) for position in range(len(corpus.summaries))]
 
     def warm(self, *, stop: threading.Event | None = None, on_progress: OnProgress | None = None) -> bool:
-        """Read into the prefix store what every question will need. False if `stop` ends it, which loses nothing."""
+        """Read or embed what every question will need. False if `stop` ends it, which loses nothing."""
 
         def report(stage: str, done: int, total: int | None) -> None:
             if stop and stop.is_set():
@@ -53,6 +63,8 @@ class Reader:
                 on_progress(stage, done, total)
 
         try:
+            if self._sources.method == "search":
+                self._sources.corpus.embed(report)
             for part in self._sources.fixed_parts:
                 Prompter(self._sources.model_for(part), format_excerpts(part), report).reply("", max_tokens=0)
         except _Stopped:
@@ -76,7 +88,7 @@ class Reader:
     def _answer(
         self, question: str, max_tokens: int, on_progress: OnProgress | None
     ) -> Generator[str | Answer, None, None]:
-        parts = self._sources.parts_for(question)
+        parts = self._sources.parts_for(question, on_progress)
         seen = [excerpt for part in parts for excerpt in part]
         notes: list[str] = []
         citations: list[Citation] = []
@@ -106,7 +118,8 @@ class Reader:
         if len(parts) != 1 or not notes:
             yield answer
         check = unsupported(answer, (excerpt.text for excerpt in seen))
-        yield Answer(answer, list(dict.fromkeys(citations)), bool(notes), check, cut, self._sources.coverage(seen))
+        coverage = self._sources.coverage(seen)
+        yield Answer(answer, list(dict.fromkeys(citations)), bool(notes), check, cut, coverage, hits_of(seen))
 
 
 def _answer_part(

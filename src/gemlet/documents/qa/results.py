@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from gemlet.documents.document import Box
+from gemlet.documents.document import Box, Hit
 
 Method = Literal["whole", "search", "parts"]
 
@@ -28,6 +28,7 @@ class Coverage:
     tokens: int
     total_tokens: int
     unread: list[str] = field(default_factory=list, hash=False)  # names the files, or parts of them, that gave no text
+    estimated: bool = False  # `total_tokens` is, since counting those of many files would take longer than the search
 
     def __str__(self) -> str:
         if not self.passages:
@@ -37,7 +38,7 @@ class Coverage:
             read = f"Read {what}{' in parts' if self.method == 'parts' else ''}: {self.tokens:,} tokens."
         else:
             how = "Searched, and read" if self.method == "search" else "Read in parts"
-            share = f"{self.tokens:,} of {self.total_tokens:,} tokens"
+            share = f"{self.tokens:,} of {'about ' if self.estimated else ''}{self.total_tokens:,} tokens"
             read = f"{how} {self.passages:,} of {self.total_passages:,} passages: {share}."
         return f"{read} Not read: {' '.join(self.unread)}" if self.unread else read
 
@@ -50,6 +51,7 @@ class Answer:
     check: list[str]  # its numbers, dates and articles that appear in nothing that was read
     cut: bool  # by the token limit
     coverage: Coverage
+    passages: list[Hit] = field(default_factory=list)  # those that were read, in reading order
 
 
 def answer_json(answer: Answer) -> dict[str, Any]:

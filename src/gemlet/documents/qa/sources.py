@@ -1,69 +1,25 @@
-"""The passages of some documents, and which of them go into a prompt."""
+"""Which passages of a corpus go into a prompt."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
-from itertools import takewhile
-from pathlib import Path, PurePath
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TypeVar
 
 from gemlet.api import Model
 from gemlet.api.options import whole_number
-from gemlet.documents.document import Box, Document, Passage
-from gemlet.documents.loader import find_files
-from gemlet.documents.parse_pool import each_file, read_file
+from gemlet.documents.document import Hit
+from gemlet.documents.qa.excerpts import Excerpt, excerpts_of
 from gemlet.documents.qa.results import Coverage, Method
-from gemlet.documents.readers.lines import STRUCK, moved
 from gemlet.documents.retrieval.bm25 import Ranking
-from gemlet.documents.stored import forget_deleted
+from gemlet.documents.retrieval.corpus import Corpus, OnProgress
 from gemlet.errors import GemletError
 
-Source = str | os.PathLike[str] | Document
 T = TypeVar("T")
 
 BUDGET = 8192
 LEAST_BUDGET = 64
 MOST_HITS = 12  # a search's passages are read anew for each question
 _RESERVE = 1536  # of the context: for instructions, a question, its answer and the quotes
-_LABEL_TOKENS = 8  # allowed for a page's label and the blank lines around a passage
-
-
-class Excerpt(NamedTuple):
-    """A passage, or a piece of one that is over the budget, with its size in a prompt."""
-
-    file: str
-    page: int | None
-    location: str
-    text: str
-    tokens: int  # without a repeated header
-    cost: int  # the tokens that it adds to a prompt when it follows the excerpt before it, labels included
-    number: int  # in reading order
-    repeated: int = 0  # see `Passage`
-    redundant: int = 0  # repeated characters that can be left out when it follows the excerpt before it
-    extra: int = 0  # the tokens of those characters, which it costs in any other position
-    boxes: tuple[Box, ...] = ()
-    path: str = ""  # see `Document`
-
-
-def title_of(file: str) -> str:
-    return f"Document: {PurePath(file).name.encode(errors='replace').decode()}"
-
-
-def open_sources(sources: Source | Iterable[Source], password: str | None, encoding: str | None) -> list[Document]:
-    listed = [sources] if isinstance(sources, str | os.PathLike | Document) else list(sources)
-    documents = [source for source in listed if isinstance(source, Document)]
-    if paths := [source for source in listed if not isinstance(source, Document)]:
-        forget_deleted()
-        documents += read_all(find_files(paths), password, encoding)
-    return documents
-
-
-def read_all(files: Sequence[Path], password: str | None, encoding: str | None) -> Iterator[Document]:
-    with each_file(files, partial(read_file, password=password, encoding=encoding)) as documents:
-        for document in documents:
-            if isinstance(document, Exception):
-                raise document
-            yield document
+_SAMPLES = 32  # documents, from which the tokens of a large corpus are estimated
 
 
 def pack(items: Iterable[T], size: Callable[[T], int], room: int, least: int = 1) -> list[list[T]]:
@@ -80,34 +36,44 @@ def pack(items: Iterable[T], size: Callable[[T], int], room: int, least: int = 1
 
 
 class Sources:
-    def __init__(self, model: Model, documents: Sequence[Document], budget: int, whole: bool) -> None:
+    """A passage is tokenized when it is first needed, which in a large corpus is seldom."""
+
+    def __init__(self, model: Model, corpus: Corpus, budget: int, whole: bool) -> None:
         whole_number("budget", budget, LEAST_BUDGET)
+        self.corpus, summaries = corpus, corpus.summaries
         # Even the questions and the choice of passages can reveal a private document, so none of it goes to disk.
-        self._model = model.scoped(on_disk=not any(document.private for document in documents))
-        self._unread = [note for document in documents for note in document.unread]
+        self._model = model.scoped(on_disk=not any(summary.private for summary in summaries))
+        self._unread = [note for summary in summaries for note in summary.unread]
         self.budget = min(budget, max(model.context - _RESERVE, model.context // 2))
-        self.excerpts: list[Excerpt] = []
-        for document in documents:
-            self._add(document)
+        self._by_passage: dict[tuple[int, int], list[Excerpt]] = {}
+        self._estimate = None if whole else self._estimated_tokens(2 * self.budget)
+        self._parts: list[list[Excerpt]] = []
+        self.method: Method = "search"
+        if self._estimate:
+            return
         if not self.excerpts:
-            named = f"{documents[0].file} holds" if len(documents) == 1 else "The documents hold"
+            named = f"{summaries[0].file} holds" if len(summaries) == 1 else "The documents hold"
             raise GemletError(f"{named} no text to read.")
-        self._parts = [self.excerpts]
-        if sum(excerpt.cost for excerpt in self.excerpts) > self.budget:
+        if sum(excerpt.cost for excerpt in self.excerpts) <= self.budget:
+            self._parts, self.method = [self.excerpts], "whole"
+        elif whole:
             room = self.budget - max(excerpt.extra for excerpt in self.excerpts)  # a part may start inside a table
-            self._parts = pack(self.excerpts, lambda excerpt: excerpt.cost, room)
-        self.method: Method = "whole" if len(self._parts) == 1 else "parts" if whole else "search"
+            self._parts, self.method = pack(self.excerpts, lambda excerpt: excerpt.cost, room), "parts"
+
+    @cached_property
+    def excerpts(self) -> list[Excerpt]:
+        sizes = enumerate(summary.passages for summary in self.corpus.summaries)
+        return [excerpt for at, size in sizes for number in range(size) for excerpt in self._of(at, number)]
 
     @property
     def fixed_parts(self) -> list[list[Excerpt]]:
         """What every question reads."""
-        return [] if self.method == "search" else self._parts
+        return self._parts
 
-    def parts_for(self, question: str) -> list[list[Excerpt]]:
+    def parts_for(self, question: str, on_progress: OnProgress | None = None) -> list[list[Excerpt]]:
         if self.method != "search":
             return self._parts
-        best = [self.excerpts[index] for index, _ in self._ranking.best(question, MOST_HITS)]
-        fitting = pack(best, lambda hit: hit.cost + hit.extra, self.budget)[:1]
+        fitting = pack(self._best(question, on_progress), lambda hit: hit.cost + hit.extra, self.budget)[:1]
         return [sorted(hits, key=lambda hit: hit.number) for hits in fitting]
 
     def model_for(self, excerpts: Iterable[Excerpt]) -> Model:
@@ -116,82 +82,46 @@ class Sources:
 
     def coverage(self, seen: Iterable[Excerpt]) -> Coverage:
         unique = {excerpt.number: excerpt for excerpt in seen}.values()
-        tokens, total = (sum(excerpt.tokens for excerpt in group) for group in (unique, self.excerpts))
-        return Coverage(self.method, len(unique), len(self.excerpts), tokens, total, list(self._unread))
-
-    @cached_property
-    def _ranking(self) -> Ranking:
-        return Ranking([excerpt.text for excerpt in self.excerpts])
-
-    def _add(self, document: Document) -> None:
-        labels, before = self._count(title_of(str(document.file))) + _LABEL_TOKENS, ""
-        for passage in document.passages:
-            for piece, tokens, header in self._pieces(passage):
-                redundant = piece.redundant_after(before)
-                extra = header if redundant else 0
-                place = str(document.file), piece.page, piece.location
-                sizes = tokens, tokens + labels + header - extra, len(self.excerpts), piece.repeated, redundant, extra
-                self.excerpts.append(Excerpt(*place, piece.text, *sizes, piece.boxes, document.path))
-                labels, before = _LABEL_TOKENS, piece.text
-
-    def _pieces(self, passage: Passage) -> Iterator[tuple[Passage, int, int]]:
-        """A passage is halved until it fits the budget. Each piece comes with its own tokens and its repeated ones."""
-        header, own = passage.text[: passage.repeated], passage.text[passage.repeated :]
-        if not own.strip():
-            return
-        tokens, repeated = self._count(own), self._count(header)
-        # A row stays whole and under its header, even if the two together are over a very small budget.
-        size = tokens + repeated if "\n" in own.strip() else tokens
-        if size + _LABEL_TOKENS > self.budget and (halves := _halves(passage)):
-            for half in halves:
-                yield from self._pieces(half)
+        if self._estimate:
+            read = len({excerpt.number[:2] for excerpt in unique})
+            passages, total = sum(summary.passages for summary in self.corpus.summaries), self._estimate
         else:
-            yield passage, tokens, repeated
+            read, passages, total = len(unique), len(self.excerpts), sum(excerpt.tokens for excerpt in self.excerpts)
+        tokens = sum(excerpt.tokens for excerpt in unique)
+        return Coverage(self.method, read, passages, tokens, total, list(self._unread), bool(self._estimate))
+
+    def _best(self, question: str, on_progress: OnProgress | None) -> list[Excerpt]:
+        """Of a passage that had to be cut up, the pieces with the question's words come first."""
+        best = []
+        for document, number, _, score in self.corpus.search(question, MOST_HITS, on_progress):
+            pieces = self._of(document, number)
+            if len(pieces) > 1:
+                ranked = [at for at, _ in Ranking(piece.text for piece in pieces).best(question, len(pieces))]
+                pieces = [pieces[at] for at in dict.fromkeys([*ranked, *range(len(pieces))])]
+            best += [piece._replace(score=score) for piece in pieces]
+        return best
+
+    def _of(self, document: int, number: int) -> list[Excerpt]:
+        if (document, number) not in self._by_passage:
+            found = excerpts_of(self.corpus.document(document), document, number, self._count, self.budget)
+            self._by_passage[document, number] = list(found)
+        return self._by_passage[document, number]
+
+    def _estimated_tokens(self, least: int) -> int | None:
+        """For many documents that are plainly over `least` tokens together. Others are worth counting."""
+        summaries = self.corpus.summaries
+        holding = [at for at, summary in enumerate(summaries) if summary.passages]
+        size = sum(summary.text_bytes for summary in summaries)
+        if len(holding) < 2 or size <= least:
+            return None
+        sampled = holding[:: -(-len(holding) // _SAMPLES)]
+        texts = [self.corpus.document(at).passages[summaries[at].passages // 2].text for at in sampled]
+        estimate = size * sum(map(self._count, texts)) // max(1, sum(len(text.encode()) for text in texts))
+        return estimate if estimate > least else None
 
     def _count(self, text: str) -> int:
         return len(self._model.tokenize(text)) if text else 0
 
 
-def _halves(passage: Passage) -> list[Passage]:
-    """Empty if it is too short. The second half keeps its table's header, its column, and the marks of struck text."""
-    text, start = passage.text, passage.repeated
-    first = len(text) - len(text[start:].lstrip("\t ~"))  # a half that held no more than these would not be shorter
-    if (middle := (first + len(text.rstrip("~"))) // 2) <= first:
-        return []
-    quarter = (first + middle) // 2
-    cut = next((at + 1 for mark in "\n。\t " if (at := text.rfind(mark, quarter, middle)) >= 0), middle)
-    if "\t" in text and text[cut - 1] != "\n" and (at := text.find("\n", first, len(text.rstrip()))) >= 0:
-        cut = max(at, text.rfind("\n", first, middle)) + 1
-    mark = ""
-    for found in STRUCK.finditer(text, start):
-        if found.start() < cut < found.end():
-            if found.start() > first:
-                cut = found.start()
-            elif found.end() < len(text.rstrip()):
-                cut = found.end()
-            else:
-                mark = "~~"
-    line = max(start, text.rfind("\n", 0, cut) + 1)
-    header = _header_above(passage, line)
-    opening = header + "\t" * text.count("\t", line, cut) + mark
-    place = passage.page, passage.location
-    before, after = moved(passage.boxes, 0, cut, 0), moved(passage.boxes, cut, len(text), len(opening))
-    return [
-        Passage((text[:cut].rstrip(" ") if mark else text[:cut]) + mark, *place, start, tuple(before)),
-        Passage(opening + (text[cut:].lstrip(" ") if mark else text[cut:]), *place, len(header), tuple(after)),
-    ]
-
-
-def _header_above(passage: Passage, line: int) -> str:
-    """For the line that starts at `line`: what the passage repeats, or the first row of a table that begins in it."""
-    above = passage.text[passage.repeated : line]
-    if passage.repeated and "\n\n" not in above:
-        return passage.text[: passage.repeated]
-    if not _is_row(passage.text[line:].partition("\n")[0]):
-        return ""
-    rows = list(takewhile(_is_row, reversed(above.split("\n")[:-1])))
-    return f"{rows[-1]}\n" if rows else ""
-
-
-def _is_row(line: str) -> bool:
-    return "\t" in line or line.startswith("|")
+def hits_of(excerpts: Iterable[Excerpt]) -> list[Hit]:
+    return [Hit(one.file, one.page, one.location, one.text, one.score) for one in excerpts]

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,29 +25,36 @@ class Postings(NamedTuple):
         for number, text in enumerate(texts):
             counts = Counter(terms(text))
             lengths.append(counts.total())
-            rows.append(np.array([(_key(term), number, count) for term, count in counts.items()], POSTING))
+            rows.append(np.array([(key(term), number, count) for term, count in counts.items()], POSTING))
         return cls(np.array(lengths, "<u4"), np.concatenate(rows))
 
-    def matching(self, query: str) -> "Postings":
-        keys = np.array([_key(term) for term in set(terms(query))], np.uint64)
+    def matching(self, wanted: Iterable[str]) -> "Postings":
+        keys = np.array([key(term) for term in wanted], np.uint64)
         return Postings(self.lengths, self.rows[np.isin(self.rows["term"], keys)])
 
 
-def rank(groups: Sequence[Postings], limit: int) -> list[tuple[int, int, float]]:
-    """The best (group, passage, score), given each group's `matching` postings. Ties keep their order."""
-    if not any(len(group.rows) for group in groups):
-        return []
-    starts = np.cumsum([0, *(len(group.lengths) for group in groups)])
-    lengths = np.concatenate([group.lengths for group in groups])
-    rows = np.concatenate([group.rows for group in groups])
-    passages = rows["passage"] + np.repeat(starts[:-1], [len(group.rows) for group in groups])
-    _, term, holders = np.unique(rows["term"], return_inverse=True, return_counts=True)
-    rarity = np.log1p((len(lengths) - holders + 0.5) / (holders + 0.5))
-    damping = _K1 * (1 - _B + _B * lengths[passages] / lengths.mean())
-    scores = np.bincount(passages, rarity[term] * (_K1 + 1) * rows["count"] / (rows["count"] + damping))
-    best = [at for at in np.argsort(-scores, kind="stable")[:limit] if scores[at] > 0]
-    owners = np.searchsorted(starts, best, side="right") - 1
-    return [(int(owner), int(at - starts[owner]), float(scores[at])) for owner, at in zip(owners, best, strict=True)]
+def scores(matching: Postings) -> NDArray[np.float64]:
+    """Of every passage, given the rows of a query's terms. The order of the rows does not change a bit."""
+    lengths, rows = matching
+    if not len(rows):
+        return np.zeros(len(lengths))
+    rows = rows[np.argsort(rows["term"], kind="stable")]
+    _, holders = np.unique(rows["term"], return_counts=True)
+    rarity = np.repeat(_rarity(holders, len(lengths)), holders)
+    damping = _K1 * (1 - _B + _B * lengths[rows["passage"]] / lengths.mean())
+    weights = rarity * (_K1 + 1) * rows["count"] / (rows["count"] + damping)
+    return np.bincount(rows["passage"], weights, len(lengths)).astype(np.float64, copy=False)
+
+
+def full_score(matching: Postings, wanted: int) -> float:
+    """What a passage of average length would score if it had each of the query's `wanted` terms once."""
+    _, holders = np.unique(matching.rows["term"], return_counts=True)
+    return float(_rarity(np.pad(holders, (0, wanted - len(holders))), len(matching.lengths)).sum())
+
+
+def highest(values: NDArray[np.float64], limit: int) -> list[int]:
+    """The positions of the highest values. Ties keep their order."""
+    return [int(at) for at in np.argsort(-values, kind="stable")[:limit]]
 
 
 class Ranking:
@@ -58,9 +65,15 @@ class Ranking:
 
     def best(self, query: str, limit: int) -> list[tuple[int, float]]:
         """The positions and scores of the best texts. One that shares no term with `query` is left out."""
-        return [(number, score) for _, number, score in rank([self._postings.matching(query)], limit)]
+        found = scores(self._postings.matching(set(terms(query))))
+        return [(at, float(found[at])) for at in highest(found, limit) if found[at] > 0]
 
 
 @lru_cache(maxsize=1 << 16)
-def _key(term: str) -> int:
+def key(term: str) -> int:
     return int.from_bytes(hashlib.blake2b(term.encode(), digest_size=8).digest(), "little")
+
+
+def _rarity(holders: NDArray[np.intp], passages: int) -> NDArray[np.float64]:
+    rarity: NDArray[np.float64] = np.log1p((passages - holders + 0.5) / (holders + 0.5))
+    return rarity

@@ -1,171 +1,192 @@
-"""The search index: an entry for each document, in a file of its own.
+"""The search index on disk: each file's passages, their terms, and their sentences' vectors.
 
-An entry is replaced in one step and carries a checksum, so two processes need no lock and a crash leaves nothing
-half written. It is a line of JSON (`Header`); as JSON the passages, the warnings, and the numbers of the warnings that
-name something unread; each passage's number of terms (uint32); the postings (`bm25.POSTING`); and the CRC-32 of all
-that. Numbers are little-endian.
+A file's passages have consecutive ids, and the file has that of its first. An id is never given out again and what it
+stands for never changes, so all that another process can do to a reader is to make an id vanish.
 """
 
-import hashlib
 import json
-import os
-import time
-import warnings
+import sqlite3
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gemlet.documents.document import Box, Document, Passage
-from gemlet.documents.loader import label, load, read_bytes
-from gemlet.documents.parse_pool import Run
-from gemlet.documents.readers import ocr
-from gemlet.documents.retrieval.bm25 import POSTING, Postings
-from gemlet.storage import atomic_writer, cache_mode, home
+from gemlet.documents.retrieval.database import NAME, VERSION, Database, folder
+from gemlet.documents.retrieval.entry import DamagedError, Entry
 
-VERSION = 2
-_SETTLED_NS = 3 * 10**9  # a file this new could change again without its times changing
-_ABANDONED_S = 3600
+__all__ = ["VERSION", "Addition", "Index", "Listed", "files", "folder", "sweep"]
+
+# What removed files may have left behind. FTS5 only marks terms as deleted until it merges its segments. SQLite zeroes
+# what it frees, but can miss a copy of a row that it once moved, which only writing the whole file anew gets rid of.
+_CLEAN, _TERMS, _COPIES = range(3)
+_AMONG = "id IN (SELECT value FROM json_each(?))"
 
 
-class Header(NamedTuple):
-    version: int
-    path: str  # absolute, with links resolved
-    name: str  # as the user gave it, which begins each warning
-    stamp: list[int] | None  # if it still matches, the file need not be opened
+class Listed(NamedTuple):
+    id: int
+    stamp: str | None  # if it still matches, the file need not be opened
     digest: str
-    ocr: bool
-    encoding: str | None  # as the user gave it; None if it was guessed
-    text_bytes: int
-    passages: int
+    reading: str  # all else that the entry depends on
 
 
-class Entry(NamedTuple):
-    document: Document
-    postings: Postings
+class Addition(NamedTuple):
+    path: str  # absolute, with links resolved
+    suffix: str
+    stamp: str | None
+    digest: str
+    reading: str
+    entry: Entry
+    terms: list[str]  # of each passage, joined by spaces
 
 
-def folder() -> Path:
-    return home() / "index"
+class Index:
+    """No method fails because of the disk. What cannot be read is missing, and what cannot be written is dropped."""
 
+    def __init__(self) -> None:
+        self._database = Database()
 
-def entry_for(path: Path, run: Run, password: str | None, encoding: str | None) -> Entry:
-    """From the index, which is brought up to date first. A file that needs its password is never stored."""
-    real, status = os.path.realpath(path), path.stat()
-    place = folder() / hashlib.sha256(os.fsencode(real) + os.fsencode(path.suffix)).hexdigest()[:32]
-    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
-    name = label(path)
-    header, entry = _load(place, name, encoding) or (None, None)
-    if header and entry and header.stamp == stamp:
-        return entry
-    data = load(path)
-    digest = hashlib.sha256(data).hexdigest()
-    if not (header and entry and header.digest == digest):
-        with suppress(OSError):
-            place.unlink()
-        document, postings = run(_parse, data, name, password, encoding)
-        entry = Entry(replace(document, path=real), postings)
-        if document.private:
-            return entry
-    elif not settled:
-        return entry
-    if path.is_file() and cache_mode(True) is True:  # not a pipe
-        try:
-            with atomic_writer(place, durable=False) as file:
-                file.write(encode(entry, real, stamp if settled else None, digest, encoding))
-        except OSError as error:
-            warnings.warn(f"The index in {folder()} was not updated: {error.strerror}.", stacklevel=3)
-    return entry
+    def listing(self) -> dict[tuple[str, str], Listed]:
+        """By path and suffix."""
 
+        def work(connection: sqlite3.Connection) -> dict[tuple[str, str], Listed]:
+            rows = connection.execute("SELECT path, suffix, id, stamp, digest, reading FROM files")
+            return {(_text(row[0]), _text(row[1])): Listed._make(row[2:]) for row in rows}
 
-def sweep(gone: Callable[[str], bool]) -> None:
-    """Deletes the entries of files that are `gone`, those of another version, and what a killed process left."""
-    for place, header in _headers():
-        with suppress(OSError):
-            if place.suffix == ".tmp":
-                stale = time.time() - place.stat().st_mtime > _ABANDONED_S
-            else:
-                stale = header is None or gone(header.path)
-            if stale:
-                place.unlink()
+        return self._database.read(work) or {}
+
+    def entries(self, ids: Sequence[int]) -> dict[int, Entry]:
+        def work(connection: sqlite3.Connection) -> dict[int, Entry]:
+            found = {}
+            for row in connection.execute(f"SELECT * FROM entries WHERE {_AMONG}", [json.dumps(ids)]):
+                found[row[0]] = entry = Entry._make(row[2:])
+                if entry.checksum() != row[1] or len(entry.lengths) % 4:
+                    raise DamagedError
+            return found
+
+        return self._database.read(work) or {}
+
+    def update(self, stale: Sequence[int], stamps: dict[int, str], additions: Sequence[Addition]) -> list[int] | None:
+        """Returns the ids of the `additions`. Text that this removes is not all gone until the next `sweep`."""
+
+        def work(connection: sqlite3.Connection) -> list[int]:
+            _remove(connection, stale, _TERMS)
+            connection.executemany("UPDATE files SET stamp = ?2 WHERE id = ?1", stamps.items())
+            return _add(connection, additions)
+
+        return self._database.write(work)
+
+    def occurrences(self, terms: Sequence[str]) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]] | None:
+        """The ids of all files, and at the same moment, for each term, a passage's id for each time that it has it."""
+
+        def work(connection: sqlite3.Connection) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
+            # FTS5's own ranking would take its statistics from every file in the index.
+            query = "SELECT group_concat(doc) FROM occurrences WHERE term = ?"
+            found = [_integers(connection, query, term) for term in terms]
+            return _integers(connection, "SELECT group_concat(id) FROM files"), found
+
+        return self._database.read(work)
+
+    def vectors(self, embedder: int, ids: Sequence[int]) -> dict[int, bytes]:
+        """Of the runs of passages that start at these ids."""
+
+        def work(connection: sqlite3.Connection) -> dict[int, bytes]:
+            query = f"SELECT id, checksum, data FROM vectors WHERE embedder = ? AND {_AMONG}"
+            rows = connection.execute(query, [embedder, json.dumps(ids)])
+            return {first: data for first, checksum, data in rows if zlib.crc32(data, first) == checksum}
+
+        return self._database.read(work) or {}
+
+    def add_vectors(self, embedder: int, runs: Iterable[tuple[int, int, bytes]]) -> None:
+        """Each run has the id of its file, that of its first passage, and its data. A removed file gets none."""
+        rows = [(first, embedder, zlib.crc32(data, first), data, file) for file, first, data in runs]
+        statement = "INSERT OR REPLACE INTO vectors SELECT ?, ?, ?, ? FROM files WHERE id = ?"
+        if rows:
+            self._database.write(lambda connection: connection.executemany(statement, rows).rowcount)
+
+    def discard(self) -> None:
+        self._database.discard()
 
 
 def files() -> list[str]:
-    return [header.path for _, header in _headers() if header]
+    return [path for path, _ in Index().listing()]
 
 
-def encode(entry: Entry, path: str, stamp: list[int] | None, digest: str, encoding: str | None) -> bytes:
-    document, postings = entry
-    passages = [[each.text, each.page, each.location, each.repeated, each.boxes] for each in document.passages]
-    unread = [number for number, warning in enumerate(document.warnings) if warning in document.unread]
-    content = json.dumps([passages, document.warnings, unread], ensure_ascii=False, separators=(",", ":"))
-    text = content.encode(errors="surrogatepass")  # as `json.loads` reads it
-    header = Header(VERSION, path, document.file, stamp, digest, ocr.installed(), encoding, len(text), len(passages))
-    data = b"".join([json.dumps(header._asdict()).encode(), b"\n", text, *(part.tobytes() for part in postings)])
-    return data + zlib.crc32(data).to_bytes(4, "little")
-
-
-def decode(data: bytes, name: str) -> tuple[Header, Entry] | None:
-    """None for an entry that is damaged or of another version."""
-    line, _, body = data[:-4].partition(b"\n")
-    if zlib.crc32(data[:-4]).to_bytes(4, "little") != data[-4:] or (header := _header(line)) is None:
-        return None
-    try:
-        stored, notes, unread = json.loads(body[: header.text_bytes])
-        passages = [_passage(fields) for fields in stored]
-        notes = [name + str.removeprefix(note, header.name) for note in notes]
-        document = Document(name, passages, notes, [notes[number] for number in unread], path=header.path)
-        lengths = np.frombuffer(body, "<u4", len(passages), header.text_bytes).copy()
-        rows = np.frombuffer(body, POSTING, offset=header.text_bytes + lengths.nbytes)
-        counted = (rows["count"] <= lengths[rows["passage"]]).all() and rows["count"].all()
-    except (ValueError, TypeError, IndexError, OverflowError, RecursionError):
-        return None
-    valid = counted and len(passages) == header.passages
-    return (header, Entry(document, Postings(lengths, rows))) if valid else None
-
-
-def _passage(fields: object) -> Passage:
-    match fields:
-        case [str(text), int() | None as page, str(location), int(repeated), list(boxes)] if repeated >= 0:
-            return Passage(text, page, location, repeated, tuple(map(_box, boxes)))
-    raise ValueError
-
-
-def _box(fields: list[float]) -> Box:
-    page, left, top, right, bottom, start, end = fields
-    return Box(int(page), float(left), float(top), float(right), float(bottom), int(start), int(end))
-
-
-def _parse(data: bytes, name: str, password: str | None, encoding: str | None) -> Entry:
-    document = read_bytes(data, name, password, encoding)
-    return Entry(document, Postings.of(passage.text for passage in document.passages))
-
-
-def _load(place: Path, name: str, encoding: str | None) -> tuple[Header, Entry] | None:
+def sweep(gone: Callable[[str], bool]) -> None:
+    """Deletes other versions of the index, the entries of files that are `gone`, and all traces of removed entries."""
     with suppress(OSError):
-        stored = decode(place.read_bytes(), name)
-        if stored and stored[0].encoding != encoding:
-            return None
-        # Pages that were left unread get another chance once OCR is installed.
-        if stored and (stored[0].ocr or not stored[1].document.warnings or not ocr.installed()):
-            return stored
-    return None
+        for file in list(folder().iterdir()):
+            if not file.name.startswith(NAME):
+                with suppress(OSError):
+                    file.unlink()
+
+    def look(connection: sqlite3.Connection) -> tuple[list[tuple[int, str]], int]:
+        [(residue,)] = connection.execute("SELECT residue FROM state")
+        return [(file, _text(path)) for file, path in connection.execute("SELECT id, path FROM files")], residue
+
+    database = Database()
+    paths, residue = database.read(look) or ([], _CLEAN)
+    if ids := [file for file, path in paths if gone(path)]:
+        database.write(lambda connection: _remove(connection, ids, _COPIES))
+    if ids or residue != _CLEAN:
+        database.write(_purge, atomic=False)
 
 
-def _header(line: bytes) -> Header | None:
-    with suppress(ValueError, TypeError, RecursionError):
-        match header := Header(**json.loads(line)):
-            case Header(path=str(), text_bytes=int(size)) if header.version == VERSION and 0 <= size < 1 << 48:
-                return header
-    return None
+def _add(connection: sqlite3.Connection, additions: Sequence[Addition]) -> list[int]:
+    [(next_id,)] = connection.execute("SELECT next_id FROM state")
+    ids: list[int] = []
+    words: list[tuple[int, str]] = []
+    for path, suffix, stamp, digest, reading, entry, terms in additions:
+        key = _bytes(path), _bytes(suffix)
+        query = "SELECT id, digest, reading, checksum FROM files LEFT JOIN entries USING (id) WHERE path=? AND suffix=?"
+        checksum = entry.checksum()
+        if row := connection.execute(query, key).fetchone():
+            if row[1:] == (digest, reading, checksum):  # another process was quicker
+                ids.append(row[0])
+                continue
+            _remove(connection, [row[0]], _TERMS)
+        connection.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", (next_id, *key, stamp, digest, reading))
+        connection.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (next_id, checksum, *entry))
+        words += enumerate(terms, next_id)
+        ids.append(next_id)
+        next_id += max(1, len(terms))
+    connection.executemany("INSERT INTO words (rowid, terms) VALUES (?, ?)", words)
+    connection.execute("UPDATE state SET next_id = ?", [next_id])
+    return ids
 
 
-def _headers() -> Iterator[tuple[Path, Header | None]]:
-    for place in list(folder().glob("*")):
-        with suppress(OSError), place.open("rb") as file:
-            yield place, _header(file.readline())
+def _remove(connection: sqlite3.Connection, ids: Sequence[int], residue: int) -> None:
+    following = "SELECT coalesce((SELECT min(id) FROM files WHERE id > ?), next_id) FROM state"
+    for first in sorted(ids):
+        if connection.execute("DELETE FROM files WHERE id = ?", [first]).rowcount:
+            [(end,)] = connection.execute(following, [first])
+            for table, column in (("entries", "id"), ("words", "rowid"), ("vectors", "id")):
+                connection.execute(f"DELETE FROM {table} WHERE {column} >= ? AND {column} < ?", (first, end))
+            connection.execute("UPDATE state SET removals = removals + 1, residue = max(residue, ?)", [residue])
+
+
+def _purge(connection: sqlite3.Connection) -> None:
+    """The mark is cleared last, and only if no more was removed, so the next process does what this one did not."""
+    [(removals, residue)] = connection.execute("SELECT removals, residue FROM state")
+    if residue != _CLEAN:
+        connection.execute("INSERT INTO words (words) VALUES ('optimize')")
+        if residue == _COPIES:
+            connection.execute("VACUUM")
+        connection.execute("UPDATE state SET residue = ? WHERE removals = ?", (_CLEAN, removals))
+
+
+def _integers(connection: sqlite3.Connection, query: str, *values: object) -> NDArray[np.int64]:
+    """From one string, which is many times quicker than a row for each."""
+    [(text,)] = connection.execute(query, values)
+    return np.fromstring(text or "", np.int64, sep=",")
+
+
+def _bytes(name: str) -> bytes:
+    """A name that is not UTF-8 cannot be SQLite's text."""
+    return name.encode(errors="surrogatepass")
+
+
+def _text(name: bytes) -> str:
+    return str(name, errors="surrogatepass")

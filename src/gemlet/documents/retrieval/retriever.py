@@ -1,53 +1,73 @@
-"""Keyword search over files."""
+"""`search`: from a query and some paths to hits."""
 
 import warnings
 from collections.abc import Iterable
-from functools import partial
 
 from gemlet.documents.document import Hit
-from gemlet.documents.loader import PathName, find_files
-from gemlet.documents.parse_pool import each_file
-from gemlet.documents.retrieval import index
-from gemlet.documents.retrieval.bm25 import rank
+from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice, OnProgress, Source, check_limit
 from gemlet.documents.retrieval.terms import terms
-from gemlet.documents.stored import forget_deleted
 from gemlet.errors import GemletError
-from gemlet.plaintext import codec_name
 
 
 def search(
     query: str,
-    paths: PathName | Iterable[PathName],
+    paths: Source | Iterable[Source],
     limit: int = 10,
     password: str | None = None,
     encoding: str | None = None,
+    embedder: EmbedderChoice = None,
+    *,
+    threads: int | None = None,
+    on_progress: OnProgress | None = None,
 ) -> list[Hit]:
-    """The passages of these files and folders that best match `query`, which is plain text and has no operators.
+    """The passages of these files, folders and documents that best match `query`, which is plain text.
 
-    Files and pages that cannot be read are named with `warnings.warn`; if no file can be read, that is an error.
+    `embedder` is a model's name or an `Embedder`, or "none" for words alone. Files and pages that cannot be read are
+    named with `warnings.warn`; if no file can be read, that is an error.
     """
-    if not isinstance(limit, int) or limit < 1:
-        raise GemletError(f"limit must be a whole number of at least 1, not {limit!r}.")
+    check_limit(limit)
+    check_query(query)
+    return find(open_corpus(paths, password, encoding, embedder, threads), query, limit, on_progress)
+
+
+def check_query(query: str) -> None:
     if not terms(query):
         raise GemletError("The query has no letters or digits to search for.")
-    encoding = None if encoding is None else codec_name(encoding)
-    forget_deleted()
-    files, documents, matches = find_files(paths), [], []
-    with each_file(files, partial(index.entry_for, password=password, encoding=encoding)) as entries:
-        for entry in entries:
-            if isinstance(entry, Exception):
-                if len(files) == 1:
-                    raise entry
-                warnings.warn(f"Not searched: {entry}", stacklevel=2)
-                continue
-            for warning in entry.document.warnings:
-                warnings.warn(warning, stacklevel=2)
-            documents.append(entry.document)
-            matches.append(entry.postings.matching(query))
-    if not documents:
-        raise GemletError(f"None of the {len(files)} files could be read.")
-    hits = []
-    for owner, number, score in rank(matches, limit):
-        passage = documents[owner].passages[number]
-        hits.append(Hit(documents[owner].file, passage.page, passage.location, passage.text, score))
-    return hits
+
+
+def open_corpus(
+    paths: Source | Iterable[Source],
+    password: str | None,
+    encoding: str | None,
+    embedder: EmbedderChoice,
+    threads: int | None,
+) -> Corpus:
+    """Warns of all that could not be read."""
+    errors: list[Exception] = []
+    corpus = Corpus(
+        paths,
+        embedder=embedder,
+        threads=threads,
+        password=password,
+        encoding=encoding,
+        on_unreadable=lambda _, error: errors.append(error),
+    )
+    if len(errors) == 1 and not corpus.summaries:
+        raise errors[0]
+    for error in errors:
+        warnings.warn(f"Not searched: {error}", stacklevel=3)
+    if not corpus.summaries:
+        raise GemletError(
+            f"None of the {len(errors)} files could be read." if errors else "No file or folder was named."
+        )
+    for summary in corpus.summaries:
+        for warning in summary.warnings:
+            warnings.warn(warning, stacklevel=3)
+    return corpus
+
+
+def find(corpus: Corpus, query: str, limit: int, on_progress: OnProgress | None = None) -> list[Hit]:
+    return [
+        Hit(corpus.summaries[document].file, passage.page, passage.location, passage.text, score)
+        for document, _, passage, score in corpus.search(query, limit, on_progress)
+    ]

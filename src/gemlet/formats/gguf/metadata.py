@@ -48,13 +48,14 @@ _FILE_TYPES = {"f32": 0, "q4_0": 2, "q8_0": 7, "q4_k_m": 15, "bf16": 32}
 _NOT_CARRIED = ("general.alignment", "general.uuid", "general.quantized_by", "general.sampling.")
 
 
-def spec_from_gguf(file: GgufFile, source: str) -> ModelSpec:
-    return _Reader(file, source).spec()
+def spec_from_gguf(file: GgufFile, source: str, family: Family | None = None) -> ModelSpec:
+    """`family` is an embedder's."""
+    return _Reader(file, source, family or _family(file, source)).spec()
 
 
 class _Reader:
-    def __init__(self, file: GgufFile, source: str) -> None:
-        self.family, self.tensors = _family(file, source), file.tensors
+    def __init__(self, file: GgufFile, source: str, family: Family) -> None:
+        self.family, self.tensors = family, file.tensors
         prefix = self.family.gguf.architecture + "."
         defaults = {prefix + key: value for key, value in self.family.gguf.defaults.items()}
         self.keys = Fields(defaults | file.metadata, source, prefix)
@@ -64,8 +65,8 @@ class _Reader:
 
     def spec(self) -> ModelSpec:
         family, keys, layers = self.family, self.keys, self.layers()
-        if not keys.flag("attention.causal", True):
-            keys.unsupported("an embedding model with bidirectional attention")
+        if not keys.flag("attention.causal", True) and not family.has(Feature.BIDIRECTIONAL):
+            raise spec_rules.embedder_alone(keys.source)
         context, query_scale = keys.integer("context_length"), _implied_query_scale(family, layers, self.width)
         if self.yarn:
             context, query_scale = max(context, self.yarn.context), query_scale * self.yarn.score_factor
@@ -73,7 +74,7 @@ class _Reader:
         if family.has(Feature.PER_LAYER_EMBEDDINGS):
             least = 1 if family.has(Feature.ALTUP) else 0
             per_layer_width = keys.integer("embedding_length_per_layer_input", 0, low=least)
-        if per_layer_width:
+        if per_layer_width and not family.has(Feature.NO_PER_LAYER_TABLE):
             # The tokens whose rows are only padding must read row 0.
             per_layer_vocab = min(self.rows("per_layer_token_embd.weight"), family.gguf.per_layer_rows or MAX_SIZE)
         spec = ModelSpec(

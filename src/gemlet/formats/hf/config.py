@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -22,12 +22,12 @@ _ACTIVATION_NAMES = {"silu": "silu", "gelu": "gelu_pytorch_tanh"}
 _LAYER_KEYS = {"head_dim", "num_attention_heads", "num_key_value_heads", "intermediate_size"}
 
 
-def spec_from_config(config: Mapping[str, Any], source: str = "config.json") -> ModelSpec:
-    """The text decoder that `config` describes. `source` names it in errors."""
+def spec_from_config(config: Mapping[str, Any], source: str = "config.json", family: Family | None = None) -> ModelSpec:
+    """The text decoder that `config` describes. `source` names it in errors, and `family` is an embedder's."""
     if not isinstance(config, Mapping):
         raise CheckpointError(f"{source} is not a JSON object.")
     outer = Fields(config, source)
-    family, defaults = _model_type(outer)
+    family, defaults = _model_type(outer, [family] if family else FAMILIES.values())
     text = Fields({**defaults, **text_config(outer).values}, source)
     _refuse_unsupported(family, outer, text)
 
@@ -39,6 +39,7 @@ def spec_from_config(config: Mapping[str, Any], source: str = "config.json") -> 
     per_layer_width = 0
     if family.has(Feature.PER_LAYER_EMBEDDINGS):
         per_layer_width = text.integer("hidden_size_per_layer_input", 0, low=1 if family.has(Feature.ALTUP) else 0)
+    has_table = per_layer_width and not family.has(Feature.NO_PER_LAYER_TABLE)
     spec = ModelSpec(
         family=family,
         vocab_size=text.integer("vocab_size"),
@@ -59,7 +60,7 @@ def spec_from_config(config: Mapping[str, Any], source: str = "config.json") -> 
         layer_scale=family.has(Feature.LAYER_SCALE),
         tied_head=outer.flag("tie_word_embeddings", text.flag("tie_word_embeddings")),
         per_layer_width=per_layer_width,
-        per_layer_vocab=text.integer("vocab_size_per_layer_input") if per_layer_width else 0,
+        per_layer_vocab=text.integer("vocab_size_per_layer_input") if has_table else 0,
         experts=_experts(text) if family.has(Feature.EXPERTS) and text.flag("enable_moe_block") else None,
         altup=_altup(text) if family.has(Feature.ALTUP) else None,
         image_attention=_image_attention(family, text),
@@ -72,10 +73,10 @@ def text_config(config: Fields) -> Fields:
     return config.section("text_config") if config.has("text_config") else config
 
 
-def _model_type(config: Fields) -> tuple[Family, Mapping[str, Any]]:
+def _model_type(config: Fields, families: Iterable[Family]) -> tuple[Family, Mapping[str, Any]]:
     """A multimodal model's type is that of its decoder without "_text"."""
     name = config.text("model_type")
-    for family in FAMILIES.values():
+    for family in families:
         for model_type, defaults in family.hf.model_types.items():
             if name.removesuffix("_text") == model_type.removesuffix("_text"):
                 return family, defaults
@@ -97,8 +98,12 @@ def _refuse_unsupported(family: Family, outer: Fields, text: Fields) -> None:
     for key in ("mlp_bias",) if family.has(Feature.QKV_BIAS) else ("attention_bias", "mlp_bias"):
         if text.flag(key):
             text.unsupported(f"a model with biases ({key})")
-    if text.get("use_bidirectional_attention") in (True, "all") or not text.flag("is_causal", True):
-        text.unsupported("an embedding model with bidirectional attention")
+    if is_bidirectional(text) and not family.has(Feature.BIDIRECTIONAL):
+        raise spec_rules.embedder_alone(text.source)
+
+
+def is_bidirectional(text: Fields) -> bool:
+    return text.get("use_bidirectional_attention") in (True, "all") or not text.flag("is_causal", True)
 
 
 def _layers(family: Family, text: Fields, yarn: YarnSpec | None) -> tuple[LayerSpec, ...]:

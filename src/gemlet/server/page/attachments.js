@@ -101,7 +101,8 @@ export class Attachments {
     show("reading…");
     try {
       for await (const { progress } of events("documents/read", this.#subject, signal)) {
-        if (progress.total) show(`reading ${Math.floor((100 * progress.done) / progress.total)}%`);
+        const doing = progress.stage === "embedding" ? "indexing" : "reading";
+        if (progress.total) show(`${doing} ${Math.floor((100 * progress.done) / progress.total)}%`);
       }
       show("ready");
     } catch (error) {

@@ -14,7 +14,8 @@ let following = true;
 
 async function findModel() {
   if (model) return;
-  const names = (await (await request("v1/models")).json()).data.map(({ id }) => id);
+  const { data } = await (await request("v1/models")).json();
+  const names = data.filter(({ task }) => task !== "embedding").map(({ id }) => id);
   model = names[0];
   const choice = el("select", { ariaLabel: "Model" }, names.map((name) => el("option", { value: name }, [name])));
   choice.onchange = () => (model = choice.value);
