@@ -48,7 +48,8 @@ def cpu_seconds(*arguments: object) -> float:
 
 def build(folder: Path, name: str) -> None:
     if embedder := choose_embedder(name):
-        one = cache(embedder.embed)
+        embed = embedder.embed
+        one = cache(lambda text, kind: embed([text], kind)[0])
         embedder.embed = lambda texts, kind: np.stack([one(text, kind) for text in texts])
     search(QUERY, folder, embedder=embedder or "none")
 

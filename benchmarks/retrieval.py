@@ -81,7 +81,7 @@ def main() -> None:
                 ]
                 found = recalls(corpora[written], [question[:2] for question in every])
                 groups = [found] if arguments.tune else [found, found[[question[2] for question in every]]]
-                figures = [f"{share:.3f}" for group in groups for share in group.mean(axis=0)]
+                figures = [f"{share:.4f}" for group in groups for share in group.mean(axis=0)]
                 table.append([str(weight), f"{asked}-{written}", str(len(every)), *figures])
     held_out = [] if arguments.tune else ["Held out: @1", "@5"]
     harness.print_table(["Weight", "Question-text", "Questions", "Recall@1", "Recall@5", *held_out], table)

@@ -184,10 +184,11 @@ def _open(paths: list[PathName], opener: Opener, on_unreadable: OnUnreadable | N
 
 def _resolve(choice: EmbedderChoice, threads: int | None) -> "Embedder | None":
     if choice is not None and not isinstance(choice, str | os.PathLike):
-        if hasattr(choice, "embed"):
-            return choice
         if callable(choice):
             return choice()
+        if not hasattr(choice, "embed"):
+            raise GemletError(f'embedder must be a name, an Embedder or "none", not {choice!r:.40}.')
+        return choice
     if (os.environ.get("GEMLET_EMBEDDER") if choice is None else choice) == "none":
         return None  # words alone need not wait for the engine's import
     from gemlet.api.embedder import choose_embedder
