@@ -30,8 +30,8 @@ QUERY = "Who was invited to the ball?"
 UNTIL_THE_PROMPT = """
 import os, sys
 from gemlet.cli import main
-from gemlet.documents.qa.prompts import Prompter
-Prompter.__init__ = lambda *arguments, **options: os._exit(0)
+from gemlet.documents.qa.evidence import Inquiry
+Inquiry.support = lambda *arguments, **options: os._exit(0)
 main(sys.argv[1:])
 sys.exit(1)
 """

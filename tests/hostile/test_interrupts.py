@@ -23,6 +23,7 @@ from tests.server.serving import KEY, in_process, wait_for
 STEP = "gemlet.backends.native.backend:NativeBackend.forward"
 RENAME = "os:replace"  # the last thing that a writer does
 PAGE = "gemlet.documents.readers.pdf.reader:_read_page"
+ADD = "gemlet.documents.retrieval.index:_add"  # within the index's transaction
 LONG = "word " * 1000
 
 
@@ -68,7 +69,7 @@ def test_commands_that_run_a_model(interrupted, talker, moment, count, line):
     interrupted(moment, count, *line.split(), "-m", talker, "--device", "cpu", given="one\ntwo\n")
 
 
-@pytest.mark.parametrize(("moment", "line"), [(PAGE, "read a.pdf"), (RENAME, "search rent a.pdf")])
+@pytest.mark.parametrize(("moment", "line"), [(PAGE, "read a.pdf"), (ADD, "search rent a.pdf")])
 def test_reading_and_indexing(interrupted, moment, line):
     interrupted(moment, 1, *line.split())
 

@@ -67,7 +67,8 @@ class StandIns:
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    return {str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file()}
+    files = {str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file()}
+    return {name: file for name, file in files.items() if not name.startswith(".")}
 
 
 def _store(repository: str, files: dict[str, Path], quant: str = "") -> None:

@@ -57,8 +57,8 @@ def test_an_alias_has_its_published_size_without_the_hub(cli, offline, alias, to
 
 
 def test_every_alias_is_drawn_in_80_columns(cli, offline):
-    assert RELEASED.keys() == hub.ALIASES.keys()
-    for alias in hub.ALIASES:
+    assert RELEASED.keys() == {alias for alias in hub.ALIASES if not re.search("embedding|minilm", alias)}
+    for alias in RELEASED:
         out, err = cli("plan", alias, "--memory", "8G")
         assert max(map(len, out.splitlines())) <= 80 and "published shape" in err
 
@@ -128,7 +128,8 @@ def test_the_picture_shows_the_pattern_and_marks_what_does_not_fit(cli, config, 
         ({}, ["--weight-type", "Q9"], "'Q9' is not one of"),
         ({}, ["--images", 1], "reads only text"),
         ({"hidden_size": 2560}, ["--images", 3, "--context", 512], "768 tokens, but the context is 512"),
-        ({"model_type": "bert"}, [], "bert"),
+        ({"model_type": "bert"}, [], "is an embedding model"),
+        ({"model_type": "t5"}, [], "t5"),
         ({"head_dim": -1}, [], "head_dim"),
     ],
 )

@@ -123,9 +123,10 @@ def test_reading_ahead_serves_the_question_and_the_answer_is_pythons(http, smoll
     body, question = {"documents": [upload(http, NOTE)]}, "What is the gate code?"
     ahead = events(http.post("/documents/read", json=body))[-1]["progress"]
     got = events(http.post("/documents/ask", json=body | {"question": question, "max_tokens": 8}))
-    assert got[0]["progress"]["done"] >= ahead["total"] - 16  # all but the end of the turn
+    reading = next(event["progress"] for event in got if event["progress"]["stage"] == "prompt")
+    assert reading["done"] >= ahead["total"] - 16  # all but the end of the turn
     wanted = Reader(gemlet.load(smollm), read_bytes(NOTE.encode(), "note.txt")).ask(question, max_tokens=8)
-    assert got[-1]["result"] == asdict(wanted)
+    assert got[-1]["result"] == asdict(wanted) | {"model": got[-1]["result"]["model"]}
     assert "".join(event.get("text", "") for event in got) == wanted.answer
 
 

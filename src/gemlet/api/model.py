@@ -171,12 +171,14 @@ class Model:
         return -sum(one.chosen for one in scores)
 
     @unforked()
-    def unstored_tokens(self, prompt: str | Sequence[Message], **options: Unpack[ChatOptions]) -> int:
-        """How many tokens of a prompt without images would have to be read, since the prefix store lacks them."""
+    def prompt_ids(self, prompt: str | Sequence[Message], **options: Unpack[ChatOptions]) -> list[int]:
+        """What `generate` would read for a text, or `chat` for messages without images."""
         if isinstance(prompt, str):
-            ids = self.tokenizer.encode_prompt(prompt)
-        else:
-            ids = self._conversation(prompt, options).render(prompt)
+            return self.tokenizer.encode_prompt(prompt)
+        return self._conversation(prompt, options).render(prompt)
+
+    def unstored_tokens(self, ids: Sequence[int]) -> int:
+        """How many tokens of a prompt would have to be read, since the prefix store lacks them."""
         return len(ids) - self.engine.stored_length(ids, self.scope, self.adapter)
 
     def submit(self, prompt: Prompt | StreamedPrompt, ending: list[int], options: Any, chat: bool = False) -> Stream:

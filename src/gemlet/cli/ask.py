@@ -3,8 +3,8 @@
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -16,14 +16,23 @@ from gemlet.cli.progress import Progress
 from gemlet.cli.read import failure
 from gemlet.cli.stdin import is_interactive, piped_lines, typed_lines
 from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable, unwrapped
-from gemlet.documents.document import Document
+from gemlet.documents.document import Document, Hit
 from gemlet.documents.formats import SUFFIXES
-from gemlet.documents.qa.reader import Reader
-from gemlet.documents.qa.results import Answer, answer_json
+from gemlet.documents.qa.reader import Conversation, Reader
+from gemlet.documents.qa.results import Answer, Citation, answer_json
+from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval.corpus import Corpus
 from gemlet.errors import ContextError, GemletError
 
-Budget = Annotated[int, typer.Option("--budget", min=64, metavar="N", help="The most tokens of documents in a prompt.")]
+Budget = Annotated[
+    int | None,
+    typer.Option(
+        "--budget",
+        min=64,
+        metavar="N",
+        help="The most tokens of documents in a prompt.  [default: 8192, or the context for reading everything]",
+    ),
+]
 Whole = Annotated[bool, typer.Option("--whole", help="Read everything, in parts if need be, instead of searching.")]
 
 
@@ -32,12 +41,15 @@ def command(
     *,
     arguments: Annotated[list[str], typer.Argument(metavar="[QUESTION] PATH...", help="Files or folders.")],
     model: options.ModelOption = None,
-    budget: Budget = 8192,
+    budget: Budget = None,
     whole: Whole = False,
     embedder: options.EmbedderOption = None,
     password: options.PasswordOption = None,
     encoding: options.EncodingOption = None,
-    max_tokens: replies.MaxTokens = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The most tokens in an answer.")] = None,
+    system: replies.System = None,
+    think: Annotated[bool, typer.Option("--think", help="Reason before each answer.")] = False,
+    think_budget: replies.ThinkBudget = None,
     as_json: options.JsonOption = False,
     loading: options.Loading,
 ) -> None:
@@ -55,13 +67,17 @@ def command(
     loaded = loading.load(model, fallback=True)
     if not loaded.is_chat:
         notice("This is a base model, not tuned to follow instructions, so expect poor answers.")
-    reader = Reader(loaded, corpus, budget=budget, whole=whole)
-    limit = replies.given(max_tokens=max_tokens)
+    system = system and replies.argument_text(system)
+    reader = Reader(
+        loaded, corpus, budget=budget, whole=whole, system=system, thinking=think, thinking_budget=think_budget
+    )
+    limit, note = replies.given(max_tokens=max_tokens), options.stand_in_note(model, loaded)
+    show = partial(_answer, limit=limit, as_json=as_json, note=note)
     if question is None:
         private = any(summary.private for summary in corpus.summaries)  # a question can reveal its document
-        _converse(reader, limit, as_json, keep_history=not loading.no_cache and not private)
+        _converse(reader, show, keep_history=not loading.no_cache and not private)
     else:
-        _answer(reader, question, limit, as_json)
+        show(reader, question)
 
 
 def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
@@ -102,46 +118,56 @@ def _open(paths: list[str], open_corpus: Callable[..., Corpus]) -> Corpus:
     return corpus
 
 
-def _converse(reader: Reader, limit: dict[str, int], as_json: bool, *, keep_history: bool) -> None:
-    typing, stop = is_interactive(), threading.Event()
-    warming = threading.Thread(target=_warm, args=(reader, stop), daemon=True)
-    warming.start()
-    if typing:
-        notice("Ask about the documents, which are being read meanwhile. Ctrl-D or /exit leaves.")
+@contextmanager
+def _warming(reader: Reader, *, ahead: bool) -> Iterator[None]:
+    """Stopped before each question, which then reuses its work instead of reading the same text beside it."""
+
+    def warm() -> None:
+        with suppress(GemletError):  # a question meets the same error, and reports it
+            reader.warm(stop=stop, ahead=ahead)
+
+    stop = threading.Event()
+    thread = threading.Thread(target=warm, daemon=True)
+    thread.start()
     try:
-        for line in typed_lines(["/exit"], keep_history=keep_history) if typing else piped_lines():
-            if line.strip() == "/exit":
-                break
-            if not line.strip():
-                continue
-            # Stop warming first, so that the question reuses its work instead of reading the same text beside it.
-            stop.set()
-            warming.join()
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _converse(reader: Reader, show: Callable[[Reader | Conversation, str], None], *, keep_history: bool) -> None:
+    """Typed questions are a conversation, and piped ones are independent."""
+    typing = is_interactive()
+    asked: Reader | Conversation = reader.conversation() if typing else reader
+    if typing:
+        notice("Ask about the documents, which are being read meanwhile. /new starts afresh, and Ctrl-D leaves.")
+    lines = typed_lines(["/exit", "/new"], keep_history=keep_history) if typing else piped_lines()
+    while True:
+        with _warming(reader, ahead=typing):
+            line = next(lines, "/exit").strip()
+        if line == "/exit":
+            return
+        if line == "/new" and typing:
+            asked = reader.conversation()
+        elif line:
             try:
-                _answer(reader, line, limit, as_json)
+                show(asked, line)
             except (KeyboardInterrupt, ContextError) as error:
                 if not typing:
                     raise
                 notice(describe(error) or "Stopped.")
-    finally:
-        stop.set()
-        warming.join()
 
 
-def _warm(reader: Reader, stop: threading.Event) -> None:
-    with suppress(GemletError):  # the first question meets the same error, and reports it
-        reader.warm(stop=stop)
-
-
-def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool) -> None:
+def _answer(asked: Reader | Conversation, question: str, *, limit: dict[str, int], as_json: bool, note: str) -> None:
     progress, line_open = Progress(sys.stderr), False
 
     def report(stage: str, done: int, total: int | None) -> None:
-        if not line_open:  # the bar of the request for quotes would be drawn over the answer's last line
+        if not line_open:  # a bar would be drawn over the answer's last line
             progress(stage, done, total)
 
     try:
-        with closing(reader.ask_stream(question, on_progress=report, **limit)) as stream:
+        with closing(asked.ask_stream(question, on_progress=report, **limit)) as stream:
             for item in stream:
                 progress.clear()
                 if not isinstance(item, str):
@@ -154,19 +180,31 @@ def _answer(reader: Reader, question: str, limit: dict[str, int], as_json: bool)
         if line_open:
             print(flush=True)
     print(json_text(answer_json(answer)) + "\n" if as_json else _evidence(answer), end="", flush=True)
-    more = " --whole reads everything." if answer.coverage.method == "search" else ""
-    notice(f"{answer.coverage}{more}")
+    if answer.reasoning and not as_json:
+        notice(f"Reasoning: {answer.reasoning.strip()}")
+    more = "--whole reads everything." if answer.coverage.method == "search" and answer.found else ""
+    notice(" ".join(filter(None, [str(answer.coverage), f"Support: {answer.support:.2f}.", more, note])))
     if answer.cut:
         notice("The answer was cut at its token limit; --max-tokens sets that.")
 
 
 def _evidence(answer: Answer) -> str:
-    lines = []
+    lines = ["", f"  {answer.working}"] if answer.working else []
     for citation in answer.citations:
-        page = f"page {citation.page}" if citation.page else ""
-        place = ", ".join(dict.fromkeys(filter(None, (citation.file, page, citation.location))))
-        lines += ["", f'  "{unwrapped(citation.quote)}"', f"  {' '.join(place.split())}"]
-    if checks := [value if len(value) <= 60 else f"{value[:57]}..." for value in answer.check]:
-        aside = " (struck text aside)" if any("~~" in citation.passage for citation in answer.citations) else ""
-        lines += ["", f"Check these, which appear in nothing that was read{aside}: {'; '.join(checks)}"]
+        cells = (f"{cell.heading}{': ' * bool(cell.heading)}{cell.text} ({cell.place})" for cell in citation.cells)
+        lines += ["", f'  "{unwrapped(citation.quote)}"', *(f"  {cell}" for cell in cells), f"  {_place(citation)}"]
+    lines += ["", "The nearest passages:"] if answer.nearest else []
+    for hit in answer.nearest:
+        lines += ["", f"  {_shortened(unwrapped(STRUCK.sub('~~…~~', hit.text)), 200)}", f"  {_place(hit)}"]
+    if answer.check and answer.found:
+        lines += ["", f"Left out, since no quote supports it: {'; '.join(_shortened(one, 60) for one in answer.check)}"]
     return printable("".join(f"{line}\n" for line in lines))
+
+
+def _place(found: Citation | Hit) -> str:
+    page = f"page {found.page}" if found.page else ""
+    return " ".join(", ".join(dict.fromkeys(filter(None, (found.file, page, found.location)))).split())
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -26,6 +26,7 @@ from gemlet.documents.parse_pool import Run, each_file
 from gemlet.documents.qa.batch import ExtractedRow, Extractor, contents, csv_header, csv_record
 from gemlet.documents.qa.extraction import field_specs
 from gemlet.documents.qa.journal import Journal, Row
+from gemlet.documents.qa.sources import BUDGET
 from gemlet.documents.stored import forget_deleted, is_gone
 from gemlet.errors import GemletError
 
@@ -45,7 +46,7 @@ def command(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
     model: options.ModelOption = None,
-    budget: Budget = 8192,
+    budget: Budget = None,
     whole: Whole = False,
     embedder: options.EmbedderOption = None,
     password: options.PasswordOption = None,
@@ -78,14 +79,14 @@ def command(
     with ExitStack() as stack:
         runner = stack.enter_context(_open_extractor(model, loading, ray_options, extractor))
         write, identity, failures = stack.enter_context(open_output(output, as_csv)), runner.identity(), 0
-        settings: list[object] = [budget, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
+        settings: list[object] = [budget or BUDGET, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
         settings += filter(None, [identity.adapter, encoding, searcher])
         journal = Journal.of([identity.weights, schema, settings, [str(Path(p).resolve()) for p in paths]])
         journal.drop(is_gone)  # version 1 has relative names, which only this batch can resolve
         run = _Batch(files, journal, loading.uses_disk, password, encoding)
         rows = run.in_process(runner) if isinstance(runner, Extractor) else run.on_workers(runner)
         if as_csv:
-            write(csv_header(field.name for field in fields))
+            write(csv_header([field.name for field in fields]))
         for file, row in zip(files, stack.enter_context(closing(rows)), strict=True):
             if isinstance(row, Exception):
                 notice(f"No record for {file}: {describe(row)}")

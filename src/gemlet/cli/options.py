@@ -113,6 +113,14 @@ def model_for(named: str | None, adapters: Iterable[str | None]) -> str | None:
     return name
 
 
+def stand_in_note(named: str | None, model: "Model") -> str:
+    """For the end of a line that goes with each result. Empty unless the model stands in for the default one."""
+    from gemlet.hub import FALLBACK_MODEL
+
+    stands_in = named is None and model.adapter is None and model.name.lower() == FALLBACK_MODEL.lower()
+    return f"Answered by {model.name}, in place of the default model." if stands_in else ""
+
+
 @dataclass(frozen=True)
 class _Running:
     threads: ThreadsOption = None

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import TextIO
 
 _LABELS = {
+    "calibration": "Calibrating this model's judgement of evidence, once",
     "check": "Comparing with the source",
     "embedding": "Embedding",
     "eval": "Evaluating",
+    "evidence": "Weighing the evidence",
     "grid": "Looking for a quantisation grid",
     "image": "Reading the image",
     "prompt": "Reading",

@@ -70,7 +70,7 @@ def command(
         stream = loaded.generate_stream(source.text(), on_progress=progress, **settings)
     result = replies.show(stream, progress, silently=as_json)
     if as_json:
-        print(json_text(asdict(result)))
+        print(json_text(asdict(result) | {"model": loaded.name}))
     elif logprobs is not None:
         _print_logprobs(result)
     replies.note_if_cut(

@@ -7,13 +7,15 @@ if TYPE_CHECKING:
     from gemlet.documents.document import Document, Hit, Passage
     from gemlet.documents.loader import read, read_bytes
     from gemlet.documents.qa.extraction import extract
-    from gemlet.documents.qa.reader import Reader
-    from gemlet.documents.qa.results import Answer, Citation, Coverage, Field, Record
+    from gemlet.documents.qa.reader import Conversation, Reader
+    from gemlet.documents.qa.results import Answer, Cell, Citation, Coverage, Field, Record
     from gemlet.documents.retrieval.retriever import search
 
 __all__ = [
     "Answer",
+    "Cell",
     "Citation",
+    "Conversation",
     "Coverage",
     "Document",
     "Field",

@@ -7,6 +7,7 @@ from gemlet.documents.readers.lines import STRUCK
 
 # A line with cells. One whose only tab indents it, or follows a clause's number, is prose.
 ROW = re.compile(r"^(?!\t[^\t\n]*$|[^\s]{1,8}[.)]\t[^\t\n]*$)[^\t\n]*\t.*|^\|.*", re.MULTILINE)
+_BAR = re.compile(r"(?<!\\)\|")
 
 _SENTENCE_END = re.compile(
     r"""[。！？]+[”’」』）]*
@@ -16,6 +17,12 @@ _SENTENCE_END = re.compile(
     | \n(?!(?:[a-z]|(?<=[\u4e00-\u9fff，、]\n)[\u4e00-\u9fff])[^\t\n]*$)""",
     re.VERBOSE | re.MULTILINE,
 )
+
+
+def cells(row: str) -> list[str]:
+    """Of a line that matches `ROW`. Those of a Markdown table's rule are empty."""
+    parts = row.split("\t") if "\t" in row else _BAR.split(row.strip().removeprefix("|").removesuffix("|"))
+    return [cell.strip() if cell.strip(" :-") else "" for cell in parts]
 
 
 def bounds(text: str) -> Iterator[tuple[int, int]]:

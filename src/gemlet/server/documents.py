@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from fastapi import APIRouter, Request
 from pydantic import Field
@@ -82,11 +83,19 @@ class UploadRequest(Payload):
 class ReadRequest(Payload):
     model: str | None = None
     documents: list[str] = Field(min_length=1)
+    system: str | None = None
+    thinking: bool = False
+
+
+class Turn(Payload):
+    question: str
+    answer: str
 
 
 class AskRequest(ReadRequest):
     question: str = Field(pattern=r"\S")
     max_tokens: int = Field(ANSWER_TOKENS, ge=1)
+    history: list[Turn] = Field([])
 
 
 @router.post("/documents")
@@ -98,8 +107,9 @@ async def upload(body: UploadRequest, request: Request, service: CurrentService)
 
 
 @router.delete("/documents/{upload}")
-async def forget(upload: str, request: Request) -> Response:
+async def forget(upload: str, request: Request, service: CurrentService) -> Response:
     _uploads(request).remove(request.state.tenant, upload)
+    service.read_ahead.forget(upload)
     return json_response({"id": upload, "deleted": True})
 
 
@@ -108,7 +118,7 @@ async def read(body: ReadRequest, request: Request, service: CurrentService) -> 
     open_reader = _reader_factory(body, request, service)
 
     def work(emit: Emit) -> None:
-        open_reader().warm(on_progress=_progress(emit))
+        open_reader().warm(on_progress=_progress(emit), ahead=False)
 
     return _WorkResponse(service, work)
 
@@ -118,13 +128,23 @@ async def ask(body: AskRequest, request: Request, service: CurrentService) -> Re
     open_reader = _reader_factory(body, request, service)
 
     def work(emit: Emit) -> None:
-        items = open_reader().ask_stream(body.question, max_tokens=body.max_tokens, on_progress=_progress(emit))
+        reader = open_reader()
+        conversation = reader.conversation([(turn.question, turn.answer) for turn in body.history])
+        service.read_ahead.pause(key := (body.model, body.system, body.thinking, *body.documents))
+        items = conversation.ask_stream(body.question, max_tokens=body.max_tokens, on_progress=_progress(emit))
         with closing(items):
             for item in items:
                 if isinstance(item, str):
                     emit({"text": item})
                 else:
-                    emit({"result": answer_json(item), "summary": str(item.coverage)})
+                    emit(
+                        {
+                            "result": answer_json(item) | {"model": service.find(body.model)[0]},
+                            "summary": str(item.coverage),
+                        }
+                    )
+                    if item.coverage.method == "search":
+                        service.read_ahead.start(key, reader)
 
     return _WorkResponse(service, work)
 
@@ -140,7 +160,9 @@ def _reader_factory(body: ReadRequest, request: Request, service: Service) -> Ca
     tenant = request.state.tenant
     documents = [_uploads(request).use(tenant, upload) for upload in dict.fromkeys(body.documents)]
     _, model = service.find(body.model)
-    return lambda: Reader(model.scoped(tenant=tenant, on_disk=False), documents, embedder=service.embedder_choice)
+    scoped = model.scoped(tenant=tenant, on_disk=False)
+    thinking = body.thinking and model.is_chat and model.chat_format.can_think  # as on the other routes, no error
+    return partial(Reader, scoped, documents, embedder=service.embedder_choice, system=body.system, thinking=thinking)
 
 
 def _progress(emit: Emit) -> OnProgress:

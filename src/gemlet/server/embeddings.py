@@ -85,14 +85,14 @@ async def rerank(body: RerankRequest, request: Request, service: CurrentService)
 
     def work(embedder: Embedder, check: Check) -> Response:
         pairs = [(index, one) for index, text in enumerate(texts) for one in statements(Passage(text, None, ""))]
-        query, scores = embedder.embed(body.query, "query"), np.zeros(len(texts))
+        query, scores = embedder.embed(body.query, "query"), np.full(len(texts), -1.0)
         for first in range(0, len(pairs), MOST_TEXTS):
             owners, sentences = zip(*pairs[first : first + MOST_TEXTS], strict=True)
             np.maximum.at(
                 scores, list(owners), np.einsum("ij,j->i", embedder.embed(sentences, on_progress=check), query)
             )
         results: list[Json] = [
-            {"index": index, "relevance_score": min(float(scores[index]), 1.0)}
+            {"index": index, "relevance_score": float(np.clip(scores[index], 0, 1))}
             | ({} if body.return_documents is False else {"document": {"text": texts[index]}})
             for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
         ]

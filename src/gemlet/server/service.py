@@ -15,6 +15,7 @@ from gemlet.documents.retrieval.corpus import EmbedderChoice
 from gemlet.server.errors import ApiError, Json
 from gemlet.server.files import Parser, file_text
 from gemlet.server.metrics import Metrics
+from gemlet.server.read_ahead import ReadAhead
 from gemlet.server.runner import Run, Runner
 from gemlet.server.settings import Settings
 
@@ -34,6 +35,7 @@ class BaseService:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.parser = settings, Parser()
+        self.read_ahead = ReadAhead()
         self.stopping = False
         self._admitted = 0  # only the event loop touches it
 
@@ -51,6 +53,7 @@ class BaseService:
         """Ends all work, now and from now on, with an error that says why."""
         self.stopping = True
         self.parser.stop()
+        self.read_ahead.stop()
 
 
 class Service(BaseService):

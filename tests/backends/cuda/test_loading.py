@@ -97,7 +97,7 @@ def test_a_failure_is_reported_and_not_remembered(open_model, gemlet_home):
 
 
 def test_a_card_on_which_torch_fails_too_is_unusable(open_model, monkeypatch):
-    monkeypatch.setattr(TorchBackend, "forward", refusing)
+    monkeypatch.setattr(TorchBackend, "step", refusing)
     with pytest.raises(UnusableError, match="and with PyTorch's, it fails with RuntimeError"):
         open_model(prepare=refusing)
 

@@ -6,6 +6,8 @@ import pytest
 
 import gemlet
 from gemlet.documents import Document, Passage
+from gemlet.documents.qa import claims
+from gemlet.documents.qa.evidence import Inquiry
 from tests.cli.conftest import cli  # noqa: F401 (a fixture)
 from tests.tiny import build
 
@@ -28,20 +30,28 @@ def noise(random_folder):
 
 
 @pytest.fixture
+def credulous(monkeypatch):
+    """Takes every sentence that is judged for evidence, and any words for a paraphrase. Figures are still checked."""
+    monkeypatch.setattr(Inquiry, "support", lambda self, statement: self._judged.setdefault(statement, 1.0))
+    monkeypatch.setattr(claims.Checker, "_follows", lambda *arguments: True)
+    monkeypatch.setattr(claims, "is_open", lambda question: False)
+
+
+@pytest.fixture
 def told(noise, monkeypatch):
-    """`told(reply)` makes the random model answer with `reply(prompt)`, and lists the prompts. Quotes stay its own."""
+    """`told(reply)` makes the random model answer with `reply(prompt)`, and lists the prompts. Spans stay its own."""
 
     def tell(reply):
         prompts, chat_stream = [], type(noise).chat_stream
 
-        def dictated(messages, **options):
-            if len(messages) == 1:
-                prompts.append(messages[0]["content"])
-                options = {key: value for key, value in options.items() if key not in ("schema", "_grammar")}
+        def dictated(model, messages, **options):
+            if "_grammar" not in options and "regex" not in options:
+                prompts.append("\n".join(message["content"] for message in messages))
+                options = {key: value for key, value in options.items() if key != "schema"}
                 options["choices"] = [reply(prompts[-1])]
-            return chat_stream(noise, messages, **options)
+            return chat_stream(model, messages, **options)
 
-        monkeypatch.setattr(noise, "chat_stream", dictated)
+        monkeypatch.setattr(type(noise), "chat_stream", dictated)
         return prompts
 
     return tell

@@ -2,9 +2,12 @@ import pytest
 
 from gemlet import hub
 from gemlet.cli.progress import Progress
+from gemlet.documents.qa.evidence import Inquiry
 from gemlet.documents.retrieval import index, members
 from tests.documents.qa.conftest import EXAMPLES
 from tests.hub.conftest import server  # noqa: F401 (a fixture)
+
+pytestmark = pytest.mark.usefixtures("credulous")
 
 ASK = ("ask", "Who pays?", EXAMPLES / "contract.md", "--max-tokens", 4)
 
@@ -25,7 +28,9 @@ def test_without_the_cache_no_text_is_stored(cli, random_folder, monkeypatch, fl
 
 def test_a_refused_default_model_is_replaced_aloud(cli, server, random_folder):  # noqa: F811
     server.repositories[hub.FALLBACK_MODEL] = {file.name: file.read_bytes() for file in random_folder.iterdir()}
-    assert f"Using {hub.FALLBACK_MODEL}" in cli(*ASK).err
+    err = cli(*ASK).err
+    assert f"Using {hub.FALLBACK_MODEL}" in err and f"Answered by {hub.FALLBACK_MODEL}" in err
+    assert cli.json(*ASK)["model"] == cli.json("run", "Hi", "--max-tokens", 1)["model"] == hub.FALLBACK_MODEL
 
 
 def test_no_progress_bar_is_drawn_once_the_answer_has_begun(cli, random_folder, monkeypatch):
@@ -44,9 +49,10 @@ def test_a_mistyped_first_file_is_pointed_out(cli, random_folder):
     assert "no file at" not in cli(*ASK, "-m", random_folder).err
 
 
-def test_a_search_that_finds_nothing_says_so(cli, random_folder):
+def test_a_search_that_finds_nothing_says_so(cli, random_folder, monkeypatch):
+    monkeypatch.setattr(Inquiry, "support", lambda self, statement: self._judged.setdefault(statement, 0.0))
     out, err = cli("ask", "zzzz?", *ASK[2:], "-m", random_folder, "--budget", 64)
-    assert "Not in these documents" in out and "No passage has the question's words" in err and "--whole" in err
+    assert "Not in these documents" in out and "found no evidence" in err
 
 
 def test_records_are_not_written_under_a_workbooks_name(cli, tmp_path):

@@ -16,6 +16,8 @@ from gemlet.documents.qa.journal import Journal
 from gemlet.documents.qa.quotes import Segment, span_grammar
 from tests.documents.qa.conftest import EXAMPLES, paged
 
+pytestmark = pytest.mark.usefixtures("credulous")
+
 PAGES = ("违约金为5000元，逾期\n30 days 的加倍。", "The fee is 1,200.50 dollars  a month")
 SCHEMA = {"properties": {"fee": {"x-verbatim": True}, "kind": {"$ref": "#/$defs/k"}}, "$defs": {"k": {"enum": [1, 2]}}}
 
@@ -79,7 +81,7 @@ def test_cells_cannot_become_formulas():
         field = {"value": text, "quote": text, "page": 1, "location": text, "check": [text], "cut": False}
         lines = batch.csv_header([text]) + batch.csv_record({"file": text, "fields": {text: field}, "warnings": [text]})
         header, row = csv.reader(io.StringIO(lines, newline=""))
-        assert header[1] == f"'{text}" and row == [f"'{text}"] * 3 + ["1"] + [f"'{text}"] * 3
+        assert header[1] == f"'{text}" and row == [f"'{text}"] * 3 + ["1"] + [f"'{text}"] * 3 + [""]
     field |= {"value": -5, "quote": 'a "b", c'}
     assert next(csv.reader([batch.csv_record({"file": "", "fields": {"": field}, "warnings": []})]))[1:3] == [
         "-5",
@@ -87,10 +89,10 @@ def test_cells_cannot_become_formulas():
     ]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_journal_of_each_version_is_read_and_damage_costs_only_its_line(tmp_path, version):
     path = Path(shutil.copy(Path(__file__).with_name(f"journal-v{version}.jsonl"), tmp_path))
-    assert Journal(path).is_current("a.txt", "ab" * 32) == (version == 2)
+    assert Journal(path).is_current("a.txt", "ab" * 32) == (version == 3)
     assert Journal(path).files == ["a.txt" if version == 1 else "/papers/a.txt"]
     row = Journal(path).find("a.txt", "ab" * 32)
     assert row["fields"]["penalty"]["value"] == "5000元" and Journal(path).find("a.txt", "cd" * 32) is None

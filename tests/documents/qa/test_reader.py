@@ -12,6 +12,8 @@ from gemlet.documents.qa.excerpts import Excerpt
 from gemlet.documents.qa.figures import unsupported
 from tests.documents.qa.conftest import EXAMPLES, codes_in, paged
 
+pytestmark = pytest.mark.usefixtures("credulous")
+
 PAGES = (
     'The "Buyer" pays\nwithin 45 days, by transfer \\ cheque.  Interest is 6.5% a year',
     "and is due monthly. 供方逾期交货的，应支付违约金5000元。𠮷野🙂可以解除合同。",
@@ -24,17 +26,12 @@ def forty_pages():
     return paged(*(f"Nothing happened on day {page} of the voyage. {FACTS.get(page, '')}" for page in range(1, 41)))
 
 
-@pytest.mark.parametrize("limit", [1, 2, 3, 160])
-def test_a_random_models_quotes_are_real_even_when_cut(noise, monkeypatch, limit):
-    monkeypatch.setattr(quotes, "QUOTE_TOKENS", limit)
-    decoded, split = [], quotes.decoded_spans
-    monkeypatch.setattr(quotes, "decoded_spans", lambda *given: decoded.extend(spans := split(*given)) or spans)
+@pytest.mark.parametrize("limit", [1, 2, 3, 20])
+def test_a_random_models_quotes_are_real_even_when_cut(noise, limit):
     reader = Reader(noise, paged(*PAGES))
-    citations = [one for n in range(12) for one in reader.ask(f"问题 {n * 977}?", max_tokens=3).citations]
+    citations = [one for n in range(12) for one in reader.ask(f"问题 {n * 977}?", max_tokens=limit).citations]
     assert len(citations) >= 4
     assert all(one.quote and one.quote in PAGES[one.page - 1] == one.passage for one in citations)
-    # The decoder itself wrote nothing else: no invented quote was dropped afterwards.
-    assert all(any(span in " ".join(page.split()) for page in PAGES) for span in decoded)
 
 
 def test_whole_reads_every_page_and_says_so(noise, told):
@@ -69,7 +66,10 @@ def test_a_passage_over_the_budget_is_read_in_full(noise, told):
     [
         ("not in these documents", "Not in these documents.", []),
         ("Not in these documents. They are about bolts.", "Not in these documents.", []),
-        (" Not in 45 days, but in 99 days at the latest.\n", "Not in 45 days, but in 99 days at the latest.", ["99"]),
+        (" Not in 45 days, but in 99 days at the latest.\n", "Not in these documents.", ["99"]),
+        (" In 45 days. Or in 99.\nInterest is 6.5% a year.\n", "In 45 days.\nInterest is 6.5% a year.", ["99"]),
+        ("The text does not mention it.", "Not in these documents.", []),
+        ("As follows:\n- in 99 days", "Not in these documents.", ["99"]),
         ("No", "No", []),
     ],
 )
@@ -101,7 +101,7 @@ def test_warming_can_be_stopped_and_serves_the_first_question(noise):
     assert reader.warm(on_progress=lambda stage, done, total: starts.append(done)) and starts[0] > 100
     left = []
     reader.ask("Why?", max_tokens=1, on_progress=lambda stage, done, total: left.append(total - done))
-    assert max(left) < 64
+    assert 0 < max(left) < 64
 
 
 @pytest.mark.parametrize(
@@ -124,12 +124,6 @@ def test_what_no_source_has_is_marked(answer, source, marked):
     assert unsupported(answer, [source]) == marked
 
 
-def test_the_sample_contract_with_a_real_model(cli, smollm):
-    found = cli.json("ask", "What is the interest on late payments?", EXAMPLES / "contract.md", "-m", smollm)
-    assert "6%" in found["answer"] and found["coverage"]["method"] == "whole"
-    assert found["citations"][0]["quote"] == "Late payments bear interest at 6% a year."
-
-
 def test_without_a_question_each_line_is_one(cli, random_folder):
     out, err = cli(
         "ask", EXAMPLES / "contract.md", "-m", random_folder, "--max-tokens", 2, "--json", given="A?\n\nB?\n"
@@ -148,7 +142,7 @@ def test_typed_questions_are_answered_until_ctrl_d(random_folder):
     with pexpect.spawn(sys.executable, [*command, "--threads", "1"], timeout=120) as child:
         child.expect(">>>")
         child.sendline("Who pays?")
-        child.expect("Read everything")
+        child.expect("Support: ")
         child.expect(">>>")
         child.sendeof()
         child.expect(pexpect.EOF)

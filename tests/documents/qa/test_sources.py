@@ -11,11 +11,13 @@ from gemlet.documents.document import Box
 from gemlet.documents.qa import batch, quotes
 from gemlet.documents.qa.figures import unsupported
 from gemlet.documents.qa.prompts import NOT_FOUND, format_excerpts
-from gemlet.documents.qa.sources import Sources
+from gemlet.documents.qa.sources import Sources, fitting
 from gemlet.documents.retrieval.corpus import Corpus
 from gemlet.server.files import file_text
 from tests.documents.qa.conftest import paged
 from tests.documents.readers.pdfs import pdf
+
+pytestmark = pytest.mark.usefixtures("credulous")
 
 HEADER = "Item\tDebit\tCredit\n"
 ROWS = [f"entry{n}x\t\t{n}" for n in range(60)]
@@ -65,13 +67,13 @@ def test_a_citation_has_the_page_and_boxes_of_its_own_lines(noise):
 
 @pytest.mark.parametrize("budget", [64, 150, 300, 8192])
 def test_every_prompt_has_the_header_once_and_each_row_whole(noise, budget):
-    texts = [format_excerpts(part) for part in Sources(noise, Corpus(TABLE), budget, True).fixed_parts]
+    texts = [format_excerpts(part) for part in Sources(noise, Corpus(TABLE), budget, True).parts]
     assert all(text.count(HEADER) == 1 and len(noise.tokenize(text)) <= budget for text in texts)
     assert [row for text in texts for row in text.partition(HEADER)[2].split("\n")] == ROWS
 
 
 def test_a_row_that_a_search_finds_has_its_header(noise):
-    (part,) = Sources(noise, Corpus(TABLE), 64, False).parts_for("entry37x")
+    part = fitting(Sources(noise, Corpus(TABLE), 64, False).best("entry37x"), 64)
     assert HEADER in format_excerpts(part) and ROWS[37] in format_excerpts(part)
 
 

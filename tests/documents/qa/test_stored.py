@@ -15,6 +15,8 @@ from gemlet.engine.cache.disk_format import Folder
 from tests.documents.readers.pdfs import pdf
 from tests.homes import stored_files
 
+pytestmark = pytest.mark.usefixtures("credulous")
+
 SCHEMA = {"properties": {"code": {"enum": ["zanzibar"]}}}
 
 

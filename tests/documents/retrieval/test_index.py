@@ -1,5 +1,7 @@
 import json
 import os
+import random
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -212,3 +214,23 @@ def test_bad_arguments_are_named(papers, query, limit, cause):
 def test_a_word_hyphenated_at_a_line_end_is_found(tmp_path):
     (tmp_path / "a.txt").write_text("Early termi-\nnation of a long-\nterm lease")
     assert [len(search(query, tmp_path)) for query in ("termination", "term", "tenant")] == [1, 1, 0]
+
+
+def test_no_text_that_was_edited_out_survives(tmp_path):
+    generator, versions = random.Random(0), dict.fromkeys(range(200), 0)
+    for edited in (versions, *(generator.sample(range(200), 40) for _ in range(8))):
+        for number in edited:
+            versions[number] += 1
+            filler = " rent" * generator.randrange(200)
+            (tmp_path / f"{number}.txt").write_text(f"SECRET{number}x{versions[number]}y{filler}")
+        search("rent", tmp_path)
+        found = {tuple(map(int, pair)) for pair in re.findall(rb"SECRET(\d+)x(\d+)y", stored())}
+        assert found <= set(versions.items()) and len(found) > 150
+
+
+def test_a_wrong_encoding_costs_an_unchanged_file_nothing(papers, reads, monkeypatch):
+    monkeypatch.setattr(members, "_SETTLED_NS", -1)
+    expected = search("违约金", papers / "a.txt")
+    with pytest.raises(GemletError):
+        search("违约金", papers / "a.txt", encoding="ascii")
+    assert search("违约金", papers / "a.txt") == expected and len(reads) == 2

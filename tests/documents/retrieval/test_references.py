@@ -2,6 +2,7 @@
 
 import pytest
 
+from gemlet.cli import main
 from gemlet.documents import read_bytes, search
 from gemlet.documents.retrieval.terms import terms
 
@@ -86,3 +87,19 @@ def test_stored_references_are_those_in_memory(tmp_path):
 )
 def test_traditional_characters_match_simplified_ones(traditional, simplified):
     assert terms(traditional) == terms(simplified)
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["民法典合同编第585条", "民法典第八章第585条", "民法典第585至587条", "民法典第585-587条", "民法典第585、586条"],
+)
+def test_books_chapters_lists_and_ranges_keep_their_first_article(query):
+    contract = law("买卖合同", "c.txt", {"五百八十五": "货到付款。"})
+    assert "第五百八十五条　当事人" in search(query, [contract, OTHER, CODE])[0].text
+
+
+def test_the_command_shows_the_clause_that_was_cited(tmp_path, capsys):
+    articles = "\n".join(f"第{number}条 {'依照第六条办理。' * 9}" for number in "一二三四五六")
+    (file := tmp_path / "a.txt").write_text(articles, encoding="utf-8")
+    assert main(["search", "第6条", str(file)]) == 0
+    assert capsys.readouterr().out.split("\n")[1].lstrip(" …").startswith("第六条 ")

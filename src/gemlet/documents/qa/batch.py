@@ -1,7 +1,7 @@
 """Many records: making each from a file's contents, and records as JSON Lines or CSV."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from gemlet.api import Model
 from gemlet.documents.document import Document
 from gemlet.documents.loader import load
+from gemlet.documents.qa.evidence import LEAST_SUPPORT, Inquiry
 from gemlet.documents.qa.extraction import extract, field_specs
 from gemlet.documents.qa.journal import Row
 from gemlet.documents.qa.prompts import OnProgress
+from gemlet.documents.qa.questions import as_question
 from gemlet.documents.qa.quotes import locate, segment_of
 from gemlet.documents.qa.results import Record
-from gemlet.documents.qa.sources import Sources
+from gemlet.documents.qa.sources import BUDGET, Sources
 from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice
 from gemlet.documents.retrieval.entry import text_bytes
 from gemlet.errors import GemletError
@@ -30,8 +32,9 @@ def row_of(record: Record) -> Row:
     fields = {}
     for name, field in record.fields.items():
         place = {key: getattr(field.citation, key, None) for key in ("quote", "page", "location")}
-        fields[name] = {"value": field.value, **place, "check": field.check, "cut": field.cut}
-    return {"file": record.file, "fields": fields, "coverage": asdict(record.coverage), "warnings": record.warnings}
+        fields[name] = {"value": field.value, **place, "check": field.check, "cut": field.cut, "support": field.support}
+    about = {"coverage": asdict(record.coverage), "warnings": record.warnings, "model": record.model}
+    return {"file": record.file, "fields": fields, **about}
 
 
 def contents(path: Path) -> tuple[bytes, str]:
@@ -57,7 +60,7 @@ class Extractor:
 
     model: Model
     schema: dict[str, Any]
-    budget: int
+    budget: int | None
     whole: bool
     max_tokens: int
     embedder: EmbedderChoice = None
@@ -73,10 +76,10 @@ class Extractor:
         return Identity(fingerprint(self.model.checkpoint), adapter.fingerprint if adapter else "")
 
     def row(self, document: Document, older: Row | None, on_progress: OnProgress | None = None) -> ExtractedRow:
-        """`older` is the file's record from a release with other readers, and is kept if it still holds."""
-        if older and self._still_holds(older, document):
+        """`older` is the file's record from an earlier release, and is kept if it still holds."""
+        if older and (fields := self._still_holding(older, document, on_progress)):
             row = older | {"coverage": older["coverage"] | {"unread": document.unread}, "warnings": document.warnings}
-            return ExtractedRow(row, document.private)
+            return ExtractedRow(row | {"fields": fields, "model": self.model.name}, document.private)
         reading: dict[str, Any] = {"budget": self.budget, "whole": self.whole, "max_tokens": self.max_tokens}
         record = extract(self.model, self.schema, self._corpus(document), on_progress=on_progress, **reading)
         return ExtractedRow(row_of(record), document.private)
@@ -87,33 +90,39 @@ class Extractor:
         if self.model.uses_disk and document.path and not document.private and not self.whole:
             with suppress(GemletError):  # a worker's node need not have the file
                 if (
-                    text_bytes(document.passages) > self.budget
+                    text_bytes(document.passages) > (self.budget or BUDGET)
                     and (kept := corpus(document.file)).document(0) == document
                 ):
                     return kept
         return corpus(document)
 
-    def _still_holds(self, row: Row, document: Document) -> bool:
-        """Whether the text is as long as it was, and each quote is whole at the place that was cited."""
-        sources = Sources(self.model, Corpus(document), self.budget, self.whole)
+    def _still_holding(self, row: Row, document: Document, on_progress: OnProgress | None) -> Row | None:
+        """Its fields with their scores, if the text is as long as it was and each quote is evidence at its place."""
+        corpus = Corpus(document, embedder=self.embedder, threads=self.threads)
+        sources, fields = Sources(self.model, corpus, self.budget, self.whole), {}
         now, then = sources.coverage([]), row["coverage"]
+        specs = {spec.name: spec for spec in field_specs(self.schema)}
         if (now.total_passages, now.total_tokens) != (then.get("total_passages"), then.get("total_tokens")):
-            return False
-        return all(
-            any(
-                (found.citation.quote, found.citation.page, found.citation.location)
-                == (field["quote"], field["page"], field["location"])
-                for excerpt in sources.excerpts
-                if (found := locate(field["quote"], [segment_of(excerpt)], field["quote"]))
-            )
-            for field in row["fields"].values()
-            if (field["quote"] or "").strip()
-        )
+            return None
+        for name, field in row["fields"].items():
+            quote, support = field["quote"] or "", 0.0
+            if name not in specs:
+                return None
+            inquiry = Inquiry(sources, as_question(specs[name].about), "", on_progress)
+            for excerpt in sources.excerpts if quote.strip() else ():
+                at = (found := locate(quote, [segment_of(excerpt)], quote)) and found.citation
+                if at and (at.quote, at.page, at.location) == (quote, field["page"], field["location"]):
+                    support = max([support, *map(inquiry.support, inquiry.quoted(at, [excerpt]))])
+            if field["value"] is not None and (support < LEAST_SUPPORT or field["check"]):
+                return None
+            fields[name] = field | {"support": support}
+        return fields
 
 
-def csv_header(names: Iterable[str]) -> str:
+def csv_header(names: Sequence[str]) -> str:
+    """Scores come last, so that the other columns keep the places that programs know them by."""
     columns = [name if cell == "value" else f"{name}.{cell}" for name in names for cell in _CELLS]
-    return csv_line(["file", *columns, "warnings"])
+    return csv_line(["file", *columns, "warnings", *(f"{name}.support" for name in names)])
 
 
 def csv_record(row: Row) -> str:
@@ -121,4 +130,5 @@ def csv_record(row: Row) -> str:
     for field in row["fields"].values():
         check = "; ".join([*field["check"], "cut by the token limit"] if field["cut"] else field["check"])
         cells += [(field | {"check": check})[cell] for cell in _CELLS]
-    return csv_line([row["file"], *cells, " ".join(row["warnings"])])
+    scores = [field.get("support") for field in row["fields"].values()]
+    return csv_line([row["file"], *cells, " ".join(row["warnings"]), *scores])

@@ -3,25 +3,20 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemlet.api import Model
 from gemlet.documents.loader import label
+from gemlet.documents.qa.claims import Checker, cite
+from gemlet.documents.qa.evidence import LEAST_UNCOPIED, Evidence, Inquiry
 from gemlet.documents.qa.excerpts import Excerpt
-from gemlet.documents.qa.figures import unsupported
-from gemlet.documents.qa.prompts import ASK_FOR_WORDS, OnProgress, Prompter, format_excerpts, says_not_found
-from gemlet.documents.qa.quotes import (
-    candidates,
-    cite,
-    decoded_spans,
-    locate,
-    segment_of,
-    sentences,
-    span_grammar,
-    within_limit,
-)
+from gemlet.documents.qa.prompts import OnProgress, Prompter, format_excerpts, format_statements, says_not_found
+from gemlet.documents.qa.questions import as_question
+from gemlet.documents.qa.quotes import Segment, decoded_spans, locate, segment_of, span_grammar, within_limit
 from gemlet.documents.qa.results import Field, Record
-from gemlet.documents.qa.sources import BUDGET, Sources
+from gemlet.documents.qa.sources import Sources, fitting
+from gemlet.documents.qa.statements import Statement
 from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice, Source
 from gemlet.errors import GemletError
 
@@ -34,6 +29,11 @@ class FieldSpec(NamedTuple):
     name: str
     about: str  # the question that is asked for it
     schema: dict[str, Any] | None  # of an object with only this field; None for a verbatim one
+
+    @property
+    def closed(self) -> bool:
+        """Whether its value is chosen from a list."""
+        return any("enum" in inner or "const" in inner for inner in _mappings(self.schema))
 
 
 def field_specs(schema: object) -> list[FieldSpec]:
@@ -64,7 +64,7 @@ def extract(
     schema: Mapping[str, Any],
     source: Source | Corpus,
     *,
-    budget: int = BUDGET,
+    budget: int | None = None,
     whole: bool = False,
     password: str | None = None,
     max_tokens: int = VALUE_TOKENS,
@@ -72,7 +72,7 @@ def extract(
     encoding: str | None = None,
     embedder: EmbedderChoice = None,
 ) -> Record:
-    """The fields of `schema` from one file. In parts, a field takes the first value found."""
+    """The fields of `schema` from one file. A field without evidence is null."""
     specs = field_specs(schema)
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 (never raises)
         raise GemletError(f"{source} is a folder, and a record is made from one file.")
@@ -80,45 +80,82 @@ def extract(
     if not isinstance(corpus, Corpus):
         corpus = Corpus(corpus, embedder=embedder, password=password, encoding=encoding, on_disk=model.uses_disk)
     sources, (summary,) = Sources(model, corpus, budget, whole), corpus.summaries
-    fields = {field.name: Field(None, None, [], False) for field in specs}
-    # Part by part, so that the prefix store need hold only one at a time.
-    steps = [(part, field) for part in sources.fixed_parts for field in specs] or [
-        (part, field) for field in specs for part in sources.parts_for(f"{field.name} {field.about}", on_progress)
-    ]
+    inquiries = {field.name: Inquiry(sources, as_question(field.about), "", on_progress) for field in specs}
+    found = [field for field in specs if inquiries[field.name].evidence]
+    fields = {name: Field(None, None, [], False, _best_support(inquiry)) for name, inquiry in inquiries.items()}
+    if sources.method == "search":
+        steps = [(_hits(sources, inquiries[field.name]), field) for field in found]
+    else:  # part by part, so that the prefix store need hold only one at a time
+        steps = [(part, field) for part in sources.parts for field in found]
     seen: list[Excerpt] = []
     for part, field in steps:
-        if fields[field.name].value is None:
-            found = (_value if field.schema else _verbatim)(
-                Prompter(sources.model_for(part), format_excerpts(part), on_progress), part, field, max_tokens
-            )
-            if found.value is not None or found.cut:
-                fields[field.name] = found
+        inquiry, numbers = inquiries[field.name], {excerpt.number for excerpt in part}
+        evidence = [one for one in inquiry.evidence if one.statement.excerpt.number in numbers]
+        if fields[field.name].value is None and evidence:
             seen += part
+            if filled := _fill(sources, inquiry, evidence, part, field, max_tokens):
+                fields[field.name] = replace(filled, support=fields[field.name].support)
     name = label(source) if isinstance(source, str | os.PathLike) else str(summary.file)
-    return Record(name, fields, sources.coverage(seen), list(summary.warnings))
+    return Record(name, fields, sources.coverage(seen), list(summary.warnings), model.name)
 
 
-def _verbatim(prompter: Prompter, part: Sequence[Excerpt], field: FieldSpec, max_tokens: int) -> Field:
+def _best_support(inquiry: Inquiry) -> float:
+    return max((found.support for found in inquiry.judged()), default=0.0)
+
+
+def _hits(sources: Sources, inquiry: Inquiry) -> list[Excerpt]:
+    return fitting([*(found.statement.excerpt for found in inquiry.evidence), *inquiry.hits()], sources.budget)
+
+
+def _fill(
+    sources: Sources,
+    inquiry: Inquiry,
+    evidence: Sequence[Evidence],
+    part: Sequence[Excerpt],
+    field: FieldSpec,
+    max_tokens: int,
+) -> Field | None:
+    """A value that has no evidence behind it is asked for again, with nothing but the evidence in view."""
+    model, statements = sources.model_for(part), [found.statement for found in evidence]
+    for text, read in ((format_excerpts(part), part), (format_statements(statements), [])):
+        prompter, checker = Prompter(model, text, inquiry.on_progress), Checker(sources, inquiry, evidence, read)
+        if field.schema:
+            filled = _value(prompter, checker, field, evidence[0], max_tokens)
+        else:
+            filled = _verbatim(prompter, inquiry, statements, read, field, max_tokens)
+        if filled:
+            return filled
+    return None
+
+
+def _verbatim(
+    prompter: Prompter,
+    inquiry: Inquiry,
+    evidence: Sequence[Statement],
+    read: Sequence[Excerpt],
+    field: FieldSpec,
+    max_tokens: int,
+) -> Field | None:
     """The model first answers freely. If it is constrained from its first token, a small one stops after "The"."""
     reply = prompter.reply(field.about, max_tokens=max_tokens)
     if says_not_found(answer := reply.text.strip()):
-        return Field(None, None, [], False)
-    offered, about = list(map(segment_of, part)), f"{field.about}\n{answer}"
-    place = locate(answer, offered, about)
-    if not place or not place.aligned:
-        # The value may run on past a sentence, so whole passages are offered.
-        likely = candidates(sentences(part), field.about, answer)
-        passages = {segment.excerpt.number: segment.excerpt for segment in likely}.values()
-        offered = within_limit(map(segment_of, passages))
-        grammar = span_grammar(offered)
-        reply = prompter.reply(field.about, answer, request=ASK_FOR_WORDS, _grammar=grammar, max_tokens=max_tokens)
-        spans = decoded_spans(reply.text, reply.finish_reason == "length")
-        place = locate(spans[0], offered, about) if spans else None
+        return None
+    # The value may run on past a sentence, so whole passages are looked in. Those with evidence come first.
+    passages, about = {one.excerpt.number: one.excerpt for one in evidence}, f"{field.about}\n{answer}"
+    for excerpts in (passages.values(), read):
+        place = locate(answer, list(map(segment_of, excerpts)), about)
+        if place and place.aligned and any(map(inquiry.bears, inquiry.quoted(place.citation, excerpts))):
+            return Field(place.span, place.citation, [], reply.finish_reason == "length")
+    if place and place.aligned:  # it was copied from a sentence that is beside the point
+        return None
+    offered = within_limit(Segment(one.excerpt, one.quote, one.start) for one in evidence)
+    reply = prompter.reply(field.about, answer, _grammar=span_grammar(offered), max_tokens=max_tokens)
     cut = reply.finish_reason == "length"
-    return Field(place.span, place.citation, [], cut) if place else Field(None, None, [], cut)
+    place = locate(spans[0], offered, about) if (spans := decoded_spans(reply.text, cut)) else None
+    return Field(place.span, place.citation, [], cut) if place else None
 
 
-def _value(prompter: Prompter, part: Sequence[Excerpt], field: FieldSpec, max_tokens: int) -> Field:
+def _value(prompter: Prompter, checker: Checker, field: FieldSpec, best: Evidence, max_tokens: int) -> Field | None:
     assert field.schema
     shape = json.dumps(field.schema, ensure_ascii=False)
     advice = f" Reply in JSON, with null if the document does not say: {shape}" if prompter.model.is_chat else ""
@@ -128,10 +165,19 @@ def _value(prompter: Prompter, part: Sequence[Excerpt], field: FieldSpec, max_to
     except ValueError:  # the grammar leaves a token limit as the only cause
         return Field(None, None, [], True)
     if value is None:
-        return Field(None, None, [], False)
-    said = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    citation = next(iter(cite(prompter, part, field.about, said.strip() or '""', 1)), None)
-    return Field(value, citation, unsupported(said, (excerpt.text for excerpt in part)), False)
+        return None
+    if isinstance(value, bool) or (field.closed and not isinstance(value, dict)):  # the schema's words, not the text's
+        return Field(value, cite(best.statement), [], False) if best.support >= LEAST_UNCOPIED else None
+    verdict = checker.check(", ".join(_leaves(value)), first=True)
+    return None if verdict.faults else Field(value, verdict.citations[0], [], False)
+
+
+def _leaves(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping | list):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(inner)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
 
 
 def _mappings(value: object) -> Iterator[Mapping[str, Any]]:

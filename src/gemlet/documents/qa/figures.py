@@ -1,4 +1,4 @@
-"""Finds an answer's numbers, dates and cited articles that no source has, in any spelling."""
+"""The numbers, dates and cited articles of a text, by their values, so that any two spellings compare."""
 
 import re
 import unicodedata
@@ -39,12 +39,20 @@ _AFTER_DIGITS = re.compile(r"(?<=\d)(?=[¼-¾⅐-⅞²³¹⁰⁴-⁹])")
 _UNIT = re.compile(r"元|日|天|年|个月|個月|个工作日|倍|[- ](?:day|week|month|year|percent|dollar)", re.IGNORECASE)
 
 
+def figures_in(answer: str) -> dict[str, set[object]]:
+    """Each as it is written, with the values that it may stand for."""
+    return {text: set(readings) for text, readings in _claims(_LIST_MARK.sub(" ", _plain(answer)))}
+
+
+def facts_in(source: str, multiple: int = 1) -> set[object]:
+    """The values that `source` supports. `multiple` is the unit that a table's header gives its figures."""
+    facts = set(_facts(_plain(source)))
+    return facts | {fact * multiple for fact in facts if isinstance(fact, Decimal)}
+
+
 def unsupported(answer: str, sources: Iterable[str]) -> list[str]:
-    known: set[object] = set()
-    for source in sources:
-        known.update(_facts(_plain(source)))
-    claims = _claims(_LIST_MARK.sub(" ", _plain(answer)))
-    return list(dict.fromkeys(text for text, readings in claims if known.isdisjoint(readings)))
+    known = set().union(*map(facts_in, sources))
+    return [text for text, readings in figures_in(answer).items() if known.isdisjoint(readings)]
 
 
 def _plain(text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from gemlet.storage import home, private_folder, write_atomically
 
-VERSION = 2
+VERSION = 3
 Row = dict[str, Any]  # a record as it is printed
 Entry = dict[str, Any]  # a line
 
@@ -41,7 +41,7 @@ class Journal:
         return entry["record"] if entry else None
 
     def is_current(self, file: str, sha256: str) -> bool:
-        """Whether the record was made from text as gemlet reads it now."""
+        """Whether the record was made from text as gemlet reads it now, and with evidence for each value."""
         return bool(self._entries.get((file, sha256), {}).get("version") == VERSION)
 
     def add(self, sha256: str, row: Row, source: Path) -> None:
@@ -76,7 +76,7 @@ class Journal:
             for line in self.path.read_bytes().splitlines():
                 with suppress(ValueError, RecursionError):
                     match entry := json.loads(line):
-                        case {"version": 1 | 2, "sha256": str(), "check": check, "record": row}:
+                        case {"version": 1 | 2 | 3, "sha256": str(), "check": check, "record": row}:
                             if check == _digest(row) and _is_row(row) and isinstance(entry.get("path", ""), str):
                                 yield entry
 
@@ -99,7 +99,7 @@ def _is_row(row: object) -> bool:
 def _is_field(field: object) -> bool:
     match field:
         case {"value": _, "quote": str() | None, "page": _, "location": _, "check": list(check), "cut": bool()}:
-            return all(isinstance(item, str) for item in check)
+            return all(isinstance(item, str) for item in check) and isinstance(field.get("support", 0.0), float)
     return False
 
 

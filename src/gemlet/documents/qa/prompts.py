@@ -2,24 +2,30 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from gemlet.api import Model, Reply, Stream
 from gemlet.documents.qa.excerpts import Excerpt, title_of
+from gemlet.documents.qa.questions import language_of
+from gemlet.documents.qa.statements import Statement
 
 OnProgress = Callable[[str, int, int | None], None]
 
 NOT_FOUND = "Not in these documents."
 
-ASK_FOR_QUOTE = "Copy the sentence of the documents that proves this answer, word for word."
-ASK_FOR_WORDS = "Now give only the words of the documents that answer the question, exactly as they are written."
+THOUGHT_TOKENS = 1024
+_EXPRESSION_TOKENS = 400  # more than any grammar of one allows
+
+_SUMMARY = {"en": "Summary:", "zh": "摘要："}
+_ASK_FOR_WORDS = "Now give only the words of the documents that answer the question, exactly as they are written."
 
 _INSTRUCTIONS = (
     "Answer questions from the documents below, briefly and in the language of the question. "
     f"If they do not hold the answer, reply: {NOT_FOUND}\n\n"
 )
 
-# A base model follows a pattern, not instructions.
+# A base model follows a pattern, not instructions. The quotes show it that answers come from the text.
 _EXAMPLE = f"""Document: notice.txt
 
 The library opens at 9 am. Books may be kept for three weeks. 阅览室位于二楼。
@@ -53,31 +59,82 @@ def format_excerpts(excerpts: Iterable[Excerpt]) -> str:
     return "\n\n".join(blocks)
 
 
+def format_statements(statements: Iterable[Statement]) -> str:
+    by_file: dict[str, list[str]] = {}
+    for statement in statements:
+        by_file.setdefault(statement.excerpt.file, []).append(statement.text)
+    return "\n\n".join("\n\n".join([title_of(file), *texts]) for file, texts in by_file.items())
+
+
 def says_not_found(answer: str) -> bool:
     words = " ".join(re.findall(r"\w+", answer.casefold()))
     return not answer.strip() or words.startswith(("not in these documents", "not in the document"))
 
 
+class Manner(NamedTuple):
+    """How the user wants questions answered."""
+
+    system: str | None = None
+    thinking: bool = False
+    thinking_budget: int | None = None
+
+
+@dataclass(frozen=True)
 class Prompter:
     """Asks a model questions about one text. Replies are greedy, so the same question gets the same answer."""
 
-    def __init__(self, model: Model, text: str, on_progress: OnProgress | None = None) -> None:
-        self.model, self._text, self._on_progress = model, text, on_progress
+    model: Model
+    text: str
+    on_progress: OnProgress | None = None
+    manner: Manner = Manner()  # noqa: RUF009 (it cannot change)
+    history: Sequence[tuple[str, str]] = ()  # earlier questions, with their answers
+    beside: str = ""  # passages that are repeated before the question, which in a long text is far from them
 
-    def start(self, question: str, answer: str | None = None, request: str = ASK_FOR_QUOTE, **options: Any) -> Stream:
-        """The answer to `question`; or, given that answer, what `request` asks for."""
-        options |= {"temperature": 0, "on_progress": self._on_progress}
-        asking = f"{self._text}\n\nQuestion: {question}"
-        if not self.model.is_chat:
-            quoting = "" if answer is None or request == ASK_FOR_WORDS else f" {answer}\nQuote:"
-            options.setdefault("stop", None if "schema" in options else "\n")
-            return self.model.generate_stream(f"{_EXAMPLE}{asking}\nAnswer:{quoting}", **options)
-        turns: Sequence[str] = [_INSTRUCTIONS + asking, *([] if answer is None else [answer, request])]
-        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
-        return self.model.chat_stream(messages, **options)
+    def start(self, question: str, answer: str | None = None, *, summary: bool = False, **options: Any) -> Stream:
+        """The answer to `question`; or, given that answer, the words of the text that hold it."""
+        options |= {"temperature": 0, "on_progress": self.on_progress}
+        prompt = self._prompt(question, answer, summary)
+        if isinstance(prompt, str):
+            options.setdefault("stop", None if options.keys() & {"schema", "choices", "regex"} else "\n")
+            return self.model.generate_stream(prompt, **options)
+        if self.manner.thinking and options["max_tokens"]:
+            options["max_tokens"] += self._thought_tokens + 2  # and its two markers
+        return self.model.chat_stream(prompt, **self._thinking, **options)
 
     def reply(self, question: str, answer: str | None = None, **options: Any) -> Reply:
         with self.start(question, answer, **options) as stream:
             for _ in stream:
                 pass
         return stream.reply
+
+    def expression(self, question: str, **form: Any) -> str:
+        """`form` is the option that constrains it. A base model's answer starts with a space."""
+        if "choices" in form:
+            form = {"regex": "|".join(map(re.escape, form["choices"]))}
+        asking = f"{question} Reply with only the arithmetic expression." if self.model.is_chat else question
+        return self.reply(asking, regex=f" ?(?:{form['regex']})", max_tokens=_EXPRESSION_TOKENS).text.strip()
+
+    def unstored_tokens(self) -> int:
+        return self.model.unstored_tokens(self.model.prompt_ids(self._prompt("", None, False), **self._thinking))
+
+    @property
+    def _thought_tokens(self) -> int:
+        return THOUGHT_TOKENS if self.manner.thinking_budget is None else self.manner.thinking_budget
+
+    @property
+    def _thinking(self) -> dict[str, Any]:
+        return {"thinking": True, "thinking_budget": self._thought_tokens} if self.manner.thinking else {}
+
+    def _prompt(self, question: str, answer: str | None, summary: bool) -> str | list[dict[str, str]]:
+        beside = f"These passages may matter most:\n\n{self.beside}\n\n" if self.beside else ""
+        turns = [text for asked, answered in self.history for text in (f"Question: {asked}", answered)]
+        system = self.manner.system
+        if not self.model.is_chat:
+            earlier = "".join(f"Question: {asked}\nAnswer: {answered}\n\n" for asked, answered in self.history)
+            asking = _SUMMARY[language_of(question)] if summary else f"Question: {question}\nAnswer:"
+            return f"{system}\n\n" * bool(system) + f"{_EXAMPLE}{self.text}\n\n{earlier}{beside}{asking}"
+        turns.append(beside + (f"Task, for the documents above: {question}" if summary else f"Question: {question}"))
+        turns[0] = f"{_INSTRUCTIONS}{self.text}\n\n{turns[0]}"
+        turns += [] if answer is None else [answer, _ASK_FOR_WORDS]
+        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+        return [{"role": "system", "content": system}, *messages] if system else messages

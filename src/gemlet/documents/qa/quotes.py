@@ -7,19 +7,13 @@ from itertools import chain
 from typing import NamedTuple
 
 from gemlet.documents.qa.excerpts import Excerpt
-from gemlet.documents.qa.prompts import Prompter
 from gemlet.documents.qa.results import Citation
 from gemlet.documents.qa.sources import pack
 from gemlet.documents.readers.lines import STRUCK
-from gemlet.documents.retrieval.bm25 import Ranking
 from gemlet.documents.retrieval.terms import terms
 from gemlet.documents.sentences import ROW, bounds
 
-MOST_QUOTES = 3
-QUOTE_TOKENS = 160
 MOST_CHARACTERS = 40_000  # offered in one grammar
-_COPIED = 0.5  # the share of an answer's terms
-_NEAR_BEST = 0.7  # the share of the best score
 _LONGEST_SENTENCE = 500  # characters; in a longer one, a quote stays as short as the model made it
 
 # A span starts and ends between these, so it cannot take "500" out of "5000". Scripts from U+0E00 on are split by
@@ -56,13 +50,12 @@ def segment_of(excerpt: Excerpt) -> Segment:
     return Segment(excerpt, excerpt.text[excerpt.repeated :], excerpt.repeated)
 
 
-def span_grammar(segments: Iterable[Segment], most: int = 1) -> str:
-    """Up to `most` spans, a line each. White space is single spaces, so that no span holds the separator."""
+def span_grammar(segments: Iterable[Segment]) -> str:
+    """One span, on a line. White space is single spaces, so that no span holds the line's end."""
     texts = dict.fromkeys(" ".join(segment.text.split()) for segment in segments)
     rules = [f"S{n}: %regex {json.dumps({'substring_chunks': _CHUNK.findall(text)})}" for n, text in enumerate(texts)]
     spans = " | ".join(f"S{n}" for n in range(len(rules)))
-    more = f' ("\\n" LINE){{0,{most - 1}}}' if most > 1 else ""
-    lines = ["start: ALL", f'ALL: LINE{more} "\\n"?', f'LINE: " "? (({spans}) & /[^ ].*/)', *rules]
+    lines = ["start: ALL", 'ALL: LINE "\\n"?', f'LINE: " "? (({spans}) & /[^ ].*/)', *rules]
     return "\n".join(lines)
 
 
@@ -87,13 +80,13 @@ def locate(span: str, segments: Sequence[Segment], about: str) -> LocatedSpan | 
             end = min(high for _, high in whole if high >= last)
             if end - start > last - first + _LONGEST_SENTENCE and not ROW.match(text[start:end]):
                 start, end = first, last
-            citation = _citation(excerpt, offset + start, offset + end)
+            citation = citation_of(excerpt, offset + start, offset + end)
             place = LocatedSpan(citation, text[first:last], edges.issuperset(match.span()))
             places.append((place.aligned, len(wanted.intersection(terms(citation.quote))), not struck, place))
     return max(places, key=lambda one: one[:3])[3] if places else None
 
 
-def _citation(excerpt: Excerpt, start: int, end: int) -> Citation:
+def citation_of(excerpt: Excerpt, start: int, end: int) -> Citation:
     """A passage ends with the whole of a sentence that crosses a page break, so its page may not be the quote's."""
     boxes = [box for box in excerpt.boxes if box.start < end and box.end > start]
     page, location = excerpt.page, excerpt.location
@@ -102,27 +95,5 @@ def _citation(excerpt: Excerpt, start: int, end: int) -> Citation:
     return Citation(excerpt.file, page, location, excerpt.text[start:end], excerpt.text, boxes)
 
 
-def candidates(segments: Sequence[Segment], question: str, answer: str) -> list[Segment]:
-    """Where the proof of `answer` may lie: the best matches first, and no more than one grammar takes."""
-    said = set(terms(answer))
-    shared = [len(said.intersection(terms(segment.text))) for segment in segments]
-    scores = dict(Ranking(segment.text for segment in segments).best(f"{question}\n{answer}", len(segments)))
-    order = sorted(range(len(segments)), key=lambda n: -scores.get(n, 0))
-    # A small model left to choose among all sentences often takes the first, so the choice is narrowed when the answer
-    # is plainly in one sentence's words. A translation, a summary or an inference leaves it open.
-    if max(shared) >= _COPIED * len(said) > 0:
-        order = [n for n in order if shared[n]]
-        order = [n for n in order if scores[n] >= _NEAR_BEST * scores[order[0]]]
-    return within_limit(segments[n] for n in order)
-
-
 def within_limit(segments: Iterable[Segment]) -> list[Segment]:
     return pack(segments, lambda segment: len(segment.text), MOST_CHARACTERS)[0]
-
-
-def cite(prompter: Prompter, excerpts: Sequence[Excerpt], question: str, answer: str, most: int) -> list[Citation]:
-    """Has the model quote what proves its answer."""
-    offered, about = candidates(sentences(excerpts), question, answer), f"{question}\n{answer}"
-    reply = prompter.reply(question, answer, _grammar=span_grammar(offered, most), max_tokens=QUOTE_TOKENS)
-    places = (locate(span, offered, about) for span in decoded_spans(reply.text, reply.finish_reason == "length"))
-    return list(dict.fromkeys(place.citation for place in places if place))

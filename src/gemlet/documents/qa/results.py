@@ -9,6 +9,13 @@ Method = Literal["whole", "search", "parts"]
 
 
 @dataclass(frozen=True)
+class Cell:
+    text: str
+    heading: str  # of its column
+    place: str  # its name in a sheet, such as "C7", or else its column's number
+
+
+@dataclass(frozen=True)
 class Citation:
     file: str
     page: int | None  # on which the quote starts
@@ -16,6 +23,7 @@ class Citation:
     quote: str  # character for character a span of `passage`
     passage: str
     boxes: list[Box] = field(default_factory=list, hash=False)  # of the quote's lines, with places in `passage`
+    cells: list[Cell] = field(default_factory=list, hash=False)  # of a quoted row: those that hold the answer's figures
 
 
 @dataclass(frozen=True)
@@ -32,12 +40,12 @@ class Coverage:
 
     def __str__(self) -> str:
         if not self.passages:
-            read = "No passage has the question's words, so none was read."
+            read = "The search found no evidence, so nothing was read for an answer."
         elif self.passages == self.total_passages:
             what = "what could be read" if self.unread else "everything"
             read = f"Read {what}{' in parts' if self.method == 'parts' else ''}: {self.tokens:,} tokens."
         else:
-            how = "Searched, and read" if self.method == "search" else "Read in parts"
+            how = "Read in parts" if self.method == "parts" else "Searched, and read"
             share = f"{self.tokens:,} of {'about ' if self.estimated else ''}{self.total_tokens:,} tokens"
             read = f"{how} {self.passages:,} of {self.total_passages:,} passages: {share}."
         return f"{read} Not read: {' '.join(self.unread)}" if self.unread else read
@@ -48,10 +56,15 @@ class Answer:
     answer: str
     citations: list[Citation]
     found: bool
-    check: list[str]  # its numbers, dates and articles that appear in nothing that was read
+    check: list[str]  # the figures and sentences that the model wrote and that were left out, since no quote has them
     cut: bool  # by the token limit
     coverage: Coverage
     passages: list[Hit] = field(default_factory=list)  # those that were read, in reading order
+    support: float = 0.0  # from 0 to 1: how well the best sentence that was found bears on the question
+    nearest: list[Hit] = field(default_factory=list)  # if nothing was found
+    working: str = ""  # if the answer was computed
+    reasoning: str = ""
+    model: str = ""
 
 
 def answer_json(answer: Answer) -> dict[str, Any]:
@@ -65,6 +78,7 @@ class Field:
     citation: Citation | None
     check: list[str]
     cut: bool
+    support: float = 0.0  # as in `Answer`
 
 
 @dataclass(frozen=True)
@@ -73,3 +87,4 @@ class Record:
     fields: dict[str, Field]
     coverage: Coverage
     warnings: list[str]
+    model: str = ""

@@ -16,7 +16,7 @@ from gemlet.documents.retrieval.entry import DamagedError
 from gemlet.documents.retrieval.index import Index
 from gemlet.documents.retrieval.members import FileSummary, Loaded, Member, OnUnreadable, Opener
 from gemlet.documents.retrieval.outline import Clause
-from gemlet.documents.retrieval.references import with_references
+from gemlet.documents.retrieval.references import cited, cited_at, with_references
 from gemlet.documents.retrieval.terms import terms
 from gemlet.documents.retrieval.vectors import Vectors
 from gemlet.documents.retrieval.words import Words
@@ -113,15 +113,29 @@ class Corpus:
         finally:
             self._embedding.release()
 
-    def search(self, query: str, limit: int, on_progress: OnProgress | None = None) -> list[Match]:
+    def cited(self, query: str, limit: int) -> list[tuple[int, int]]:
+        """The document and number of each passage of the clauses that `query` cites."""
+        with self._decoding():
+            return cited(query, _Shelf(self._members), limit)
+
+    def cited_at(self, query: str, document: int, number: int) -> int | None:
+        """Where in a passage a clause that `query` cites starts."""
+        with self._decoding():
+            return cited_at(query, _Shelf(self._members), document, number)
+
+    def search(
+        self, query: str, limit: int, on_progress: OnProgress | None = None, *, meaning: bool = True
+    ) -> list[Match]:
         """The best passages first. With words alone, one that shares no term with `query` is left out."""
         check_limit(limit)
         if not query.strip():
             return []
-        self.embed(on_progress)
+        if meaning:
+            self.embed(on_progress)
+        vectors = self._vectors if meaning else None
         with self._decoding():
-            scores = self._scores(query)
-            best = [at for at in bm25.highest(scores, max(limit, _CANDIDATES)) if self._vectors or scores[at] > 0]
+            scores = self._scores(query, vectors)
+            best = [at for at in bm25.highest(scores, max(limit, _CANDIDATES)) if vectors or scores[at] > 0]
             owners = np.searchsorted(self._starts, best, side="right") - 1
             ranked = [
                 (int(owner), int(at - self._starts[owner]), float(scores[at]))
@@ -132,15 +146,15 @@ class Corpus:
                 for owner, number, score in with_references(query, ranked, _Shelf(self._members), limit)
             ]
 
-    def _scores(self, query: str) -> NDArray[np.float64]:
+    def _scores(self, query: str, vectors: Vectors | None) -> NDArray[np.float64]:
         self._words = self._words or Words(self._members, self._starts, self._index)
         wanted = sorted(set(terms(query)))
         matching = self._words.matching(wanted)
         scores = bm25.scores(matching)
-        if not self._vectors:
+        if not vectors:
             return scores
         shares = scores / bm25.full_score(matching, len(wanted)) if wanted else scores
-        return fusion.join(shares, self._vectors.cosines(query.encode(errors="replace").decode()))
+        return fusion.join(shares, vectors.cosines(query.encode(errors="replace").decode()))
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:

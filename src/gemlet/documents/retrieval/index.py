@@ -19,9 +19,6 @@ from gemlet.documents.retrieval.entry import DamagedError, Entry
 
 __all__ = ["VERSION", "Addition", "Index", "Listed", "files", "folder", "sweep"]
 
-# What removed files may have left behind. FTS5 only marks terms as deleted until it merges its segments. SQLite zeroes
-# what it frees, but can miss a copy of a row that it once moved, which only writing the whole file anew gets rid of.
-_CLEAN, _TERMS, _COPIES = range(3)
 _AMONG = "id IN (SELECT value FROM json_each(?))"
 
 
@@ -72,7 +69,7 @@ class Index:
         """Returns the ids of the `additions`. Text that this removes is not all gone until the next `sweep`."""
 
         def work(connection: sqlite3.Connection) -> list[int]:
-            _remove(connection, stale, _TERMS)
+            _remove(connection, stale)
             connection.executemany("UPDATE files SET stamp = ?2 WHERE id = ?1", stamps.items())
             return _add(connection, additions)
 
@@ -127,10 +124,10 @@ def sweep(gone: Callable[[str], bool]) -> None:
         return [(file, _text(path)) for file, path in connection.execute("SELECT id, path FROM files")], residue
 
     database = Database()
-    paths, residue = database.read(look) or ([], _CLEAN)
+    paths, residue = database.read(look) or ([], 0)
     if ids := [file for file, path in paths if gone(path)]:
-        database.write(lambda connection: _remove(connection, ids, _COPIES))
-    if ids or residue != _CLEAN:
+        database.write(lambda connection: _remove(connection, ids))
+    if ids or residue:
         database.write(_purge, atomic=False)
 
 
@@ -146,7 +143,7 @@ def _add(connection: sqlite3.Connection, additions: Sequence[Addition]) -> list[
             if row[1:] == (digest, reading, checksum):  # another process was quicker
                 ids.append(row[0])
                 continue
-            _remove(connection, [row[0]], _TERMS)
+            _remove(connection, [row[0]])
         connection.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", (next_id, *key, stamp, digest, reading))
         connection.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (next_id, checksum, *entry))
         words += enumerate(terms, next_id)
@@ -157,24 +154,28 @@ def _add(connection: sqlite3.Connection, additions: Sequence[Addition]) -> list[
     return ids
 
 
-def _remove(connection: sqlite3.Connection, ids: Sequence[int], residue: int) -> None:
+def _remove(connection: sqlite3.Connection, ids: Sequence[int]) -> None:
     following = "SELECT coalesce((SELECT min(id) FROM files WHERE id > ?), next_id) FROM state"
     for first in sorted(ids):
         if connection.execute("DELETE FROM files WHERE id = ?", [first]).rowcount:
             [(end,)] = connection.execute(following, [first])
             for table, column in (("entries", "id"), ("words", "rowid"), ("vectors", "id")):
                 connection.execute(f"DELETE FROM {table} WHERE {column} >= ? AND {column} < ?", (first, end))
-            connection.execute("UPDATE state SET removals = removals + 1, residue = max(residue, ?)", [residue])
+            connection.execute("UPDATE state SET removals = removals + 1, residue = 1")
 
 
 def _purge(connection: sqlite3.Connection) -> None:
-    """The mark is cleared last, and only if no more was removed, so the next process does what this one did not."""
+    """Wipes what removed entries have left behind.
+
+    FTS5 only marks terms as deleted until it merges its segments. SQLite zeroes what it frees, but can miss a copy of a
+    row that it once moved, which only writing the whole file anew gets rid of. The mark is cleared last, and only if no
+    more was removed, so the next process does what this one did not.
+    """
     [(removals, residue)] = connection.execute("SELECT removals, residue FROM state")
-    if residue != _CLEAN:
+    if residue:
         connection.execute("INSERT INTO words (words) VALUES ('optimize')")
-        if residue == _COPIES:
-            connection.execute("VACUUM")
-        connection.execute("UPDATE state SET residue = ? WHERE removals = ?", (_CLEAN, removals))
+        connection.execute("VACUUM")
+        connection.execute("UPDATE state SET residue = 0 WHERE removals = ?", [removals])
 
 
 def _integers(connection: sqlite3.Connection, query: str, *values: object) -> NDArray[np.int64]:

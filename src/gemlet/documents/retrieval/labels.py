@@ -101,7 +101,8 @@ def _series(text: str, found: re.Match[str]) -> tuple[list[list[Label]], int]:
     plural, own, at = bool(found["plural"] or found["signs"]), label(found), found.end()
     clauses: list[list[Label]] = []
     if plural and "-" in own.key:
-        low, high = (own._replace(key=end) for end in own.key.split("-"))
+        prefix, ends = f"{CHAPTER} " * (own.kind == CHAPTER), own.key.removeprefix(f"{CHAPTER} ").split("-")
+        low, high = (own._replace(key=prefix + end) for end in ends)
         clauses, own = [[low], *_between(low, high)], high
     while True:
         part = _PART.match(text, at)

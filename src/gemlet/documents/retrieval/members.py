@@ -179,7 +179,10 @@ class Opener:
         try:
             with each_file(list(changed), work) as outcomes:
                 for (path, (at, known)), outcome in zip(changed.items(), outcomes, strict=True):
-                    if known and (isinstance(outcome, Exception) or outcome[0].id != known.id):
+                    # A wrong --encoding must not cost an unchanged file its vectors.
+                    failed = isinstance(outcome, Exception)
+                    unchanged = failed and known and known.stamp and known.stamp == _stamp(files[at].name)
+                    if known and not unchanged and (isinstance(outcome, Exception) or outcome[0].id != known.id):
                         self._stale.append(known.id)
                     if not isinstance(outcome, Exception):
                         members[at] = self._keep(*outcome)

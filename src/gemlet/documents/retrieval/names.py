@@ -14,7 +14,7 @@ _TOKEN = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 _HAN = re.compile(f"[{UNSPACED}]")
 _SMALL_WORDS = frozenset(["a", "an", "and", "the", "of", "for", "in", "on", "to", "s", "my", "our", "this"])
 _GENERIC = frozenset(["agreement", "contract", "document", "terms", "law", "act", "code", "合同", "协议", "文件"])
-_FILLER = re.compile(r"(?:[\s,:]|[的中里]|里面)*$")
+_FILLER = re.compile(r"(?:[\s,:]|[的中里]|里面|(?<=[法典》])[^法典》]{1,6}编|第.{1,3}[编章节])*$")
 _OF = re.compile(r"[\s,]*(?:of|in|from|under)\s", re.IGNORECASE)
 
 _LAWS = "法|法典|条例|解释|细则|公约"
@@ -36,6 +36,7 @@ _CITED_AFTER = re.compile(
 class Naming(NamedTuple):
     only: set[int] | None  # the documents that a reference may be to; None for any
     hints: dict[int, int]  # for a document, the words of its name that are elsewhere in the query
+    guessed: bool = False  # a law is named, and `only` has the documents that cannot be ruled out
 
 
 def is_elsewhere(mention: Mention) -> bool:
@@ -77,7 +78,7 @@ def naming(mention: Mention, rest: str, names: Sequence[tuple[str, str]]) -> Nam
     if chinese or _ENGLISH_LAW.match(fold(mention.after)):
         # A law that is not here. A document with no title, or one in the other language, could still be it.
         unknown = {at for at, (_, title) in enumerate(names) if not title or bool(_HAN.search(title)) != chinese}
-        return Naming(unknown | {document for document, shared in hints.items() if shared}, hints)
+        return Naming(unknown | {document for document, shared in hints.items() if shared}, hints, guessed=True)
     return Naming(None, hints)
 
 

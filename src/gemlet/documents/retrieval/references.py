@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Protocol
 
 from gemlet.documents.retrieval.labels import LABEL, Label, Mention, mentions
-from gemlet.documents.retrieval.names import is_elsewhere, naming
+from gemlet.documents.retrieval.names import Naming, is_elsewhere, naming
 from gemlet.documents.retrieval.outline import LISTED, Clause
 from gemlet.documents.retrieval.terms import fold, terms
 
@@ -20,6 +20,8 @@ _NEAR_BEST = 0.75  # the share of the query's terms in a hit's best paragraph th
 _AFTER_ARTICLE = r"(?![\u4e00-\u9fff])|[的第之中里和与及或至到是说讲写有对关怎如都还]|[规约]定|内容|原文|全文|什么|具体"
 _COUNTING = re.compile(rf"第[一二]条(?!{_AFTER_ARTICLE})")
 _WITHOUT_PREFIX = re.compile(rf"(?<![第\d.之-])(?<!第 )(?=\d+(?:\.\d+)* ?[条條](?:{_AFTER_ARTICLE}))")
+_WITHIN = re.compile(r"(?:第[^第\s]{1,4}[编編章节節]\s?)+(?=第[^第\s]{1,8}[条條])")  # articles count through them
+_SERIES = re.compile(r"第(\d{1,5}(?:[、,和至到~-]\d{1,5})+)[条條]")
 _ONLY_NUMBER = re.compile(r"\s*\d+(?:\.\d+)+\.?\s*")
 _WRAPPED = re.compile(r"(?<![.。:;])\n(?![\s\d#第])|(?<=[a-z法、])\n")
 
@@ -42,11 +44,10 @@ def with_references(query: str, ranked: Sequence[Ranked], shelf: Shelf, limit: i
     """The best `limit` passages. A cited one takes the best score, and one that is brought along its hit's."""
     scores = {(document, number): score for document, number, score in ranked}
     top = max(scores.values(), default=1.0)
-    cited = ((place, top) for place in _cited(query, scores, shelf, limit))
     found: dict[Place, float] = {}
     wanted = set(terms(query))
-    for place, score in cited:
-        found.setdefault(place, score)
+    for place in _cited(query, scores, shelf, limit):
+        found.setdefault(place, top)
         if len(found) == limit:
             break
     # The words of "Article 5" say nothing about which part of a passage matters, so other hits then bring nothing.
@@ -61,9 +62,15 @@ def with_references(query: str, ranked: Sequence[Ranked], shelf: Shelf, limit: i
     return [(*place, score) for place, score in islice(found.items(), limit)]
 
 
-def _asked(query: str) -> tuple[list[Mention], str]:
+def cited(query: str, shelf: Shelf, limit: int) -> list[Place]:
+    """The passages of the clauses that `query` cites, and of those that they refer to."""
+    return list(islice(dict.fromkeys(_cited(query, {}, shelf, limit)), limit))
+
+
+def references_in(query: str) -> tuple[list[Mention], str]:
     """The references in a query, and the rest of it."""
     text = " ".join(unicodedata.normalize("NFKC", query).split())
+    text = _SERIES.sub(_one_by_one, _WITHIN.sub("", text))
     text = f"§ {text}" if _ONLY_NUMBER.fullmatch(text) else _WITHOUT_PREFIX.sub("第", text)
     found = [
         mention
@@ -75,14 +82,29 @@ def _asked(query: str) -> tuple[list[Mention], str]:
     return found, " ".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
+def _one_by_one(series: re.Match[str]) -> str:
+    """第5、6条 becomes 第5条、第6条. 第10-1条 is one article, inserted after the tenth."""
+    first, _, last = series[1].partition("-")
+    if first.isdecimal() and last.isdecimal() and int(last) <= int(first):
+        return series[0]
+    return re.sub(r"\d+", r"第\g<0>条", re.sub("[~-]", "至", series[1]))
+
+
+def cited_at(query: str, shelf: Shelf, document: int, number: int) -> int | None:
+    """Where in a passage the first of the clauses that `query` cites starts, if one does."""
+    keys = {key for mention in references_in(query)[0] for readings in mention.clauses for key, _ in readings}
+    clauses = (clause for key in keys for _, clause in shelf.clauses(key, document))
+    return min((clause.start for clause in clauses if clause.first == number), default=None)
+
+
 def _cited(query: str, scores: dict[Place, float], shelf: Shelf, limit: int) -> Iterator[Place]:
     """Where each cited clause starts, then the rest of each, then what they refer to."""
-    asked, rest = _asked(query)
+    asked, rest = references_in(query)
     topical = bool(asked and terms(rest))
     names = shelf.names() if topical else ()
     chosen: list[tuple[int, Clause]] = []
     for mention in asked[:limit]:
-        only, hints = naming(mention, rest, names) if topical else (None, {})
+        only, hints, guessed = naming(mention, rest, names) if topical else Naming(None, {})
         for readings in mention.clauses[:limit]:
             order = []
             for document, clause in _definitions(readings, shelf, only):
@@ -90,7 +112,8 @@ def _cited(query: str, scores: dict[Place, float], shelf: Shelf, limit: int) -> 
                 weak = clause.kind == LISTED and "." not in clause.key
                 other_kind = clause.kind != readings[0].kind
                 rank = -hints.get(document, 0), weak, -score * topical, other_kind, -score
-                order.append((rank, document, clause.first, clause))
+                if not (weak and guessed):
+                    order.append((rank, document, clause.first, clause))
             chosen += [(entry[1], entry[3]) for entry in sorted(order)[: _MOST_DOCUMENTS if topical else limit]]
     yield from ((document, clause.first) for document, clause in chosen)
     for document, clause in chosen:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 
 from gemlet.documents.document import Hit
-from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice, OnProgress, Source, check_limit
+from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice, Match, OnProgress, Source, check_limit
 from gemlet.documents.retrieval.terms import terms
 from gemlet.errors import GemletError
 
@@ -27,7 +27,8 @@ def search(
     """
     check_limit(limit)
     check_query(query)
-    return find(open_corpus(paths, password, encoding, embedder, threads), query, limit, on_progress)
+    corpus = open_corpus(paths, password, encoding, embedder, threads)
+    return [hit_of(corpus, match) for match in corpus.search(query, limit, on_progress)]
 
 
 def check_query(query: str) -> None:
@@ -66,8 +67,6 @@ def open_corpus(
     return corpus
 
 
-def find(corpus: Corpus, query: str, limit: int, on_progress: OnProgress | None = None) -> list[Hit]:
-    return [
-        Hit(corpus.summaries[document].file, passage.page, passage.location, passage.text, score)
-        for document, _, passage, score in corpus.search(query, limit, on_progress)
-    ]
+def hit_of(corpus: Corpus, match: Match) -> Hit:
+    passage = match.passage
+    return Hit(corpus.summaries[match.document].file, passage.page, passage.location, passage.text, match.score)

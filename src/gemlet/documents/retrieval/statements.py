@@ -8,19 +8,18 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from gemlet.documents.document import Passage
-from gemlet.documents.sentences import ROW, bounds
+from gemlet.documents.sentences import ROW, bounds, cells
 
 VERSION = 1
 _HEADING_CHARACTERS = 80  # of a column's heading or a caption, so that they do not drown the row
 
 _WRAP = re.compile(r"(?<=[\u3000-\u9fff\uff00-\uffef])\n(?=[\u3000-\u9fff\uff00-\uffef])")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_BAR = re.compile(r"(?<!\\)\|")
 
 
 def statements(passage: Passage) -> list[str]:
     """A header that the passage only repeats has no text of its own, and nor has what lacks letters and digits."""
-    return [_tidy(text) for text in _statements(passage) if any(map(str.isalnum, text))]
+    return [tidy(text) for text in _statements(passage) if any(map(str.isalnum, text))]
 
 
 def _statements(passage: Passage) -> Iterator[str]:
@@ -28,7 +27,7 @@ def _statements(passage: Passage) -> Iterator[str]:
     header: list[list[str]] = []
     for line in passage.text[: passage.repeated].split("\n"):
         if ROW.match(line):
-            header.append(_cells(line))
+            header.append(cells(line))
         else:
             caption += f"{line} "
     rows, last = {row.start() + len(row[0]) - len(row[0].lstrip(" ")) for row in ROW.finditer(text)}, 0
@@ -38,25 +37,20 @@ def _statements(passage: Passage) -> Iterator[str]:
         if start not in rows:
             yield text[start:end]
         elif header:
-            yield _labelled(_cells(text[start:end]), header, caption.strip())
+            yield _labelled(cells(text[start:end]), header, caption.strip())
         else:
-            header = [_cells(text[start:end])]
+            header = [cells(text[start:end])]
             yield _labelled(header[0], [], "")
         last = end
 
 
-def _cells(row: str) -> list[str]:
-    cells = row.split("\t") if "\t" in row else _BAR.split(row.strip().removeprefix("|").removesuffix("|"))
-    return [cell.strip() if cell.strip(" :-") else "" for cell in cells]
-
-
-def _labelled(cells: list[str], header: list[list[str]], caption: str) -> str:
+def _labelled(row: list[str], header: list[list[str]], caption: str) -> str:
     """As in "Fees. Item: Parking; Price: 40"."""
     headings = [" ".join(dict.fromkeys(filter(None, column))) for column in zip_longest(*header, fillvalue="")]
-    pairs = zip_longest(headings, cells, fillvalue="")
-    row = "; ".join(f"{heading[:_HEADING_CHARACTERS]}: {cell}" if heading else cell for heading, cell in pairs if cell)
-    return f"{caption[:_HEADING_CHARACTERS]}. {row}" if caption and row else row
+    pairs = zip_longest(headings, row, fillvalue="")
+    text = "; ".join(f"{heading[:_HEADING_CHARACTERS]}: {cell}" if heading else cell for heading, cell in pairs if cell)
+    return f"{caption[:_HEADING_CHARACTERS]}. {text}" if caption and text else text
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     return " ".join(_SURROGATE.sub("\ufffd", _WRAP.sub("", text)).split())

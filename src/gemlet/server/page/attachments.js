@@ -8,6 +8,7 @@ export class Attachments {
   #arriving = new Set();
   #reading = null;
   #finished = null;
+  #history = []; // the questions about these documents, with their answers
   #report;
   #model;
 
@@ -44,9 +45,13 @@ export class Attachments {
   }
 
   // Waits for the reading ahead to end, since a question asked beside it would read the same text again.
-  async *ask(question, signal) {
+  async *ask(question, thinking, signal) {
     await Promise.race([this.#finished, new Promise((resolve) => signal.addEventListener("abort", resolve))]);
-    yield* events("documents/ask", { ...this.#subject, question }, signal);
+    const history = this.#history;
+    for await (const event of events("documents/ask", { ...this.#subject, question, history, thinking }, signal)) {
+      if (event.result) history.push({ question, answer: event.result.answer });
+      yield event;
+    }
   }
 
   takeImages() {
@@ -63,6 +68,7 @@ export class Attachments {
     this.#reading?.abort();
     byId("attachments").replaceChildren();
     this.images = [];
+    this.#history = [];
     this.documents.splice(0).forEach(forget);
   }
 
@@ -88,6 +94,7 @@ export class Attachments {
     this.images = this.images.filter((image) => image !== entry);
     if (!this.documents.includes(entry)) return;
     this.documents = this.documents.filter((other) => other !== entry);
+    this.#history = []; // or its answers would still be read
     forget(entry);
     this.#finished = this.#read();
   }

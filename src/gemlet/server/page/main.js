@@ -69,7 +69,7 @@ async function exchange(signal) {
 }
 
 function ask(message, signal) {
-  if (attachments.documents.length) return attachments.ask(message.content, signal);
+  if (attachments.documents.length) return attachments.ask(message.content, byId("think").checked, signal);
   const body = { model, messages: [...history, message], stream: true, stream_options: { include_usage: true } };
   if (byId("think").checked) body.reasoning_effort = "medium";
   return events("v1/chat/completions", body, signal);

@@ -1,5 +1,5 @@
 // How the turns of a conversation look.
-import { citationList } from "./citations.js";
+import { citationList, nearestList } from "./citations.js";
 import { copyButton, count, el } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
 
@@ -23,7 +23,7 @@ export class ReplyTurn {
   take({ choices, usage, timings, text, result, summary }) {
     const { delta, finish_reason } = choices?.[0] ?? {};
     this.text += delta?.content ?? text ?? "";
-    this.#reasoning += delta?.reasoning_content ?? "";
+    this.#reasoning += delta?.reasoning_content ?? result?.reasoning ?? "";
     for (const [name, value] of Object.entries({ usage, timings, result, summary, finish_reason })) {
       if (value) this.#facts[name] = value;
     }
@@ -44,8 +44,10 @@ export class ReplyTurn {
       usage && `${usage.prompt_tokens_details.cached_tokens.toLocaleString("en")} of ${count(usage.prompt_tokens, "prompt token")} cached`,
     ];
     const warn = (message) => this.#notes.before(el("p", { className: "problem", role: "alert" }, [message]));
+    if (result?.working) this.#notes.before(el("p", { className: "working" }, [result.working]));
     if (result?.citations.length) this.#notes.before(citationList(result.citations));
-    if (result?.check.length) warn(`Check these, which appear in nothing that was read: ${result.check.join("; ")}`);
+    if (result?.found === false && result.nearest?.length) this.#notes.before(nearestList(result.nearest));
+    if (result?.found && result.check.length) warn(`Left out, since no quote supports it: ${result.check.join("; ")}`);
     if (problem) warn(problem);
     this.#notes.append(el("span", {}, [notes.filter(Boolean).join(" · ")]));
     if (this.text) this.#notes.append(copyButton(() => this.text));

@@ -1,0 +1,190 @@
+"""Counts, sums and averages over all the rows of a table, however many passages it takes.
+
+They are computed only when every word of the question is accounted for. A condition that was overlooked would give a
+wrong figure with a sound-looking working.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from pathlib import PurePath
+
+from gemlet.documents.qa.claims import cite
+from gemlet.documents.qa.evidence import Inquiry
+from gemlet.documents.qa.operations import Worked, operations_in, result_text
+from gemlet.documents.qa.questions import language_of, subject_terms
+from gemlet.documents.qa.rows import YEAR, Row, value_of
+from gemlet.documents.qa.sources import Sources
+from gemlet.documents.qa.statements import Statement
+from gemlet.documents.retrieval.terms import fold
+
+MOST_CITED = 12  # rows
+
+_COUNT = re.compile(
+    r"\b(?:how many|count(?: of)?(?: the)?|(?:total )?number of)\s+(?P<noun>.*)"
+    r"|(?:多少|几)[个条笔行名位家项件张份种台]?(?P<han>.*)"
+)
+_COMPARISONS: dict[str, Callable[[Decimal, Decimal], bool]] = {
+    r"at least|no less than|>=|≥|至少|不低于|不少于": operator.ge,
+    r"at most|no more than|<=|≤|至多|不超过|不高于": operator.le,
+    r"over|above|(?:more|greater|higher|larger) than|exceed(?:s|ing)?|>|超过|大于|高于|多于": operator.gt,
+    r"under|below|(?:less|fewer|lower|smaller) than|<|低于|小于|少于|不足": operator.lt,
+}
+_NEGATION = re.compile(r"\b(?:not|no|non|never|without|except|excluding|other than|or)\b|n't|[不未非没无除或]")
+_ROW_WORDS = subject_terms("row entry record line item 行，条，记录")
+_GENERIC = _ROW_WORDS | subject_terms(
+    "table sheet file list listed all total altogether marked value equal count number "
+    "表格，表，中，里，为，共，一，总，所有，个，笔，数"
+)
+_TOTAL = re.compile(r"(?:grand |sub-?)?total\b|合计|总计|小计", re.IGNORECASE)
+
+Test = Callable[[str], bool]
+
+
+def asks_for_count(question: str) -> bool:
+    return bool(_COUNT.search(fold(question)))
+
+
+def aggregate(sources: Sources, inquiry: Inquiry) -> Worked | None:
+    """None unless the question is plainly about all the rows of one table that meet its conditions."""
+    if not asks_for_count(inquiry.question) and not {"sum", "average"} & {*operations_in(inquiry.question)[0]}:
+        return None
+    excerpts = inquiry.likely or sources.of(0, 0)
+    firsts = {
+        (one.excerpt.number[0], *one.row.headings): one
+        for excerpt in excerpts
+        for one in inquiry.of(excerpt)
+        if one.row
+    }
+    answers = (_over(whole_table(sources, inquiry, first), inquiry.question) for first in firsts.values())
+    found = [answer for answer in answers if answer]
+    return found[0] if len(found) == 1 else None
+
+
+def whole_table(sources: Sources, inquiry: Inquiry, one: Statement) -> list[Statement]:
+    """The rows of the table that `one` is in. It goes on into any passage that starts with as many columns."""
+    assert one.row
+    (document, number, _), width = one.excerpt.number, len(one.row.headings)
+
+    def tables(passage: int) -> list[list[Statement]]:
+        found: dict[tuple[object, ...], list[Statement]] = {}
+        for statement in (each for piece in sources.of(document, passage) for each in inquiry.of(piece)):
+            if row := statement.row:
+                found.setdefault((row.table, *row.headings), []).append(statement)
+        return list(found.values())
+
+    def continues(table: list[Statement]) -> bool:
+        row, excerpt = _row(table[0]), table[0].excerpt
+        opens = not row.table and (bool(excerpt.repeated) or not row.caption)
+        return opens and (row.headings == _row(one).headings or (not any(row.headings) and len(row.cells) == width))
+
+    own = tables(number)
+    first = last = next(table for table in own if one in table)
+    parts, after, before = [first], own, own
+    for passage in range(number + 1, sources.corpus.summaries[document].passages):
+        if last is not after[-1] or not (after := tables(passage)) or not continues(after[0]):
+            break
+        parts.append(last := after[0])
+    for passage in reversed(range(number)):
+        if not continues(first) or not (before := tables(passage)):
+            break
+        if not continues(before[-1]) and _row(before[-1][0]).headings != _row(one).headings:
+            break
+        parts.insert(0, first := before[-1])
+    return [each for part in parts for each in part if not _TOTAL.match(_row(each).label)]
+
+
+def _row(statement: Statement) -> Row:
+    assert statement.row
+    return statement.row
+
+
+def _over(table: list[Statement], question: str) -> Worked | None:
+    if len(table) < 2 or not any(headings := _row(table[0]).headings):
+        return None
+    text, chinese = fold(question), language_of(question) == "zh"
+    grid = [(_row(one).cells + [""] * len(headings))[: len(headings)] for one in table]
+    columns = list(zip(*grid, strict=True))
+    numeric = [
+        at
+        for at, column in enumerate(columns)
+        if any(column) and all(value_of(cell) is not None for cell in column if cell)
+    ]
+    named = [
+        at
+        for at in numeric
+        if (words := subject_terms(re.sub(r"[(（].*", "", headings[at]))) and words <= subject_terms(text)
+    ]
+    named = [at for at in named if not YEAR.search(headings[at])]  # "total assets in 2019" names a row
+    conditions: dict[int, tuple[str, Test]] = {}
+    for at, shown, test, span in _comparisons(text, named, headings):
+        conditions[at], text = (shown, test), text.replace(span, " ")
+    for at, column in enumerate(columns):
+        if values := [] if at in numeric else _values_in(text, column):
+            conditions[at] = f"{headings[at]} = {' / '.join(values)}", {*map(fold, values)}.__contains__
+            for value in values:
+                text = re.sub(rf"{re.escape(fold(value))}(?:\s*(?:or\b|或者?))?", " ", text)
+    operations, rest = operations_in(text)
+    count, summed = _COUNT.search(text), [at for at in named if at not in conditions]
+    rest = _COUNT.sub(r"\g<noun>\g<han>", rest).removesuffix("?")
+    names = subject_terms("，".join([*headings, PurePath(table[0].excerpt.file).stem, table[0].excerpt.location]))
+    left = _unexplained(rest, names | _GENERIC)
+    kept = [
+        at for at, row in enumerate(grid) if all(test(fold(row[column])) for column, (_, test) in conditions.items())
+    ]
+    if _NEGATION.search(text) or left:
+        return None
+    where = ", ".join(shown for shown, _ in conditions.values())
+    file = PurePath(table[0].excerpt.file).name
+    scope = f"{file} 的全部 {len(table):,} 行" if chinese else f"all {len(table):,} rows of the table in {file}"
+    if len(summed) == 1 and operations in (["sum"], ["average"]) and len(kept) > 1:
+        (column,) = summed
+        values = [value for at in kept if (value := value_of(grid[at][column])) is not None]
+        if not values or len({_row(table[at]).unit(column) for at in kept if grid[at][column]}) > 1:
+            return None
+        total = sum(values, Decimal(0))
+        value = total / len(values) if operations == ["average"] else total
+        working = f"Σ {headings[column]} = {total:,f}" + (f"; ÷ {len(values):,}" if operations == ["average"] else "")
+        answer, shown = result_text(value, _row(table[kept[0]]).unit(column)), [*conditions, column]
+    elif count and not summed and (len(kept) != 1 or _ROW_WORDS & subject_terms(text) or 0 not in conditions):
+        answer, shown = f"{len(kept):,}", list(conditions)
+        working = f"{len(kept):,} 行" if chinese else f"{len(kept):,} rows"
+    else:
+        return None
+    condition = where and (f"，条件是 {where}" if chinese else f" with {where}")
+    cited = [
+        cite(table[at], columns=[one for one in shown if one < len(_row(table[at]).cells)])
+        for at in kept[:MOST_CITED] or [0]
+    ]
+    working += condition + (f"（统计了 {scope}）" if chinese else f", out of {scope}")
+    return Worked(answer, working, cited, 1.0, [one.excerpt for one in table])
+
+
+def _comparisons(text: str, named: list[int], headings: list[str]) -> Iterator[tuple[int, str, Test, str]]:
+    """At most one, and only if the question names one column of figures."""
+    for wording, compare in _COMPARISONS.items() if len(named) == 1 else ():
+        if found := re.search(rf"(?<![a-z])(?:{wording})\s*[$€£¥]?(-?\d[\d,]*(?:\.\d+)?)\s?[%元]?", text):
+            bound = Decimal(found[1].replace(",", ""))
+
+            def test(cell: str, compare: Callable[[Decimal, Decimal], bool] = compare, bound: Decimal = bound) -> bool:
+                return (value := value_of(cell.upper())) is not None and compare(value, bound)
+
+            sign = {operator.ge: "≥", operator.le: "≤", operator.gt: ">", operator.lt: "<"}[compare]
+            yield named[0], f"{headings[named[0]]} {sign} {bound:,f}", test, found[0]
+            return
+
+
+def _values_in(text: str, column: tuple[str, ...]) -> list[str]:
+    """The cells that the question spells out, without those that are only a part of a longer one."""
+    found: list[str] = []
+    for value in sorted({fold(cell): cell for cell in column if subject_terms(cell)}.values(), key=len, reverse=True):
+        if fold(value) in text:
+            text, count = re.subn(rf"(?<![a-z\d]){re.escape(fold(value))}(?![a-z\d])", " ", text)
+            found += [value] if count else []
+    return found
+
+
+def _unexplained(text: str, known: set[str]) -> list[str]:
+    """Pairs of characters are left out, since they also form across two known words."""
+    return [term for term in subject_terms(text) - known if term.isascii() or len(term) == 1]

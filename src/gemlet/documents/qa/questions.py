@@ -1,0 +1,84 @@
+"""What a question's wording says: which words carry its subject, its language, and whether it asks for a summary."""
+
+import re
+from typing import Literal
+
+from gemlet.documents.retrieval.terms import UNSPACED, fold, terms
+
+Language = Literal["en", "zh"]  # stand for all languages written with spaces, and all written without
+
+_ENGLISH = (
+    "a about according after also am an and another any are as at based be been before being by called can could did "
+    "do does during each else example explain for from give had has have he her here him his how i if in into is "
+    "it its kind list long many may me more most much must my name no not of often on one or other our please "
+    "s say says said shall she should so some soon sure t tell than that the their them then there these they "
+    "this those to type us was we were what when where which who whom whose why "
+    "will with would yes you your answer document text"
+)
+_FUNCTION_TERMS = frozenset(terms(_ENGLISH))
+_CHINESE = re.compile(
+    "为什么|什么时候|什么样|什么|怎么样|怎么|怎样|如何|多长时间|多少|多久|多长|哪一|哪些|哪个|哪里|哪儿|何时|是否|"
+    "请问|可以|应该|应当|必须|这种|这个|这些|那么|那个|他们|它们|根据|文档|[哪谁几吗呢吧啊的了是在有和与或被把这那它他她其请]"
+)
+_UNSPACED = re.compile(f"[{UNSPACED}]")
+_SPACED_WORD = re.compile(rf"[^\W\d_{UNSPACED}]+")
+_OPEN = re.compile(r"\b(?:who|whom|whose|what|when|where|why|how)\b|[谁哪几]|什么|多[少久长]|如何|怎")
+_CHOICE = re.compile(r"\b(?:or|between)\b|还是|或")
+
+_SUMMARY = re.compile(
+    r"""^\W*(?:(?:please|can|could|would|you|briefly|now)\s+)*
+      (?: summari[sz]e | sum\s+up | tl;?dr | outline
+        | (?:(?:give|write|provide|make)\s+(?:me\s+)?)?(?:an?\s+)?(?:(?:short|brief|quick)\s+)?
+          (?:summary|overview|synopsis)(?=\W*$|\s+of\b)
+        | what(?:\s+is|\s+are|'s)\s+(?:the\s+(?:main|key)\s+(?:points|takeaways)|the\s+gist)
+        | what(?:\s+is|\s+are|'s)(?=\s+(?:this|these|the|it)\b(?:\s+\w+)?\s+about\W*$) )
+    | (?:总结|概括|概述|归纳|综述)一下
+    | (?:^\W*|请|帮我|简要|简单)(?:总结|概括|概述|归纳)
+    | (?:写|生成|做)[一个份段篇]*(?:摘要|总结) | ^\W*摘要\W*$
+    | 主要内容 | (?:主要)?(?:讲|说)(?:了|的是)(?:些)?什么 | 有哪些要点 | 要点(?:是什么|有哪些)""",
+    re.VERBOSE,
+)
+# Words for the documents themselves, and for the form of the summary.
+_WHOLE = re.compile(
+    r"""\b(?:in|as|using|with|under)\s+(?:a\s+|at\s+most\s+)?(?:\w+\s+){0,2}?
+        (?:sentences?|words|paragraphs?|lines?|bullets?|points|list|english|chinese)\b
+    | \b(?:files?|pdfs?|papers?|reports?|contracts?|agreements?|articles?|books?|laws?|contents?|everything|all|whole|
+        entire|briefly|main|key|points|attached)\b
+    | 用?[\d一二三四五几百]+[个句条点]?[话字]?(?:以内)? | 用[中英]文 | [这该本整全][篇份个部本]?
+    | 文件|文章|文本|合同|协议|报告|论文|法律|材料|内容|要点|简要|简单|帮我|一下|给我|[文书]""",
+    re.VERBOSE,
+)
+
+
+def subject_terms(text: str) -> set[str]:
+    """The terms of `text` without those that only make it a question or a sentence."""
+    return set(terms(_CHINESE.sub("，", fold(text)))) - _FUNCTION_TERMS
+
+
+def language_of(text: str) -> Language:
+    """A word is worth about two characters, and Chinese borrows English names more often than the reverse."""
+    return "zh" if len(_UNSPACED.findall(text)) > len(_SPACED_WORD.findall(text)) else "en"
+
+
+def is_open(question: str) -> bool:
+    """Whether an answer must say something new, which a yes, a no or one of the question's own choices need not."""
+    return bool(_OPEN.search(folded := fold(question))) and not _CHOICE.search(folded)
+
+
+def summary_topic(question: str) -> str | None:
+    """None if no summary is asked for. Otherwise its topic, which is empty for the documents as a whole."""
+    rest, found = _SUMMARY.subn(" ", fold(question))
+    if not found:
+        return None
+    topic = " ".join(_WHOLE.sub(" ", rest).split()).strip(" .,?!。")
+    return topic if subject_terms(topic) else ""
+
+
+def as_question(topic: str) -> str:
+    """A field's name or a topic, in the form that evidence is calibrated on."""
+    if "?" in fold(topic):
+        return topic
+    topic = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", topic).strip().rstrip(".。")
+    if language_of(topic) == "zh":
+        return f"{topic}是什么？"
+    return f"What is the {re.sub('^the ', '', topic, flags=re.IGNORECASE)}?"
