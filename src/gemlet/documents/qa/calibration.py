@@ -63,14 +63,14 @@ class Calibration(NamedTuple):
     without_words: Scale  # a paraphrase or a translation may share none, and that must not count against it
     # Within one language, likelihoods and cosines both fall with the shared words, so a paraphrase is held against
     # others that share few. Only the cosine tells those apart.
-    paraphrase: Scale | None
+    paraphrase: Scale | None = None
 
-    def support(self, explained: float, cosine: float, words: float) -> float:
-        """From 0 to 1."""
+    def support(self, explained: float, cosine: float, words: float, reworded: bool = False) -> float:
+        """From 0 to 1. `reworded` means that the sentence's whole passage has none of the question's words."""
         score = self.without_words.score(explained, cosine) - (0 if self.without_words.weights[-1] else _ALONE)
         if words and self.with_words.weights[-1]:
             score = max(score, self.with_words.score(explained, cosine, words) + _LENIENCE)
-        if not words and self.paraphrase:
+        if reworded and self.paraphrase:
             score = max(score, self.paraphrase.score(cosine))
         return 0.5 + 0.5 * math.tanh(score)
 

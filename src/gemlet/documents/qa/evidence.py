@@ -105,7 +105,8 @@ class Inquiry:
             explained = self.signals.explained(self._asked, statement.text)
             (cosine,) = self.signals.cosines(self._asked, [statement.text])
             words = shared(self.wanted, statement.terms)
-            self._judged[statement] = round(self._calibrations[written].support(explained, cosine, words), 3)
+            reworded = not words and not any(self.wanted & one.terms for one in self.of(statement.excerpt))
+            self._judged[statement] = round(self._calibrations[written].support(explained, cosine, words, reworded), 3)
             report("evidence", len(self._judged), len(self._judged))
         return self._judged[statement]
 
