@@ -40,9 +40,10 @@ def credulous(monkeypatch):
 @pytest.fixture
 def told(noise, monkeypatch):
     """`told(reply)` makes the random model answer with `reply(prompt)`, and lists the prompts. Spans stay its own."""
+    chat_stream = type(noise).chat_stream
 
     def tell(reply):
-        prompts, chat_stream = [], type(noise).chat_stream
+        prompts = []
 
         def dictated(model, messages, **options):
             if "_grammar" not in options and "regex" not in options:

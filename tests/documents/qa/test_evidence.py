@@ -127,3 +127,12 @@ def test_a_calibration_is_measured_once_and_again_if_it_is_damaged(noise, monkey
     file.write_text('{"version": 1, "signals": ["x"]}')
     assert calibrated() == (first, reports)
     assert calibration.read_signals(Path(__file__).with_name("calibration-v1.json")) == [0.5, -0.25]
+
+
+def test_fields_are_matched_with_clauses_in_another_language(gemma, embedder):
+    text = "第一条 甲方收到发票后60日内结清货款。\n\n第二条 乙方负责包装和运输。\n\n"
+    text += "第三条 乙方的赔偿总额以50万元为限。\n\n第四条 本合同一式两份。"
+    fields = extract(gemma, SCHEMA, read_bytes(text.encode(), "a.txt"), embedder=embedder, max_tokens=24).fields
+    assert fields["payment_days"].value == 60 and "60日" in fields["payment_days"].citation.quote
+    assert "50万" in fields["liability_cap"].value
+    assert fields["disputes"].value is None and fields["renews_automatically"].value is None

@@ -129,3 +129,69 @@ def test_a_count_that_is_left_to_the_model_says_that_it_saw_only_some_rows(noise
     told(lambda prompt: "Open ones, mostly.")
     answer = Reader(noise, LEDGER, budget=1000).ask(question)
     assert not answer.working and answer.answer.endswith("(Only some of the table's rows were read.)")
+
+
+FILES = {
+    "grades.csv": "Student,Grade,Score\nAnn,A,90\nBob,B,80\nCy,A,95\nDi,C,60",
+    "sales.csv": "Customer,Region,Shipped,Amount\nAcme,North,Yes,12\n"
+    "Total Wine,South,Yes,40\nAcme,South,No,5\n,Total,,57",
+    "staff.csv": "姓名,部门,工资\n张三,销售,8000\n李四,技术,12000\n王五,销售,9000\n合计,,29000",
+    "invoice.csv": "Item,Amount\nDesign,1000\nBuild,2000\nSubtotal,3000\nTax,300\nAmount due,3300",
+    "bill.csv": "Item,Amount\nDesign,1000\nBuild,2000\nTo pay,3000",
+    "budgets.csv": "Project,Budget\nAlpha,$5m\nBeta,$300k\nGamma,$2bn",
+    "quarters.md": "| (in millions) | Q1 | Q2 | Q3 |\n|-|-|-|-|\n| Revenue | 100 | 120 | 150 |\n"
+    "| Costs | 50 | 60 | 70 |",
+    "years.md": "| (in millions) | 2023 | 2022 | 2021 |\n|-|-|-|-|\n| Revenue | 1,000 | 800 | 700 |\n"
+    "| Costs | 500 | 450 | 400 |\n| Net income | 200 | (100) | 50 |\n| Employees | 120 | 100 | 90 |",
+    "price.txt": "合同总价为200,000元，其中设备款150,000元，安装费50,000元。违约金合计不超过20,000元，且最多计算40天。",
+    "terms.txt": "The combined liability of the parties is capped at 50,000 dollars for 12 months.",
+}
+
+
+@pytest.mark.parametrize(
+    ("file", "question", "computed"),
+    [
+        ("grades.csv", "How many students have grade A?", "2"),
+        ("grades.csv", "What is the average score for grade A?", "92.5"),
+        ("sales.csv", "What is the total amount?", "57"),
+        ("sales.csv", "What is the total shipped amount?", "52"),
+        ("sales.csv", "How many regions are there?", "2"),
+        ("sales.csv", "How many rows have a region?", None),
+        ("staff.csv", "有多少个部门？", "2"),
+        ("staff.csv", "工资合计是多少？", "29,000"),
+        ("invoice.csv", "What is the total amount?", None),
+        ("bill.csv", "What is the total amount?", None),
+        ("budgets.csv", "What is the total budget?", None),
+        ("quarters.md", "How much higher was revenue in Q3 than in Q1?", "50 million"),
+        ("years.md", "What is revenue as a percentage of costs in 2023?", "200%"),
+        ("years.md", "What is the ratio of revenue in 2021 to revenue in 2023?", "0.7"),
+        ("years.md", "What is the percentage change in net income from 2022 to 2023?", "300%"),
+        ("years.md", "By what percentage did revenue increase from 2022 to 2023?", "25%"),
+        ("years.md", "What is the change in revenue from 2022 to 2023 in percent?", "25%"),
+        ("years.md", "What is the change in employees from 2022 to 2023?", "20"),
+        ("years.md", "What was the average revenue growth rate from 2021 to 2023?", None),
+        ("years.md", "What is the change in deferred revenue from 2022 to 2023?", None),
+        ("years.md", "What is the change in revenue per employee from 2022 to 2023?", None),
+        ("price.txt", "违约金合计不超过多少？", None),
+        ("terms.txt", "What is the combined liability of the parties?", None),
+    ],
+)
+def test_a_figure_is_computed_only_as_the_question_means_it(noise, told, file, question, computed):
+    told(lambda prompt: "77")
+    answer = Reader(noise, read_bytes(FILES[file].encode(), file)).ask(question)
+    assert (answer.answer if answer.working else None) == computed
+
+
+def test_prose_offers_only_the_figures_that_the_question_names(noise):
+    document = read_bytes(FILES["price.txt"].partition("。")[0].encode(), "price.txt")
+    assert Reader(noise, document).ask("设备款和安装费合计多少？").answer == "200,000元"
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [("800", True), ("700", False), ("2023: 800; 2022: 700", False), ("It was 800 in 2022, up from 700.", True)],
+)
+def test_a_figure_from_another_years_column_is_not_shown(noise, told, reply, shown):
+    told(lambda prompt: reply)
+    answer = Reader(noise, read_bytes(FILES["years.md"].encode(), "a.md")).ask("What was the revenue in 2022?")
+    assert answer.found == shown

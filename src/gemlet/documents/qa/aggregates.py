@@ -37,7 +37,8 @@ _GENERIC = _ROW_WORDS | subject_terms(
     "table sheet file list listed all total altogether marked value equal count number "
     "表格，表，中，里，为，共，一，总，所有，个，笔，数"
 )
-_TOTAL = re.compile(r"(?:grand |sub-?)?total\b|合计|总计|小计", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:grand |sub-?)?totals?\b:?|[合总小]计[:：]?", re.IGNORECASE)
+_YES, _NO = {"yes", "y", "true", "是"}, {"no", "n", "false", "否", ""}
 
 Test = Callable[[str], bool]
 
@@ -63,7 +64,7 @@ def aggregate(sources: Sources, inquiry: Inquiry) -> Worked | None:
 
 
 def whole_table(sources: Sources, inquiry: Inquiry, one: Statement) -> list[Statement]:
-    """The rows of the table that `one` is in. It goes on into any passage that starts with as many columns."""
+    """The rows of the table that `one` is in, without its total. It goes on into a passage with as many columns."""
     assert one.row
     (document, number, _), width = one.excerpt.number, len(one.row.headings)
 
@@ -92,7 +93,15 @@ def whole_table(sources: Sources, inquiry: Inquiry, one: Statement) -> list[Stat
         if not continues(before[-1]) and _row(before[-1][0]).headings != _row(one).headings:
             break
         parts.insert(0, first := before[-1])
-    return [each for part in parts for each in part if not _TOTAL.match(_row(each).label)]
+    rows = [each for part in parts for each in part]
+    if len(words := _words(rows[-1])) == 1 and _TOTAL.fullmatch(words[0]):
+        rows.pop()
+    # With subtotals, the rows are not all of one kind. A customer called "Total Wine" has other words in its row.
+    return [] if any(len(words := _words(each)) == 1 and _TOTAL.match(words[0]) for each in rows) else rows
+
+
+def _words(statement: Statement) -> list[str]:
+    return [cell for cell in dict.fromkeys(_row(statement).cells) if cell and value_of(cell) is None]
 
 
 def _row(statement: Statement) -> Row:
@@ -111,20 +120,18 @@ def _over(table: list[Statement], question: str) -> Worked | None:
         for at, column in enumerate(columns)
         if any(column) and all(value_of(cell) is not None for cell in column if cell)
     ]
-    named = [
-        at
-        for at in numeric
-        if (words := subject_terms(re.sub(r"[(（].*", "", headings[at]))) and words <= subject_terms(text)
-    ]
-    named = [at for at in named if not YEAR.search(headings[at])]  # "total assets in 2019" names a row
+    # "Total assets in 2019" names a row.
+    named = [at for at in numeric if _names(text, headings[at]) and not YEAR.search(headings[at])]
     conditions: dict[int, tuple[str, Test]] = {}
     for at, shown, test, span in _comparisons(text, named, headings):
         conditions[at], text = (shown, test), text.replace(span, " ")
     for at, column in enumerate(columns):
-        if values := [] if at in numeric else _values_in(text, column):
+        if values := [] if at in numeric else _values_in(text, headings[at], column):
             conditions[at] = f"{headings[at]} = {' / '.join(values)}", {*map(fold, values)}.__contains__
             for value in values:
-                text = re.sub(rf"{re.escape(fold(value))}(?:\s*(?:or\b|或者?))?", " ", text)
+                text = re.sub(rf"{_whole(value)}(?:\s*(?:or\b|或者?))?", " ", text)
+        elif _names(text, headings[at]) and {*map(fold, column)} <= _YES | _NO:
+            conditions[at] = headings[at], _YES.__contains__
     operations, rest = operations_in(text)
     count, summed = _COUNT.search(text), [at for at in named if at not in conditions]
     rest = _COUNT.sub(r"\g<noun>\g<han>", rest).removesuffix("?")
@@ -133,7 +140,14 @@ def _over(table: list[Statement], question: str) -> Worked | None:
     kept = [
         at for at, row in enumerate(grid) if all(test(fold(row[column])) for column, (_, test) in conditions.items())
     ]
-    if _NEGATION.search(text) or left:
+    # A column whose cells all differ only names the rows. Any other that the question names must play some part.
+    loose = [
+        at
+        for at, column in enumerate(columns)
+        if at not in {*numeric, *conditions} and _names(text, headings[at]) and len({*column} - {""}) < len(column)
+    ]
+    distinct = not summed and len(loose) == 1 and _is_counted(count, headings[loose[0]])
+    if _NEGATION.search(text) or left or (loose and not distinct):
         return None
     where = ", ".join(shown for shown, _ in conditions.values())
     file = PurePath(table[0].excerpt.file).name
@@ -144,9 +158,14 @@ def _over(table: list[Statement], question: str) -> Worked | None:
         if not values or len({_row(table[at]).unit(column) for at in kept if grid[at][column]}) > 1:
             return None
         total = sum(values, Decimal(0))
+        if len(values) > 2 and total == 2 * values[-1] and len(_words(table[kept[-1]])) == 1:
+            return None  # the last row may be a total by another name, such as "Amount due"
         value = total / len(values) if operations == ["average"] else total
         working = f"Σ {headings[column]} = {total:,f}" + (f"; ÷ {len(values):,}" if operations == ["average"] else "")
         answer, shown = result_text(value, _row(table[kept[0]]).unit(column)), [*conditions, column]
+    elif distinct:
+        answer, shown = f"{len({fold(grid[at][loose[0]]) for at in kept} - {''}):,}", [*conditions, *loose]
+        working = f"{answer} 个不同的{headings[loose[0]]}" if chinese else f"{answer} values of {headings[loose[0]]}"
     elif count and not summed and (len(kept) != 1 or _ROW_WORDS & subject_terms(text) or 0 not in conditions):
         answer, shown = f"{len(kept):,}", list(conditions)
         working = f"{len(kept):,} 行" if chinese else f"{len(kept):,} rows"
@@ -175,14 +194,33 @@ def _comparisons(text: str, named: list[int], headings: list[str]) -> Iterator[t
             return
 
 
-def _values_in(text: str, column: tuple[str, ...]) -> list[str]:
-    """The cells that the question spells out, without those that are only a part of a longer one."""
+def _values_in(text: str, heading: str, column: tuple[str, ...]) -> list[str]:
+    """The cells that the question spells out, without those that are only a part of a longer one.
+
+    One that could be a word of the question itself, such as "A", must follow its heading.
+    """
     found: list[str] = []
-    for value in sorted({fold(cell): cell for cell in column if subject_terms(cell)}.values(), key=len, reverse=True):
+    for value in sorted({fold(cell): cell for cell in column if cell}.values(), key=len, reverse=True):
         if fold(value) in text:
-            text, count = re.subn(rf"(?<![a-z\d]){re.escape(fold(value))}(?![a-z\d])", " ", text)
+            lead = "" if subject_terms(value) else rf"{re.escape(fold(heading))}\s*(?:is|of|=|为|是)?\s*"
+            text, count = re.subn(lead + _whole(value), " ", text)
             found += [value] if count else []
     return found
+
+
+def _whole(value: str) -> str:
+    return rf"(?<![a-z\d]){re.escape(fold(value))}(?![a-z\d])"
+
+
+def _names(text: str, heading: str) -> bool:
+    words = subject_terms(re.sub(r"[(（].*", "", heading))
+    return bool(words) and words <= subject_terms(text)
+
+
+def _is_counted(count: re.Match[str] | None, heading: str) -> bool:
+    """Whether its name comes straight after "how many"."""
+    noun, han = (count["noun"] or "", count["han"] or "") if count else ("", "")
+    return _names(" ".join(noun.split()[: len(heading.split())]) or han[: len(heading)], heading)
 
 
 def _unexplained(text: str, known: set[str]) -> list[str]:

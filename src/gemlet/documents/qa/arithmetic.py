@@ -23,7 +23,7 @@ from gemlet.documents.qa.operations import (
     written,
 )
 from gemlet.documents.qa.prompts import Prompter
-from gemlet.documents.qa.questions import subject_terms
+from gemlet.documents.qa.questions import clauses_of, language_of, subject_terms
 from gemlet.documents.qa.rows import YEAR, value_of
 from gemlet.documents.qa.signals import shared
 from gemlet.documents.qa.statements import Statement
@@ -33,7 +33,9 @@ _NAMED = 0.6  # the share of a label's terms that a question must have, and of t
 _ROWS, _FIGURES = 4, 8  # that are offered to the model
 _SMALL_WORDS = set(terms("a an and as at by for from in of on or the to 的"))
 _FILLER = subject_terms(
-    "value amount number between year years fiscal fy period over across company ended both total 年，比，到，从"
+    "value amount number between year years fiscal fy period over across company ended both total since compared "
+    "relative versus vs respect respective annual overall two three during end rate level figure "
+    "年，比，到，从，至，较，相，为，共，两，间，度，公司，去，上，率，额，例"
 )
 _DERIVED = re.compile(r"change|variance|increase|decrease|growth|%|增减|变动|同比|增长", re.IGNORECASE)
 _SPAN = re.compile(r"\b(?:to|through|between)\b|[-–至到]", re.IGNORECASE)
@@ -41,8 +43,13 @@ _IN_PROSE = re.compile(
     r"difference|how much (?:more|less)|percentage change|\bsum of|combined|相差|差额|之和|合计", re.IGNORECASE
 )
 _PROSE_FIGURE = re.compile(
-    r"(?<![\w.,~])\d+(?:,\d{3})*(?:\.\d+)?(?![\d~])(?:\s?(%|thousand|million|billion|万元|亿元))?", re.ASCII
+    r"""(?<![\w.,~])\d+(?:,\d{3})*(?:\.\d+)?(?![\d~]) (?:\s?(%|thousand|million|billion|[万亿]?元|[天日年]|个月
+        |(?:hour|day|week|month|year|dollar|euro|pound)s|yuan))?""",
+    re.ASCII | re.VERBOSE,
 )
+_IN_ORDER = re.compile(r"\bthan\b|\bratio\b|\bas an? (?:percent|proportion|share)|[占比]|几倍", re.IGNORECASE)
+# What an expression of the model's own must end in, for the last operation that the question names.
+_OUTERMOST: dict[Operation, str] = {"change": "{0} - {0}", "ratio": "{0} / {0}", "growth": r"{0} / {0} \* 100"}
 
 
 class Figure(NamedTuple):
@@ -81,6 +88,10 @@ def work_out(inquiry: Inquiry, prompter_for: Callable[[Sequence[Statement]], Pro
         named, support = [found.statement for found in evidence if _figures(found.statement)][:1], evidence[0].support
         if not named:
             return _from_prose(inquiry, operations[0], prompter_for) if _IN_PROSE.search(question) else None
+    if language_of(question) == language_of(named[0].excerpt.text):
+        known = subject_terms("，".join(f"{one.file} {one.location} {one.text}" for one in inquiry.likely))
+        if any(term.isalpha() and (term.isascii() or len(term) == 1) for term in subject - known):
+            return None  # "revenue in Europe" is not the revenue
     years = _years(question, spanned=operations[0] in ("average", "sum"))
     if not all(any(str(year) in one.excerpt.text for one in named) for year in years):
         return None
@@ -106,10 +117,12 @@ def _write(
         (expression,) = choices
     elif choices:
         expression = prompter_for(statements).expression(question, choices=list(choices))
+    elif operations[-1] not in _OUTERMOST:
+        return None
     else:
         figure = f"(?:{'|'.join(map(re.escape, by_text))})"
         term = rf"(?:{figure}|\({figure}(?: [-+] {figure}){{1,4}}\)(?: / [2-5])?)"
-        expression = prompter_for(statements).expression(question, regex=rf"{term} [-+*/] {term}(?: \* 100)?")
+        expression = prompter_for(statements).expression(question, regex=_OUTERMOST[operations[-1]].format(term))
     used = choices.get(expression) or [
         by_text[one] for one in re.findall(r"\(-[\d.]+\)|[\d.]+", expression) if one in by_text
     ]
@@ -131,11 +144,18 @@ def _write(
 def _from_prose(
     inquiry: Inquiry, operation: Operation, prompter_for: Callable[[Sequence[Statement]], Prompter]
 ) -> Worked | None:
+    if any(
+        operation in operations_in(clause)[0] for one in inquiry.evidence for clause in clauses_of(one.statement.quote)
+    ):
+        return None  # the text states the total or the difference itself
+    subject = subject_terms(operations_in(inquiry.question)[1])
     figures = [
         Figure(Decimal(match[0].removesuffix(match[1] or "").replace(",", "")), match[1] or "", found.statement)
         for found in inquiry.evidence
-        for match in _PROSE_FIGURE.finditer(found.statement.quote)
-        if not YEAR.fullmatch(match[0])
+        for clause in clauses_of(found.statement.quote)
+        if subject & subject_terms(clause)
+        for match in _PROSE_FIGURE.finditer(clause)
+        if not YEAR.match(match[0])
     ][:_FIGURES]
     pairs = combinations(figures, 2) if operation in ("sum", "average") else permutations(figures, 2)
     offered = [list(pair) for pair in pairs if pair[0].unit == pair[1].unit]
@@ -205,7 +225,10 @@ def _series(
         for series in _across(question, operation, years, row)
     ]
     for series in found:
-        if operation == "share":
+        if _IN_ORDER.search(question) and (operation != "growth" or not years):
+            if all(_year_of(one) in years for one in series):
+                series = sorted(series, key=lambda one: question.index(str(_year_of(one))))
+        elif operation == "share":
             series = sorted(series, key=lambda one: abs(one.value))
         elif operation in ("change", "growth") and len({_period(one) for one in series}) == 1:
             # With no years to go by, a change is from the first that is named, and a difference has no sign.

@@ -32,6 +32,7 @@ _ALONE = 1.0  # by which the model's likelihood must excel when no other signal 
 _FEW_WORDS = 0.34  # of a question's, that a paraphrase shares
 _LEAST_GAP = 0.3  # between right and wrong sentences; a signal with less tells nothing, and is left out
 _LEAST_DEVIATION = 0.02
+_PER_TEXT = 4  # sentences
 
 _measured: dict[str, list[float]] = {}
 
@@ -91,17 +92,32 @@ def calibrate(signals: Signals, asked: Language, written: Language, on_progress:
                 on_progress("calibration", len(found), len(pairs))
         return found
 
-    def measure_embedder() -> list[float]:
-        return [signals.cosines(question, [sentence])[0] for question, sentence in pairs]
-
     identity = fingerprint(model.checkpoint), model.adapter and model.adapter.fingerprint
     explained = _stored(identity, pairs, measure_model)
-    cosines = _stored(signals.embedder.fingerprint, pairs, measure_embedder) if signals.embedder else [0.0] * len(pairs)
     words = [shared(subject_terms(question), subject_terms(sentence)) for question, sentence in pairs]
-    cases = np.array([explained, cosines, words]).T
+    cases = np.array([explained, _cosines(signals, pairs), words]).T
     right, wrong = cases[::2], cases[1::2]
     paraphrase = Scale.fit(*(one[one[:, 2] <= _FEW_WORDS, 1:2] for one in (right, wrong))) if asked == written else None
     return Calibration(Scale.fit(right, wrong), Scale.fit(right[:, :2], wrong[:, :2]), paraphrase)
+
+
+def cosine_range(signals: Signals, asked: Language, written: Language) -> tuple[float, float]:
+    """A question's mean cosine with the nearest sentence of an unrelated text, and with an answer in other words."""
+    right = _pairs(asked, written)[::2]
+    reworded = [shared(*map(subject_terms, pair)) <= _FEW_WORDS for pair in _pairs(asked, asked)[::2]]
+    # Each question's own sentence, and then those of the next text.
+    others = [right[at - at % _PER_TEXT + _PER_TEXT - len(right) :][:_PER_TEXT] for at in range(len(right))]
+    pairs = [(own[0], sentence) for own, text in zip(right, others, strict=True) for _, sentence in (own, *text)]
+    cosines = np.reshape(_cosines(signals, pairs), (len(right), -1))
+    return float(cosines[:, 1:].max(axis=1).mean()), float(cosines[reworded, 0].mean())
+
+
+def _cosines(signals: Signals, pairs: Sequence[tuple[str, str]]) -> list[float]:
+    if not signals.embedder:
+        return [0.0] * len(pairs)
+    return _stored(
+        signals.embedder.fingerprint, pairs, lambda: [signals.cosines(one, [text])[0] for one, text in pairs]
+    )
 
 
 @cache

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from gemlet.documents.qa.evidence import LEAST_UNCOPIED, Evidence, Inquiry
 from gemlet.documents.qa.excerpts import Excerpt
 from gemlet.documents.qa.figures import facts_in, figures_in
-from gemlet.documents.qa.questions import is_open, language_of, subject_terms
+from gemlet.documents.qa.questions import clauses_of, is_open, language_of, subject_terms
 from gemlet.documents.qa.quotes import citation_of
 from gemlet.documents.qa.results import Cell, Citation
-from gemlet.documents.qa.rows import MULTIPLES, place_of
+from gemlet.documents.qa.rows import YEAR, place_of
 from gemlet.documents.qa.signals import shared
 from gemlet.documents.qa.sources import Sources
 from gemlet.documents.qa.statements import Statement
@@ -71,7 +71,7 @@ class Checker:
             holders = [one for one in pool if text in held[one] and (one in known or words & one.terms or not words)]
             quoted += [max(holders, key=fit)] if holders else []
             missing += [] if holders else [text]
-        if missing:
+        if missing := missing or _of_other_years(claim, self._inquiry.question, quoted):
             return Verdict([], missing)
         opens_list = claim.endswith((":", "："))
         if self._evidence:
@@ -123,10 +123,24 @@ class Checker:
         return list(dict.fromkeys([*(found.statement for found in self._evidence), *own]))
 
 
+def _of_other_years(claim: str, question: str, quoted: Sequence[Statement]) -> list[str]:
+    """The figures that are quoted only from the column of another year than they are said to be for."""
+    wrong = []
+    for clause in clauses_of(claim):
+        if not (years := YEAR.findall(clause) or YEAR.findall(claim) or YEAR.findall(question)):
+            continue
+        for text, readings in figures_in(YEAR.sub(" ", clause)).items():
+            headings = [cell.heading for one in quoted for cell in cite(one, [readings]).cells]
+            if headings and all(YEAR.search(one) and not {*years} & {*YEAR.findall(one)} for one in headings):
+                wrong.append(text)
+    # "Up from 8,000" may name an earlier year's figure, beside the one that was asked for.
+    return wrong if len(wrong) == len(figures_in(YEAR.sub(" ", claim))) or len({*YEAR.findall(claim)}) > 1 else []
+
+
 def facts_of(statement: Statement) -> set[object]:
     if not (row := statement.row):
         return facts_in(statement.quote)
-    cells = (facts_in(cell, MULTIPLES.get(row.unit(at), 1)) for at, cell in enumerate(row.cells))
+    cells = (facts_in(cell, row.multiple(at)) for at, cell in enumerate(row.cells))
     return facts_in("\n".join([*row.headings, row.section])).union(*cells)
 
 
@@ -136,7 +150,7 @@ def cite(statement: Statement, figures: Iterable[set[object]] = (), columns: Ite
     citation = citation_of(excerpt, statement.start, statement.end)
     if not row:
         return citation
-    holding = (at for at, cell in enumerate(row.cells) if wanted & facts_in(cell, MULTIPLES.get(row.unit(at), 1)))
+    holding = (at for at, cell in enumerate(row.cells) if wanted & facts_in(cell, row.multiple(at)))
     cells = [
         Cell(row.cells[at], row.headings[at], place_of(row, at, excerpt.text, excerpt.repeated, excerpt.location))
         for at in sorted({*columns, *holding})

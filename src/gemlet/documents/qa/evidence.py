@@ -36,9 +36,17 @@ class Evidence(NamedTuple):
 class Inquiry:
     """One question, and what has been found out about it. `earlier` is the topic of a conversation so far."""
 
-    def __init__(self, sources: Sources, question: str, earlier: str, on_progress: OnProgress | None) -> None:
+    def __init__(
+        self,
+        sources: Sources,
+        question: str,
+        earlier: str,
+        on_progress: OnProgress | None,
+        signals: Signals | None = None,
+    ) -> None:
+        self._shared_signals = signals
         self.question, self.on_progress = question, on_progress
-        self._sources, self._earlier = sources, earlier
+        self._sources, self._earlier, self._topic = sources, earlier, subject_terms(earlier)
         self._statements = cache(statements_of)
         self._judged: dict[Statement, float] = {}
         self._calibrations: dict[Language, Calibration] = {}
@@ -53,7 +61,7 @@ class Inquiry:
 
     @cached_property
     def signals(self) -> Signals:
-        return Signals(self._sources.model, self._sources.corpus.embedder)
+        return self._shared_signals or Signals(self._sources.model, self._sources.corpus.embedder)
 
     def hits(self, *, meaning: bool = True) -> list[Excerpt]:
         """Those of the question alone, and with what it follows, in turn."""
@@ -82,13 +90,23 @@ class Inquiry:
                 self._look_further()
         return [found for found in self.judged() if self.bears(found.statement)]
 
+    def candidates(self) -> list[Statement]:
+        """The sentences that are worth embedding."""
+        passages = self._cited or self._sources.all_if_few(_PASSAGES) or self.hits()[:_PASSAGES]
+        return sorted(self._in(passages), key=self._promise, reverse=True)[:_EMBEDDED]
+
+    def admit(self, statement: Statement, support: float) -> None:
+        """For an inquiry without evidence, when something else has shown this sentence to be some."""
+        self._judged[statement] = round(support, 3)
+        self.evidence = [Evidence(statement, self._judged[statement])]
+
     def bears(self, statement: Statement) -> bool:
         """Whether it is evidence, and is not far weaker than the best."""
         return self.support(statement) >= max(LEAST_SUPPORT, max(self._judged.values()) - _NEAR_BEST)
 
     def judged(self) -> list[Evidence]:
         """Among those that pass, a conversation's topic goes before a higher score."""
-        topic = subject_terms(self._earlier) - self.wanted
+        topic = self._topic - self.wanted
 
         def rank(found: Evidence) -> tuple[bool, float]:
             return found.support >= LEAST_SUPPORT, found.support + shared(topic, found.statement.terms)
@@ -131,8 +149,7 @@ class Inquiry:
 
     def _look_further(self) -> None:
         if self.signals.embedder:
-            passages = self._cited or self._sources.all_if_few(_PASSAGES) or self.hits()[:_PASSAGES]
-            self._judge(self._in(passages), by_meaning=True)
+            self._judge(self.candidates(), by_meaning=True)
             return
         # Without vectors, only the model can find a paraphrase or a translation, and only in a short text.
         for statement in self._in(self._cited or self._sources.all_if_few(_JUDGED_BLINDLY))[:_JUDGED_BLINDLY]:
@@ -141,14 +158,16 @@ class Inquiry:
 
     def _judge(self, statements: Sequence[Statement], *, by_meaning: bool) -> bool:
         """Has the model score the most promising ones. True if any is evidence."""
-        topic = subject_terms(self._earlier)
-        promise = {one: shared(self.wanted, one.terms) + shared(topic, one.terms) / 2 for one in statements}
         if by_meaning:
-            pool = sorted(promise, key=promise.__getitem__, reverse=True)[:_EMBEDDED]
-            cosines = self.signals.cosines(f"{self._earlier}\n{self._asked}".strip(), [one.text for one in pool])
-            promise = dict(zip(pool, cosines, strict=True))
+            scores = self.signals.cosines(f"{self._earlier}\n{self._asked}".strip(), [one.text for one in statements])
+        else:
+            scores = list(map(self._promise, statements))
+        promise = dict(zip(statements, scores, strict=True))
         best = sorted((one for one in promise if by_meaning or promise[one]), key=promise.__getitem__, reverse=True)
         return max(map(self.support, best[:_JUDGED]), default=0) >= LEAST_SUPPORT
+
+    def _promise(self, statement: Statement) -> float:
+        return shared(self.wanted, statement.terms) + shared(self._topic, statement.terms) / 2
 
     def _in(self, excerpts: Iterable[Excerpt]) -> list[Statement]:
         return [statement for excerpt in excerpts for statement in self.of(excerpt)]

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from gemlet.api import Model
@@ -11,10 +12,13 @@ from gemlet.documents.loader import label
 from gemlet.documents.qa.claims import Checker, cite
 from gemlet.documents.qa.evidence import LEAST_UNCOPIED, Evidence, Inquiry
 from gemlet.documents.qa.excerpts import Excerpt
+from gemlet.documents.qa.figures import figures_in
+from gemlet.documents.qa.matching import match
 from gemlet.documents.qa.prompts import OnProgress, Prompter, format_excerpts, format_statements, says_not_found
 from gemlet.documents.qa.questions import as_question
 from gemlet.documents.qa.quotes import Segment, decoded_spans, locate, segment_of, span_grammar, within_limit
 from gemlet.documents.qa.results import Field, Record
+from gemlet.documents.qa.signals import Signals
 from gemlet.documents.qa.sources import Sources, fitting
 from gemlet.documents.qa.statements import Statement
 from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice, Source
@@ -34,6 +38,15 @@ class FieldSpec(NamedTuple):
     def closed(self) -> bool:
         """Whether its value is chosen from a list."""
         return any("enum" in inner or "const" in inner for inner in _mappings(self.schema))
+
+    def among(self, figures: Iterable[Decimal]) -> "FieldSpec":
+        """A plain number can then be only one of these. Any other field is left as it is."""
+        own = self.schema["properties"][self.name]["anyOf"][0] if self.schema else {}
+        if own.get("type") not in ("integer", "number") or own.keys() - _BESIDE_VERBATIM:
+            return self
+        numbers = [int(one) if one == int(one) else float(one) for one in figures]
+        allowed = {"enum": [*dict.fromkeys(one for one in numbers if own["type"] == "number" or one == int(one)), None]}
+        return self._replace(schema={**(self.schema or {}), "properties": {self.name: allowed}})
 
 
 def field_specs(schema: object) -> list[FieldSpec]:
@@ -80,7 +93,9 @@ def extract(
     if not isinstance(corpus, Corpus):
         corpus = Corpus(corpus, embedder=embedder, password=password, encoding=encoding, on_disk=model.uses_disk)
     sources, (summary,) = Sources(model, corpus, budget, whole), corpus.summaries
-    inquiries = {field.name: Inquiry(sources, as_question(field.about), "", on_progress) for field in specs}
+    signals = Signals(sources.model, sources.corpus.embedder)
+    inquiries = {field.name: Inquiry(sources, as_question(field.about), "", on_progress, signals) for field in specs}
+    match(list(inquiries.values()))
     found = [field for field in specs if inquiries[field.name].evidence]
     fields = {name: Field(None, None, [], False, _best_support(inquiry)) for name, inquiry in inquiries.items()}
     if sources.method == "search":
@@ -117,13 +132,15 @@ def _fill(
 ) -> Field | None:
     """A value that has no evidence behind it is asked for again, with nothing but the evidence in view."""
     model, statements = sources.model_for(part), [found.statement for found in evidence]
-    for text, read in ((format_excerpts(part), part), (format_statements(statements), [])):
+    quoted = (value for one in statements for values in figures_in(one.quote).values() for value in values)
+    narrowed = field.among(value for value in quoted if isinstance(value, Decimal))
+    for text, read, asked in ((format_excerpts(part), part, field), (format_statements(statements), [], narrowed)):
         prompter, checker = Prompter(model, text, inquiry.on_progress), Checker(sources, inquiry, evidence, read)
         if field.schema:
-            filled = _value(prompter, checker, field, evidence[0], max_tokens)
+            filled = _value(prompter, checker, asked, field.closed, evidence[0], max_tokens)
         else:
             filled = _verbatim(prompter, inquiry, statements, read, field, max_tokens)
-        if filled:
+        if filled and (filled.value is not None or asked is narrowed):
             return filled
     return None
 
@@ -152,10 +169,12 @@ def _verbatim(
     reply = prompter.reply(field.about, answer, _grammar=span_grammar(offered), max_tokens=max_tokens)
     cut = reply.finish_reason == "length"
     place = locate(spans[0], offered, about) if (spans := decoded_spans(reply.text, cut)) else None
-    return Field(place.span, place.citation, [], cut) if place else None
+    return Field(place.span, place.citation, [], cut) if place and any(map(str.isalnum, place.span)) else None
 
 
-def _value(prompter: Prompter, checker: Checker, field: FieldSpec, best: Evidence, max_tokens: int) -> Field | None:
+def _value(
+    prompter: Prompter, checker: Checker, field: FieldSpec, closed: bool, best: Evidence, max_tokens: int
+) -> Field | None:
     assert field.schema
     shape = json.dumps(field.schema, ensure_ascii=False)
     advice = f" Reply in JSON, with null if the document does not say: {shape}" if prompter.model.is_chat else ""
@@ -166,7 +185,7 @@ def _value(prompter: Prompter, checker: Checker, field: FieldSpec, best: Evidenc
         return Field(None, None, [], True)
     if value is None:
         return None
-    if isinstance(value, bool) or (field.closed and not isinstance(value, dict)):  # the schema's words, not the text's
+    if isinstance(value, bool) or (closed and not isinstance(value, dict)):  # the schema's words, not the text's
         return Field(value, cite(best.statement), [], False) if best.support >= LEAST_UNCOPIED else None
     verdict = checker.check(", ".join(_leaves(value)), first=True)
     return None if verdict.faults else Field(value, verdict.citations[0], [], False)

@@ -14,7 +14,9 @@ Operation = Literal["growth", "average", "change", "ratio", "share", "sum"]
 # The first that matches takes its words, so "percentage change" is not also a change.
 _WORDING: dict[Operation, str] = {
     "growth": r"""(?:percentage|percent|%)\s*(?:of\s)?(?:the\s)?(?:change|increase|decrease|growth|difference|decline)
-        (?:\s?/\s?\(?decrease\)?)? | growth\srate | 增长率|增幅|降幅|变[化动]率|(?:增长|增加|下降|减少)了?百分之""",
+        (?:\s?/\s?\(?decrease\)?)? | growth\srate | by\swhat\spercent(?:age)?
+        | \bin\s(?:percent|percentage\sterms|%)(?=\W*$)
+        | 增长率|增幅|降幅|变[化动]率|(?:增长|增加|下降|减少)了?百分之""",
     "average": r"(?<!weighted[-\s])\baverage\b | (?<!加权)平均",
     "change": r"""\b(?:change[ds]?|increased?|decreased?|differences?|grow|declined?|rise|fall)\b
         | \bhow\smuch\s(?:more|less|higher|lower)\b | 增加|增长|减少|下降|变化|变动|相差|差额|[多少高低]了?多少""",
@@ -56,6 +58,8 @@ def expression_for(operation: Operation, values: list[Decimal]) -> str:
     terms = list(map(written, values))
     if operation in ("sum", "average"):
         return " + ".join(terms) if operation == "sum" else f"({' + '.join(terms)}) / {len(terms)}"
+    if operation == "growth" and values[1] < 0 <= values[0]:  # from a loss to a profit is up
+        return f"({terms[0]} - {terms[1]}) / {-values[1]:f} * 100"
     forms = {
         "change": "{0} - {1}",
         "growth": "({0} - {1}) / {1} * 100",

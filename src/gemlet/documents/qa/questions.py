@@ -60,6 +60,10 @@ def language_of(text: str) -> Language:
     return "zh" if len(_UNSPACED.findall(text)) > len(_SPACED_WORD.findall(text)) else "en"
 
 
+def clauses_of(sentence: str) -> list[str]:
+    return re.split(r"[;；，、]|,\s|\s(?:and|but|while|versus|compared)\s", sentence)
+
+
 def is_open(question: str) -> bool:
     """Whether an answer must say something new, which a yes, a no or one of the question's own choices need not."""
     return bool(_OPEN.search(folded := fold(question))) and not _CHOICE.search(folded)

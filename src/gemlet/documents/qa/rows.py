@@ -15,7 +15,7 @@ _HEADER_ROWS = 4
 _FIGURE = re.compile(
     r"""(?:[A-Z]{0,3}[$€£¥]|RMB|USD|EUR|CNY)? \s* (?P<sign>\(|[-−–])? \s* [$€£¥]? \s*
         (?P<digits>\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d+(?:\.\d+)?) \s* %? \)?
-        \s* (?:%|[a-z]{1,3}|[万亿]?元|[天人件个吨])?""",
+        \s* (?:%|(?P<suffix>[a-z]{1,3}|[万亿]?元|[天人件个吨]))?""",
     re.VERBOSE,
 )
 _UNITS = {
@@ -28,6 +28,7 @@ _UNITS = {
     r"(?<![\d十百千万])亿元": "亿元",
 }
 MULTIPLES = dict(zip(_UNITS.values(), (10**3, 10**6, 10**9, 10**3, 10**6, 10**4, 10**8), strict=True))
+_NO_MONEY = re.compile(r"per share|\bEPS\b|每股|(?:employees|headcount|^\W*staff|人数)\W*$", re.IGNORECASE)
 _RANGE = re.compile(r", ([A-Z]{1,3})(\d+):([A-Z]{1,3})(\d+)")
 
 
@@ -49,16 +50,27 @@ class Row(NamedTuple):
         return f"{self.section.rstrip(':：')}: " * bool(self.section) + "; ".join(pairs)
 
     def unit(self, column: int) -> str:
-        """A key of `MULTIPLES` or "%", or empty. The nearest mention wins."""
+        """The cell's own, such as "%" or "kg", or else a key of `MULTIPLES`, or empty. The nearest mention wins."""
         if "%" in self.cells[column]:
             return "%"
-        if re.search(r"per share|\bEPS\b|每股", f"{self.section} {self.label}", re.IGNORECASE):
+        if suffix := _suffix_of(self.cells[column]):
+            return suffix
+        if _NO_MONEY.search(f"{self.section} {self.label}"):
             return ""
         for text in (self.label, self.headings[column], self.section, " ".join(self.headings), self.caption):
             text = unicodedata.normalize("NFKC", text)
             if units := {unit for pattern, unit in _UNITS.items() if re.search(pattern, text, re.IGNORECASE)}:
                 return units.pop() if len(units) == 1 else ""
         return ""
+
+    def multiple(self, column: int) -> int:
+        """By which a heading or caption scales the cell."""
+        return 1 if _suffix_of(self.cells[column]) else MULTIPLES.get(self.unit(column), 1)
+
+
+def _suffix_of(cell: str) -> str:
+    found = _FIGURE.fullmatch(unicodedata.normalize("NFKC", cell))
+    return (found and found["suffix"]) or ""
 
 
 def value_of(cell: str) -> Decimal | None:
