@@ -162,6 +162,7 @@ FILES = {
         ("invoice.csv", "What is the total amount?", None),
         ("bill.csv", "What is the total amount?", None),
         ("budgets.csv", "What is the total budget?", None),
+        ("budgets.csv", "How many projects have a budget over 1,000,000?", None),
         ("quarters.md", "How much higher was revenue in Q3 than in Q1?", "50 million"),
         ("years.md", "What is revenue as a percentage of costs in 2023?", "200%"),
         ("years.md", "What is the ratio of revenue in 2021 to revenue in 2023?", "0.7"),

@@ -14,7 +14,7 @@ from gemlet.documents.qa.claims import cite
 from gemlet.documents.qa.evidence import Inquiry
 from gemlet.documents.qa.operations import Worked, operations_in, result_text
 from gemlet.documents.qa.questions import language_of, subject_terms
-from gemlet.documents.qa.rows import YEAR, Row, value_of
+from gemlet.documents.qa.rows import MULTIPLES, YEAR, Row, value_of
 from gemlet.documents.qa.sources import Sources
 from gemlet.documents.qa.statements import Statement
 from gemlet.documents.retrieval.terms import fold
@@ -38,6 +38,8 @@ _GENERIC = _ROW_WORDS | subject_terms(
     "表格，表，中，里，为，共，一，总，所有，个，笔，数"
 )
 _TOTAL = re.compile(r"(?:grand |sub-?)?totals?\b:?|[合总小]计[:：]?", re.IGNORECASE)
+_SCALES = {*MULTIPLES, "k", "m", "mn", "b", "bn"}
+_CURRENCY = re.compile(r"^[a-z]+")  # as in "us$" or "rmb"
 _YES, _NO = {"yes", "y", "true", "是"}, {"no", "n", "false", "否", ""}
 
 Test = Callable[[str], bool]
@@ -122,16 +124,7 @@ def _over(table: list[Statement], question: str) -> Worked | None:
     ]
     # "Total assets in 2019" names a row.
     named = [at for at in numeric if _names(text, headings[at]) and not YEAR.search(headings[at])]
-    conditions: dict[int, tuple[str, Test]] = {}
-    for at, shown, test, span in _comparisons(text, named, headings):
-        conditions[at], text = (shown, test), text.replace(span, " ")
-    for at, column in enumerate(columns):
-        if values := [] if at in numeric else _values_in(text, headings[at], column):
-            conditions[at] = f"{headings[at]} = {' / '.join(values)}", {*map(fold, values)}.__contains__
-            for value in values:
-                text = re.sub(rf"{_whole(value)}(?:\s*(?:or\b|或者?))?", " ", text)
-        elif _names(text, headings[at]) and {*map(fold, column)} <= _YES | _NO:
-            conditions[at] = headings[at], _YES.__contains__
+    conditions, text = _conditions(text, headings, columns, numeric, named)
     operations, rest = operations_in(text)
     count, summed = _COUNT.search(text), [at for at in named if at not in conditions]
     rest = _COUNT.sub(r"\g<noun>\g<han>", rest).removesuffix("?")
@@ -147,7 +140,11 @@ def _over(table: list[Statement], question: str) -> Worked | None:
         if at not in {*numeric, *conditions} and _names(text, headings[at]) and len({*column} - {""}) < len(column)
     ]
     distinct = not summed and len(loose) == 1 and _is_counted(count, headings[loose[0]])
-    if _NEGATION.search(text) or left or (loose and not distinct):
+    # A bound of 3,000,000 cannot be held against cells that count in millions.
+    scaled = any(
+        _row(one).unit(at) in _SCALES for one in table for at in named if at in conditions and at < len(_row(one).cells)
+    )
+    if _NEGATION.search(text) or left or scaled or (loose and not distinct):
         return None
     where = ", ".join(shown for shown, _ in conditions.values())
     file = PurePath(table[0].excerpt.file).name
@@ -180,6 +177,23 @@ def _over(table: list[Statement], question: str) -> Worked | None:
     return Worked(answer, working, cited, 1.0, [one.excerpt for one in table])
 
 
+def _conditions(
+    text: str, headings: list[str], columns: list[tuple[str, ...]], numeric: list[int], named: list[int]
+) -> tuple[dict[int, tuple[str, Test]], str]:
+    """By column, each as it is shown and as a test of a folded cell. With the rest of the question."""
+    conditions: dict[int, tuple[str, Test]] = {}
+    for at, shown, test, span in _comparisons(text, named, headings):
+        conditions[at], text = (shown, test), text.replace(span, " ")
+    for at, column in enumerate(columns):
+        if values := [] if at in numeric else _values_in(text, headings[at], column):
+            conditions[at] = f"{headings[at]} = {' / '.join(values)}", {*map(fold, values)}.__contains__
+            for value in values:
+                text = re.sub(rf"{_whole(value)}(?:\s*(?:or\b|或者?))?", " ", text)
+        elif _names(text, headings[at]) and {*map(fold, column)} <= _YES | _NO:
+            conditions[at] = headings[at], _YES.__contains__
+    return conditions, text
+
+
 def _comparisons(text: str, named: list[int], headings: list[str]) -> Iterator[tuple[int, str, Test, str]]:
     """At most one, and only if the question names one column of figures."""
     for wording, compare in _COMPARISONS.items() if len(named) == 1 else ():
@@ -187,9 +201,9 @@ def _comparisons(text: str, named: list[int], headings: list[str]) -> Iterator[t
             bound = Decimal(found[1].replace(",", ""))
 
             def test(cell: str, compare: Callable[[Decimal, Decimal], bool] = compare, bound: Decimal = bound) -> bool:
-                return (value := value_of(cell.upper())) is not None and compare(value, bound)
+                return (value := value_of(_CURRENCY.sub("", cell))) is not None and compare(value, bound)
 
-            sign = {operator.ge: "≥", operator.le: "≤", operator.gt: ">", operator.lt: "<"}[compare]
+            sign = {"ge": "≥", "le": "≤", "gt": ">", "lt": "<"}[compare.__name__]
             yield named[0], f"{headings[named[0]]} {sign} {bound:,f}", test, found[0]
             return
 

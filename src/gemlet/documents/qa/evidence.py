@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from gemlet.documents.qa.calibration import Calibration, calibrate
 from gemlet.documents.qa.excerpts import Excerpt
+from gemlet.documents.qa.prompts import OnProgress
 from gemlet.documents.qa.questions import Language, language_of, subject_terms
 from gemlet.documents.qa.results import Citation
 from gemlet.documents.qa.signals import Signals, shared
 from gemlet.documents.qa.sources import Sources
 from gemlet.documents.qa.statements import Statement, statements_of
-from gemlet.documents.retrieval.corpus import OnProgress
 from gemlet.documents.retrieval.references import references_in
 
 LEAST_SUPPORT = 0.5

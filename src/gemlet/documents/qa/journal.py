@@ -98,8 +98,8 @@ def _is_row(row: object) -> bool:
 
 def _is_field(field: object) -> bool:
     match field:
-        case {"value": _, "quote": str() | None, "page": _, "location": _, "check": list(check), "cut": bool()}:
-            return all(isinstance(item, str) for item in check) and isinstance(field.get("support", 0.0), float)
+        case {"value": _, "quote": str() | None, "page": _, "location": _, "check": list(check), "cut": bool(), **rest}:
+            return all(isinstance(item, str) for item in check) and isinstance(rest.get("support", 0.0), float)
     return False
 
 
