@@ -30,6 +30,13 @@ def test_a_random_models_verbatim_values_are_the_sources_own(noise, limit):
     assert all(one.value in one.citation.quote and one.citation.quote in PAGES[one.citation.page - 1] for one in fields)
 
 
+def test_the_sources_words_are_taken_out_of_a_whole_sentence(noise, told):
+    told(lambda prompt: "It can be ended with Three months' written notice by either side.")
+    schema = {"properties": {"notice": {"x-verbatim": True}}}
+    record = extract(noise, schema, paged("6. A party may terminate on three months' written notice."))
+    assert record.fields["notice"].value == "three months' written notice"
+
+
 def test_a_verbatim_amount_cannot_be_respelled():
     grammar = span_grammar([Segment(None, page) for page in PAGES])
     tokenizer = llguidance.LLTokenizer("byte")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -12,11 +13,19 @@ from gemlet.documents.loader import label
 from gemlet.documents.qa.claims import Checker, cite
 from gemlet.documents.qa.evidence import LEAST_UNCOPIED, Evidence, Inquiry
 from gemlet.documents.qa.excerpts import Excerpt
-from gemlet.documents.qa.figures import figures_in
+from gemlet.documents.qa.figures import facts_in, figures_in
 from gemlet.documents.qa.matching import match
 from gemlet.documents.qa.prompts import OnProgress, Prompter, format_excerpts, format_statements, says_not_found
-from gemlet.documents.qa.questions import as_question
-from gemlet.documents.qa.quotes import Segment, decoded_spans, locate, segment_of, span_grammar, within_limit
+from gemlet.documents.qa.questions import as_question, subject_terms
+from gemlet.documents.qa.quotes import (
+    Segment,
+    decoded_spans,
+    locate,
+    segment_of,
+    shared_runs,
+    span_grammar,
+    within_limit,
+)
 from gemlet.documents.qa.results import Field, Record
 from gemlet.documents.qa.signals import Signals
 from gemlet.documents.qa.sources import Sources, fitting
@@ -26,6 +35,7 @@ from gemlet.errors import GemletError
 
 VERBATIM = "x-verbatim"
 VALUE_TOKENS = 256
+_CLAUSE_NUMBER = re.compile(r"\d\d?[.)、]")
 _BESIDE_VERBATIM = {VERBATIM, "type", "title", "description", "examples", "default", "$comment"}
 
 
@@ -166,10 +176,17 @@ def _verbatim(
     if place and place.aligned:  # it was copied from a sentence that is beside the point
         return None
     offered = within_limit(Segment(one.excerpt, one.quote, one.start) for one in evidence)
+    # "It ends on three months' notice" holds the source's words among its own.
+    figures = figures_in(answer).values()
+    for run in (run for segment in offered for run in shared_runs(answer, segment.text)) if figures else ():
+        if all(readings & facts_in(run) for readings in figures) and (place := locate(run, offered, about)):
+            return Field(place.span, place.citation, [], False)
     reply = prompter.reply(field.about, answer, _grammar=span_grammar(offered), max_tokens=max_tokens)
     cut = reply.finish_reason == "length"
     place = locate(spans[0], offered, about) if (spans := decoded_spans(reply.text, cut)) else None
-    return Field(place.span, place.citation, [], cut) if place and any(map(str.isalnum, place.span)) else None
+    if not place or not subject_terms(place.span) - subject_terms(field.about) or _CLAUSE_NUMBER.fullmatch(place.span):
+        return None
+    return Field(place.span, place.citation, [], cut)
 
 
 def _value(

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
 from itertools import chain
 from typing import NamedTuple
 
@@ -84,6 +85,14 @@ def locate(span: str, segments: Sequence[Segment], about: str) -> LocatedSpan | 
             place = LocatedSpan(citation, text[first:last], edges.issuperset(match.span()))
             places.append((place.aligned, len(wanted.intersection(terms(citation.quote))), not struck, place))
     return max(places, key=lambda one: one[:3])[3] if places else None
+
+
+def shared_runs(answer: str, text: str) -> list[str]:
+    """The runs of whole words that `answer` has in common with `text`, as `text` writes them, the longest first."""
+    said, own = (_CHUNK.findall(" ".join(one.split())) for one in (answer, text))
+    matcher = SequenceMatcher(None, *([word.lower() for word in one] for one in (said, own)), autojunk=False)
+    runs = ("".join(own[at : at + size]).strip(" ,，") for _, at, size in matcher.get_matching_blocks())
+    return sorted(filter(None, runs), key=len, reverse=True)
 
 
 def citation_of(excerpt: Excerpt, start: int, end: int) -> Citation:
