@@ -177,6 +177,7 @@ INTERNAL = {
     "backends.torch.paged_attention:MAX_GATHERED",
     "cli.stdin:_MOST_GATHERED",
     "conversion.streamer:_MOST_THREADS",
+    "documents.qa.matching:_MOST_SUPPORT",
     "engine.cache.disk_format:_MOST_HEADER_BYTES",
     "engine.drafts:_MOST_MATCHES",
     "engine.reply:_MOST_FORCED",

@@ -41,7 +41,7 @@ def scores(matching: Postings) -> NDArray[np.float64]:
     rows = rows[np.argsort(rows["term"], kind="stable")]
     _, holders = np.unique(rows["term"], return_counts=True)
     rarity = np.repeat(_rarity(holders, len(lengths)), holders)
-    damping = _K1 * (1 - _B + _B * lengths[rows["passage"]] / lengths.mean())
+    damping = _K1 * (1 - _B + _B * lengths[rows["passage"]] / (lengths.mean() or 1))
     weights = rarity * (_K1 + 1) * rows["count"] / (rows["count"] + damping)
     return np.bincount(rows["passage"], weights, len(lengths)).astype(np.float64, copy=False)
 
