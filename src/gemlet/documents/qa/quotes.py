@@ -90,7 +90,7 @@ def locate(span: str, segments: Sequence[Segment], about: str) -> LocatedSpan | 
 def shared_runs(answer: str, text: str) -> list[str]:
     """The runs of whole words that `answer` has in common with `text`, as `text` writes them, the longest first."""
     said, own = (_CHUNK.findall(" ".join(one.split())) for one in (answer, text))
-    matcher = SequenceMatcher(None, *([word.lower() for word in one] for one in (said, own)), autojunk=False)
+    matcher = SequenceMatcher(None, [*map(str.lower, said)], [*map(str.lower, own)], autojunk=False)
     runs = ("".join(own[at : at + size]).strip(" ,，") for _, at, size in matcher.get_matching_blocks())
     return sorted(filter(None, runs), key=len, reverse=True)
 
