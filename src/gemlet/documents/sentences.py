@@ -1,7 +1,8 @@
 """Where sentences, and the rows of tables, start and end."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
 from gemlet.documents.readers.lines import STRUCK
 
@@ -23,6 +24,11 @@ def cells(row: str) -> list[str]:
     """Of a line that matches `ROW`. Those of a Markdown table's rule are empty."""
     parts = row.split("\t") if "\t" in row else _BAR.split(row.strip().removeprefix("|").removesuffix("|"))
     return [cell.strip() if cell.strip(" :-") else "" for cell in parts]
+
+
+def headings_of(header: Iterable[list[str]]) -> list[str]:
+    """One for each column, from the cells of all the header's rows."""
+    return [" ".join(dict.fromkeys(filter(None, column))) for column in zip_longest(*header, fillvalue="")]
 
 
 def bounds(text: str) -> Iterator[tuple[int, int]]:

@@ -8,6 +8,7 @@ import gemlet
 from gemlet.documents import Document, Passage
 from gemlet.documents.qa import claims
 from gemlet.documents.qa.evidence import Inquiry
+from gemlet.documents.qa.figures import facts_in, figures_in
 from tests.cli.conftest import cli  # noqa: F401 (a fixture)
 from tests.tiny import build
 
@@ -60,6 +61,12 @@ def told(noise, monkeypatch):
 
 def paged(*pages: str, file: str = "sample.pdf") -> Document:
     return Document(file, [Passage(text, page, f"page {page}") for page, text in enumerate(pages, 1)], [])
+
+
+def unsupported(answer: str, sources: list[str]) -> list[str]:
+    """The figures of `answer` that are in none of the sources."""
+    known = set().union(*map(facts_in, sources))
+    return [text for text, readings in figures_in(answer).items() if known.isdisjoint(readings)]
 
 
 def codes_in(prompt: str) -> str:

@@ -9,8 +9,7 @@ import gemlet
 from gemlet.documents import Answer, Reader
 from gemlet.documents.qa import quotes
 from gemlet.documents.qa.excerpts import Excerpt
-from gemlet.documents.qa.figures import unsupported
-from tests.documents.qa.conftest import EXAMPLES, codes_in, paged
+from tests.documents.qa.conftest import EXAMPLES, codes_in, paged, unsupported
 
 pytestmark = pytest.mark.usefixtures("credulous")
 

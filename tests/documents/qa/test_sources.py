@@ -9,12 +9,11 @@ import pytest
 from gemlet.documents import Document, Passage, Reader, extract
 from gemlet.documents.document import Box
 from gemlet.documents.qa import batch, quotes
-from gemlet.documents.qa.figures import unsupported
 from gemlet.documents.qa.prompts import NOT_FOUND, format_excerpts
 from gemlet.documents.qa.sources import Sources, fitting
 from gemlet.documents.retrieval.corpus import Corpus
 from gemlet.server.files import file_text
-from tests.documents.qa.conftest import paged
+from tests.documents.qa.conftest import paged, unsupported
 from tests.documents.readers.pdfs import pdf
 
 pytestmark = pytest.mark.usefixtures("credulous")

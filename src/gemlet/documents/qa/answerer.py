@@ -199,7 +199,7 @@ class Answerer:
         if support is None and self._topic is not None and draft.text:
             support = round(draft.quoted_claims / draft.claims, 3)
         elif support is None:
-            support = max((found.support for found in self._inquiry.judged()), default=0.0)
+            support = self._inquiry.best_support()
         seen = list({excerpt.number: excerpt for excerpt in seen}.values())
         return Answer(
             answer=draft.text or NOT_FOUND,

@@ -1,7 +1,7 @@
 """Finding the sentences that answer a question, before any answer is written."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class Inquiry:
         self.question, self.on_progress = question, on_progress
         self._sources, self._earlier, self._topic = sources, earlier, subject_terms(earlier)
         self._statements = cache(statements_of)
+        self._search = cache(partial(sources.best, on_progress=on_progress))
         self._judged: dict[Statement, float] = {}
         self._calibrations: dict[Language, Calibration] = {}
         # "Why?" has no subject but the one that it follows.
@@ -66,7 +67,7 @@ class Inquiry:
     def hits(self, *, meaning: bool = True) -> list[Excerpt]:
         """Those of the question alone, and with what it follows, in turn."""
         queries = [self.question, *([f"{self._earlier}\n{self.question}"] if self._earlier else [])]
-        found = (self._sources.best(query, self.on_progress, meaning=meaning) for query in queries)
+        found = (self._search(query, meaning=meaning) for query in queries)
         return list({hit.number: hit for hit in chain.from_iterable(zip_longest(*found)) if hit}.values())
 
     @cached_property
@@ -102,7 +103,11 @@ class Inquiry:
 
     def bears(self, statement: Statement) -> bool:
         """Whether it is evidence, and is not far weaker than the best."""
-        return self.support(statement) >= max(LEAST_SUPPORT, max(self._judged.values()) - _NEAR_BEST)
+        return self.support(statement) >= max(LEAST_SUPPORT, self.best_support() - _NEAR_BEST)
+
+    def best_support(self) -> float:
+        """Of the sentences that have been judged so far."""
+        return max(self._judged.values(), default=0.0)
 
     def judged(self) -> list[Evidence]:
         """Among those that pass, a conversation's topic goes before a higher score."""

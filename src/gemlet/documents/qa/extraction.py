@@ -107,7 +107,7 @@ def extract(
     inquiries = {field.name: Inquiry(sources, as_question(field.about), "", on_progress, signals) for field in specs}
     match(list(inquiries.values()))
     found = [field for field in specs if inquiries[field.name].evidence]
-    fields = {name: Field(None, None, [], False, _best_support(inquiry)) for name, inquiry in inquiries.items()}
+    fields = {name: Field(None, None, [], False, inquiry.best_support()) for name, inquiry in inquiries.items()}
     if sources.method == "search":
         steps = [(_hits(sources, inquiries[field.name]), field) for field in found]
     else:  # part by part, so that the prefix store need hold only one at a time
@@ -122,10 +122,6 @@ def extract(
                 fields[field.name] = replace(filled, support=fields[field.name].support)
     name = label(source) if isinstance(source, str | os.PathLike) else str(summary.file)
     return Record(name, fields, sources.coverage(seen), list(summary.warnings), model.name)
-
-
-def _best_support(inquiry: Inquiry) -> float:
-    return max((found.support for found in inquiry.judged()), default=0.0)
 
 
 def _hits(sources: Sources, inquiry: Inquiry) -> list[Excerpt]:

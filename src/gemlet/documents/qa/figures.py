@@ -50,11 +50,6 @@ def facts_in(source: str, multiple: int = 1) -> set[object]:
     return facts | {fact * multiple for fact in facts if isinstance(fact, Decimal)}
 
 
-def unsupported(answer: str, sources: Iterable[str]) -> list[str]:
-    known = set().union(*map(facts_in, sources))
-    return [text for text, readings in figures_in(answer).items() if known.isdisjoint(readings)]
-
-
 def _plain(text: str) -> str:
     """Struck text neither supports nor claims. Normalising alone would turn "1½" into 11/2 and "10³" into 103."""
     return unicodedata.normalize("NFKC", _AFTER_DIGITS.sub(" ", STRUCK.sub(" ; ", text)))

@@ -4,11 +4,10 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
-from itertools import zip_longest
 from typing import NamedTuple
 
 from gemlet.documents.readers.office.sheets import cell_name
-from gemlet.documents.sentences import ROW, cells
+from gemlet.documents.sentences import ROW, cells, headings_of
 
 YEAR = re.compile(r"(?<![\d,.$€£¥])(?:19|20)\d\d(?![\d%]|[,.]\d)")
 _HEADER_ROWS = 4
@@ -91,7 +90,7 @@ def rows_of(text: str, repeated: int) -> Iterator[Row]:
         caption = text[start : own[0].start()].strip() or caption
         grid = [cells(line[0]) for line in own]
         top = sum(line.end() < repeated for line in own) or _header_rows(grid)
-        headings = [" ".join(dict.fromkeys(filter(None, one))) for one in zip_longest(*grid[:top], fillvalue="")]
+        headings = headings_of(grid[:top])
         section = ""
         for at in range(top, count):
             row, between = grid[at], text[own[at - 1].end() : own[at].start()].strip() if at else ""

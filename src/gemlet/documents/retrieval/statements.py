@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from gemlet.documents.document import Passage
-from gemlet.documents.sentences import ROW, bounds, cells
+from gemlet.documents.sentences import ROW, bounds, cells, headings_of
 
 VERSION = 1
 _HEADING_CHARACTERS = 80  # of a column's heading or a caption, so that they do not drown the row
@@ -46,8 +46,7 @@ def _statements(passage: Passage) -> Iterator[str]:
 
 def _labelled(row: list[str], header: list[list[str]], caption: str) -> str:
     """As in "Fees. Item: Parking; Price: 40"."""
-    headings = [" ".join(dict.fromkeys(filter(None, column))) for column in zip_longest(*header, fillvalue="")]
-    pairs = zip_longest(headings, row, fillvalue="")
+    pairs = zip_longest(headings_of(header), row, fillvalue="")
     text = "; ".join(f"{heading[:_HEADING_CHARACTERS]}: {cell}" if heading else cell for heading, cell in pairs if cell)
     return f"{caption[:_HEADING_CHARACTERS]}. {text}" if caption and text else text
 
