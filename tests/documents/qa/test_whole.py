@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import gemlet
+from gemlet.cli import ask as ask_command
 from gemlet.documents import Reader
 from gemlet.documents.qa import answerer, sources
 from gemlet.documents.qa.questions import summary_topic
@@ -91,3 +92,18 @@ def test_the_server_follows_a_conversation_and_reads_ahead_after_its_first_answe
         wait_for(lambda: "gemlet-read-ahead" not in [thread.name for thread in threading.enumerate()])
         later = ask(question="Why?", history=[{"question": "The vault?", "answer": "code 5568"}])
     assert (later["coverage"]["method"], later["model"]) == ("whole", "noise") and "The vault?" in prompts[-1]
+
+
+@pytest.mark.parametrize(("typed", "seen"), [(True, [False, True, False]), (False, [False, False, False])])
+def test_typed_questions_are_a_conversation_and_piped_ones_are_not(noise, told, monkeypatch, typed, seen):
+    lines = ["What is the rent?", "When is the rent due?", *["/new"] * typed, "Who pays the rent?"]
+    monkeypatch.setattr(ask_command, "is_interactive", lambda: typed)
+    monkeypatch.setattr(ask_command, "typed_lines" if typed else "piped_lines", lambda *_, **__: iter(lines))
+    prompts, last = told(lambda prompt: "The rent is 900."), []
+
+    def show(asked, question):
+        asked.ask(question)
+        last.append(prompts[-1])
+
+    ask_command._converse(Reader(noise, paged("The rent is 900.")), show, keep_history=False)
+    assert [prompt.count("Question:") > 1 for prompt in last] == seen
