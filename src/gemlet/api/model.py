@@ -25,6 +25,7 @@ from gemlet.chat import ChatFormat, image_parts, in_thought, thought_markers
 from gemlet.chat.messages import Message
 from gemlet.chat.tools import find_markers, read_tools
 from gemlet.engine import Engine, ImageSpan, LoadedAdapter, Prompt, Request, Scope, Thought
+from gemlet.engine.branches import Branch
 from gemlet.errors import CheckpointError
 from gemlet.fork_guard import unforked
 from gemlet.formats import Checkpoint
@@ -169,6 +170,11 @@ class Model:
         """The negative log-likelihood of `ids` after `context_ids`, in nats. Nothing is stored."""
         scores = self.engine.scores(self._ids([*context_ids, *ids]), 0, self.adapter, len(context_ids) - 1)
         return -sum(one.chosen for one in scores)
+
+    def branch_logits(self, stem: Sequence[int], branches: Sequence[Branch]) -> Iterator[NDArray[np.float32]]:
+        """`[wanted, vocabulary]` for each continuation of `stem`, which is read only once. Nothing is stored."""
+        checked = [Branch(self._ids(ids), wanted) for ids, wanted in branches]
+        return self.engine.branch_logits(self._ids(stem), checked, self.adapter)
 
     @unforked()
     def prompt_ids(self, prompt: str | Sequence[Message], **options: Unpack[ChatOptions]) -> list[int]:

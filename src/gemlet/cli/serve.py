@@ -31,6 +31,10 @@ def command(
         str | None,
         typer.Option(metavar="MODEL", help="Serve this embedding model too, and search with it; none for words alone."),
     ] = None,
+    documents: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FOLDER", exists=True, file_okay=False, help="Offer its documents; repeat for several."),
+    ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -67,6 +71,7 @@ def command(
             keys=keys,
             hosts=[host, *(allow_host or ())],
             origins=[origin.rstrip("/") for origin in allow_origin or ()],
+            libraries=[str(folder.resolve()) for folder in documents or ()],
             most_body_bytes=body_bytes,
             most_images=max_images,
             most_requests=max_requests,

@@ -76,13 +76,16 @@ class ModelRunner:
             changes=changes if any(changes) else (),
         )
 
+    def forward(self, slices: abc.Sequence[Slice]) -> Floats:
+        return self._backend.forward(self.batch(slices))
+
     def read(self, sequence: Sequence, wanted_from: int, rows: int) -> Iterator[Floats]:
         """Compute the rest of one sequence, giving each step's hidden states from `wanted_from` on."""
         while sequence.computed < sequence.length:
             end = self.end_of(sequence, rows)
             self.encode_images(sequence, end, lambda done, total: None)
             part = Slice(sequence, end, max(0, end - max(wanted_from, sequence.computed)), wanted_from - sequence.slack)
-            hidden = self._backend.forward(self.batch([part]))
+            hidden = self.forward([part])
             sequence.computed = end
             yield hidden
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from gemlet.backends.base import Backend, Candidates, Floats
 from gemlet.engine.adapter import LoadedAdapter
+from gemlet.engine.branches import Branch, read_branches
 from gemlet.engine.cache.disk import DiskStore
 from gemlet.engine.cache.pages import Pages
 from gemlet.engine.cache.prefix_store import PrefixStore
@@ -123,6 +124,23 @@ class Engine:
                     logits = self._head(hidden[start : start + _SCORED_ROWS], adapter)
                 for row, token in zip(logits, following, strict=False):
                     yield scores_of(row, token, alternatives)
+
+    def branch_logits(
+        self, stem: abc.Sequence[int], branches: abc.Sequence[Branch], adapter: LoadedAdapter | None = None
+    ) -> Iterator[Floats]:
+        """For each branch, the logits of its wanted rows. The stem is read once for all, and nothing is stored."""
+        self._lay_out([*stem, *max((branch.ids for branch in branches), key=len, default=())], complete=True)
+        steps = read_branches(
+            self._runner, partial(Sequence, self.pages, adapter=adapter), stem, branches, self.step_rows
+        )
+        while True:
+            with self._turn():
+                if (step := next(steps, None)) is None:
+                    return
+                hidden, counts = step
+                check_finite(hidden)
+                logits = np.split(self._head(hidden, adapter), np.cumsum(counts)[:-1]) if counts else []
+            yield from logits
 
     def stored_length(self, ids: abc.Sequence[int], scope: Scope, adapter: LoadedAdapter | None) -> int:
         """The positions that the prefix store would supply to this prompt. No page is loaded."""

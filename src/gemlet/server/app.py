@@ -1,7 +1,6 @@
-"""The ASGI application: its routes, the guards before them, and the chat page."""
+"""The ASGI application: its routes, and the guards before them."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -13,7 +12,7 @@ from starlette.responses import Response
 
 from gemlet.api import Model
 from gemlet.documents.retrieval.corpus import EmbedderChoice
-from gemlet.server import documents, embeddings, information
+from gemlet.server import documents, embeddings, information, page_files
 from gemlet.server.errors import ApiError
 from gemlet.server.guards import Guards
 from gemlet.server.protocols import PROTOCOLS, error_response
@@ -21,18 +20,6 @@ from gemlet.server.service import Service
 from gemlet.server.settings import Settings
 
 _ROUTERS = (*(protocol.router for protocol in PROTOCOLS), embeddings.router, information.router, documents.router)
-
-_PAGE = Path(__file__).parent / "page"
-_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; form-action 'none'; "
-        "frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",
-}
 
 
 def create_app(
@@ -47,8 +34,7 @@ def create_app(
     app.state.service = service
     for router in _ROUTERS:
         app.include_router(router)
-    app.add_api_route("/", _index, methods=["GET", "HEAD"], include_in_schema=False)
-    app.add_api_route("/page/{name}", _page_file, include_in_schema=False)
+    app.include_router(page_files.router)
     return app
 
 
@@ -64,17 +50,6 @@ def guarded_app(settings: Settings, requests: Counter) -> FastAPI:
     if settings.origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
     return app
-
-
-def _index() -> Response:
-    return _page_file("index.html")
-
-
-def _page_file(name: str) -> Response:
-    for path in _PAGE.iterdir():
-        if path.name == name and path.suffix in _MEDIA_TYPES:
-            return Response(path.read_bytes(), 200, _PAGE_HEADERS, _MEDIA_TYPES[path.suffix])
-    raise ApiError(404, "The chat page has no such file.")
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:

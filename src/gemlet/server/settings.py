@@ -15,6 +15,7 @@ class Settings:
     keys: Sequence[str] = field(default=(), repr=False)  # with none, every request is let in
     hosts: Sequence[str] = ()  # names besides localhost; "*" for any
     origins: Sequence[str] = ()  # web pages besides the server's own; "*" for any
+    libraries: Sequence[str] = ()  # folders whose documents the document routes offer
     most_body_bytes: int = 32 << 20
     most_images: int = 16
     most_requests: int = 256  # replies that are running or waiting
