@@ -19,6 +19,9 @@ COMMANDS = {
     "chat": "Hold a conversation.",
     "ask": "Answer from documents, with quotes.",
     "extract": "Extract a record from each document.",
+    "scan": "Find every clause of a kind, or go through a checklist.",
+    "verify": "Check the articles that a text cites.",
+    "mcp": "Let a coding agent search, read and ask your documents.",
     "serve": "Serve the OpenAI and Anthropic APIs, and a chat page.",
     "train": "Tune or distil a model on your own examples.",
     "convert": "Merge an adapter, and write GGUF or safetensors.",
@@ -27,6 +30,10 @@ COMMANDS = {
     "embed": "Turn texts into vectors.",
     "pull": "Download a model.",
     "models": "List known and downloaded models.",
+    "list": "List the models that are on this computer.",
+    "ps": "Show the models that a server has loaded.",
+    "rm": "Delete a model that gemlet downloaded.",
+    "default": "Show or set the model that is used when none is named.",
     "cache": "List or clear what is stored of prompts and documents.",
     "eval": "Score models on a text, questions or a task.",
     "bench": "Measure a model's speed.",
@@ -48,13 +55,14 @@ _EXTRA_ARGUMENT = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     prepare_streams()
-    words = list(sys.argv[1:] if arguments is None else arguments) or ["help"]
+    # `list` cannot be called in this module: importing the command of that name rebinds it.
+    words = [*(sys.argv[1:] if arguments is None else arguments)] or ["help"]
     if words[0] == "help":
         words = [*words[1:], "--help"]
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: notice(f"Warning: {message}")
-            status = _dispatch(list(words))  # a copy, since the parser consumes its list
+            status = _dispatch(words.copy())  # a copy, since the parser consumes its list
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
