@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, Request
 
@@ -28,6 +28,14 @@ class Task:
     messages: Sequence[Json] | None = None
     prompt: str | list[int] = ""
     had_files: bool = False  # their text has taken their place, and must stay off the disk
+    suffix: str | None = None  # what follows the reply, which then fills in the middle
+
+
+class Served(NamedTuple):
+    """The model that answers a request, and its name in the answer."""
+
+    name: str
+    model: Model
 
 
 class BaseService:
@@ -81,6 +89,22 @@ class Service(BaseService):
         name = name if name is not None and name in self.models else self.settings.name
         return name, self.models[name]
 
+    def check(self, name: str | None) -> str:
+        """The name that `hold` would give, or its 404. Nothing is loaded."""
+        return self.find(name)[0]
+
+    @contextmanager
+    def hold(
+        self, name: str | None, left: Callable[[], bool] = lambda: False, give_way: Callable[[], None] | None = None
+    ) -> Iterator[Served]:
+        yield Served(*self.find(name))
+
+    @asynccontextmanager
+    async def holding(
+        self, name: str | None, left: Callable[[], bool] = lambda: False, keep_alive: float | None = None
+    ) -> AsyncIterator[Served]:
+        yield Served(*self.find(name))
+
     async def start(self, run: Run, model: Model, tasks: Sequence[Task], scope: str) -> None:
         """On a worker thread, since templates, images and grammars take time."""
         tasks = await self._read_files(tasks, lambda: run.cancelled)
@@ -119,7 +143,8 @@ class Service(BaseService):
     def _open(self, model: Model, task: Task, scope: str) -> Stream:
         model = model.scoped(tenant=scope, on_disk=not task.had_files)
         if task.messages is None:
-            return model.generate_stream(task.prompt, **_options(model, task))
+            suffix: Json = {} if task.suffix is None else {"suffix": task.suffix}
+            return model.generate_stream(task.prompt, **_options(model, task), **suffix)
         return model.chat_stream(self._messages(task), **_options(model, task))
 
     def _messages(self, task: Task) -> list[Json]:

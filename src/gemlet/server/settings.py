@@ -16,6 +16,8 @@ class Settings:
     hosts: Sequence[str] = ()  # names besides localhost; "*" for any
     origins: Sequence[str] = ()  # web pages besides the server's own; "*" for any
     libraries: Sequence[str] = ()  # folders whose documents the document routes offer
+    control_tokens: bool = False  # whether a raw prompt may spell them
+    log_requests: bool = True
     most_body_bytes: int = 32 << 20
     most_images: int = 16
     most_requests: int = 256  # replies that are running or waiting
