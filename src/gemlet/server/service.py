@@ -116,7 +116,8 @@ class Service(BaseService):
 
         await asyncio.to_thread(work)
 
-    async def count_tokens(self, model: Model, task: Task, left: Callable[[], bool]) -> int:
+    async def count_tokens(self, model: Model | str | None, task: Task, left: Callable[[], bool]) -> int:
+        model = model if isinstance(model, Model) else self.find(model)[1]
         with self.admit():
             (task,) = await self._read_files([task], left)
             return await asyncio.to_thread(lambda: model.count_tokens(self._messages(task), **_options(model, task)))
