@@ -55,7 +55,7 @@ class ChatFormat:
         continue_last: bool = False,
     ) -> list[int]:
         """The prompt for the assistant's next turn. `images[n]` takes the place of the n-th image part."""
-        turns = read_turns(messages)
+        turns = read_turns(messages, history=True)
         wanted = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
         if wanted != len(images):
             raise GemletError(f"The messages have {wanted} image parts, but {len(images)} images were given.")

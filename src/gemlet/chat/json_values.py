@@ -31,6 +31,17 @@ def plain_json(value: object, subject: str) -> Any:
     return copy
 
 
+def salvaged(text: str) -> dict[str, Any]:
+    """As much as can be read of a JSON object that may have been cut off, or be past the limits."""
+    from pydantic_core import from_json
+
+    try:
+        value = plain_json(from_json(text, allow_partial="trailing-strings"), "It")
+    except (ValueError, GemletError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
 def _as_dict(value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError

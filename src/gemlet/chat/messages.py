@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from gemlet.chat.json_values import plain_json
+from gemlet.chat.json_values import plain_json, salvaged
 from gemlet.chat.tools import check_name
 from gemlet.errors import GemletError
 from gemlet.tokenizer.tokenizer import check_text
@@ -34,17 +34,18 @@ class Turn:
 
 def image_parts(messages: Sequence[Message]) -> list[Mapping[str, Any]]:
     """Every image part, in the order in which the prompt holds them."""
-    return [part for turn in read_turns(messages) for part in turn.parts if not isinstance(part, str)]
+    return [part for turn in read_turns(messages, history=True) for part in turn.parts if not isinstance(part, str)]
 
 
-def read_turns(messages: Sequence[Message]) -> list[Turn]:
+def read_turns(messages: Sequence[Message], *, history: bool = False) -> list[Turn]:
     """At most one system turn, first, and then at least one turn of user and assistant, alternating.
 
-    Tools' results may follow an assistant's turn, each as a turn that holds one text.
+    Tools' results may follow an assistant's turn, each as a turn that holds one text. In a `history`, unlike in an
+    example to learn from, a call may have been cut off, since a client sends back whatever the model wrote.
     """
     if not _is_list(messages) or not messages:
         raise GemletError("Messages must be a list of at least one message, each with a role and a content.")
-    turns = [_read_turn(message, f"Message {number}") for number, message in enumerate(messages, 1)]
+    turns = [_read_turn(message, f"Message {number}", history) for number, message in enumerate(messages, 1)]
     turns = list(_place_results(turns))
     # Gemma knows a system turn only at the start, ahead of a conversation. Any other is something the user says.
     opening = next((index for index, turn in enumerate(turns) if turn.role != "system"), 0)
@@ -104,7 +105,7 @@ def _is_list(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _read_turn(message: object, where: str) -> Turn:
+def _read_turn(message: object, where: str, history: bool) -> Turn:
     if not isinstance(message, Mapping):
         raise GemletError(f"{where} must be a mapping with a role and a content, not {type(message).__name__}.")
     role, content = message.get("role"), message.get("content")
@@ -122,7 +123,7 @@ def _read_turn(message: object, where: str) -> Turn:
     if listed := message.get("tool_calls"):
         if role != "assistant" or not _is_list(listed):
             raise GemletError(f"{where} has tool_calls, which must be a list in an assistant's message.")
-        calls = tuple(_read_call(call, where) for call in listed)
+        calls = tuple(_read_call(call, where, history) for call in listed)
     if role == "assistant":
         content = "" if content is None else content
         reasoning = _text(message.get("reasoning") or message.get("reasoning_content") or "", where, "reasoning")
@@ -133,10 +134,12 @@ def _read_turn(message: object, where: str) -> Turn:
     return Turn(role, tuple(_read_part(part, role, where) for part in content), reasoning, False, calls)
 
 
-def _read_call(call: object, where: str) -> Call:
+def _read_call(call: object, where: str, history: bool) -> Call:
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
         raise GemletError(f"{where} has a tool call without a function.")
     arguments = function.get("arguments") or {}
+    if history and isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+        arguments = salvaged(check_text(arguments))
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):

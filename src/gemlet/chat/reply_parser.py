@@ -55,6 +55,8 @@ class ReplyParser:
         self.stop_string: str | None = None  # the one that stopped it
         self._tokenizer = tokenizer
         self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        # A control token has no text, so a stop string that is its name stands for the token too.
+        self._stop_tokens = {tokenizer.controls[text]: text for text in self._stops if text in tokenizer.controls}
         self._markers = thought_markers(tokenizer)
         syntax = thought_syntax(tokenizer)
         self._full_heading, self._gap = (syntax.heading, syntax.gap) if syntax else ("", "")
@@ -77,6 +79,10 @@ class ReplyParser:
     def feed(self, token: int) -> Delta:
         if self.stopped:
             return Delta()
+        if token in self._stop_tokens:
+            held = self.finish()
+            self.stop_string = self.stop_string or self._stop_tokens[token]
+            return held
         if self._markers and token in self._markers:
             self._opening, text = "", self._answer(self._opening) if self._opening else ""
             self._characters.reset()  # a thinking budget can end a thought inside a character
