@@ -14,6 +14,11 @@ Json = dict[str, Any]
 
 log = logging.getLogger("gemlet.server")
 
+OVERFLOW = "context_length_exceeded"
+# Claude Code and LangChain know an overflow by "prompt is too long", and inside a stream LangChain knows it only by
+# "exceeds the context window".
+_OVERFLOW_WORDS = "The prompt is too long: it exceeds the context window."
+
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -36,12 +41,18 @@ class ApiError(Exception):
     def of(cls, error: BaseException) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        told = cls._translated(error)
+        told.__cause__ = error
+        return told
+
+    @classmethod
+    def _translated(cls, error: BaseException) -> "ApiError":
         if isinstance(error, ContextError):
-            return cls(400, str(error), "context_length_exceeded")
+            return cls(400, f"{_OVERFLOW_WORDS} {error}", OVERFLOW)
         if isinstance(error, GemletError):
             return cls(500 if isinstance(error, NumericalError) else 400, str(error))
         if isinstance(error, MemoryError):
-            return cls(503, "The server ran out of memory.")
+            return cls(503, "The server ran out of memory.", "out_of_memory")
         # The error's own message is left out, since it may quote a prompt.
         log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
         return cls(500, "gemlet has a bug; the server's log says where.")

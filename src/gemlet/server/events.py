@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from starlette.types import Receive, Send
 
+from gemlet.server import request_log
 from gemlet.server.errors import ApiError, Json, dump
 
 DONE = "data: [DONE]\n\n"
 
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def new_id(prefix: str) -> str:
@@ -34,6 +35,8 @@ class Events(NamedTuple):
 class StreamFormat:
     """The events that any stream may need. These defaults are OpenAI's."""
 
+    content_type = "text/event-stream"
+
     def keep_alive(self) -> Iterable[str]:
         yield ": keep-alive\n\n"
 
@@ -53,7 +56,8 @@ async def send_events(
     When a keep-alive is due, `read` is cancelled and later called again, so it must lose nothing by being cancelled.
     """
     now = asyncio.get_running_loop().time
-    encoded = [(name.lower().encode(), value.encode()) for name, value in {**_HEADERS, **(headers or {})}.items()]
+    headers = {"Content-Type": stream_format.content_type, **_HEADERS, **(headers or {})}
+    encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": encoded})
     due, last = now() + keep_alive_seconds, False
     while not last:
@@ -61,9 +65,10 @@ async def send_events(
             async with asyncio.timeout_at(due):
                 text, last = await read()
         except TimeoutError:
-            text = "".join(stream_format.keep_alive())
+            text, due = "".join(stream_format.keep_alive()), now() + keep_alive_seconds
         except Exception as error:
-            text, last = "".join(stream_format.failure(ApiError.of(error))), True
+            request_log.current().failed(failure := ApiError.of(error))
+            text, last = "".join(stream_format.failure(failure)), True
         if text or last:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
             due = now() + keep_alive_seconds

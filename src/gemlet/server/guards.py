@@ -14,6 +14,8 @@ from gemlet.server.protocols import error_response
 from gemlet.server.settings import MOST_NESTING, Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+# No public DNS server answers for these. The second is how a container reaches the machine that it runs on.
+_LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
 class Guards:
@@ -56,11 +58,13 @@ class Guards:
         host = headers.get("host", "localhost").lower()
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         # A web page can point a name of its own at this machine, but not an address.
-        if not _is_address(name) and not {name, "*"} & {"localhost", *map(str.lower, self._settings.hosts)}:
-            raise ApiError(403, f"The host name {name!r:.80} is not allowed; the server's --allow-host adds one.")
+        if not _is_address(name) and not {name, "*"} & {*_LOCAL_NAMES, *map(str.lower, self._settings.hosts)}:
+            message = f"The host name {name!r:.80} is not allowed; the server's --allow-host adds one."
+            raise ApiError(403, message, "host_not_allowed")
         origin = headers.get("origin")
         if origin and origin.lower().partition("://")[2] != host and not {origin, "*"} & {*self._settings.origins}:
-            raise ApiError(403, f"The origin {origin!r:.80} is not allowed; the server's --allow-origin adds one.")
+            message = f"The origin {origin!r:.80} is not allowed; the server's --allow-origin adds one."
+            raise ApiError(403, message, "origin_not_allowed")
 
     def _tenant(self, headers: Headers) -> str:
         if not self._digests:
@@ -84,7 +88,7 @@ class Guards:
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
-        raise ApiError(413, f"The request's body is over the limit of {most:,} bytes.")
+        raise ApiError(413, f"The request's body is over the limit of {most:,} bytes.", "body_too_large")
 
 
 def _digest(key: bytes) -> str:
@@ -106,7 +110,7 @@ def _check_nesting(body: bytes) -> None:
     brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
     opening = (brackets == ord("[")) | (brackets == ord("{"))
     if (2 * opening.astype(np.int8) - 1).cumsum(dtype=np.int32).max(initial=0) > MOST_NESTING:
-        raise ApiError(413, f"The request's JSON is nested more than {MOST_NESTING} deep.")
+        raise ApiError(413, f"The request's JSON is nested more than {MOST_NESTING} deep.", "nested_too_deep")
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:

@@ -10,11 +10,13 @@ from fastapi import APIRouter
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gemlet.api import Chunk, Reply
+from gemlet.api import Chunk, Model, Reply
+from gemlet.errors import ContextError
+from gemlet.server import request_log
 from gemlet.server.errors import ApiError, Json, json_response
 from gemlet.server.events import Events, StreamFormat, event, new_id, send_events, watch_disconnect
 from gemlet.server.runner import Run
-from gemlet.server.service import Service, Task
+from gemlet.server.service import Served, Service, Task
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,22 @@ class Protocol:
 class Writer(StreamFormat, ABC):
     """One protocol's form of the replies to one request: `whole`, or a stream of `opening`, `chunk`s and `ending`."""
 
-    def __init__(self, service: Service, model_name: str | None) -> None:
-        self.name, self.model = service.find(model_name)
+    streams_overflow = False  # whether a stream tells of too long a prompt by its `failure`, and not by its status
+
+    def __init__(self, served: Served) -> None:
+        self.name, self.model = served
         self.created = int(time.time())
 
     async def prepare(self, cancelled: Callable[[], bool]) -> None:
         """Any further work that the response needs, done once the request has been admitted."""
+
+    async def fitted(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        """The tasks to run, for a protocol in which they depend on the model."""
+        return tasks
+
+    def has_enough(self, chunk: Chunk) -> bool:
+        """Sees every chunk first, and may end its reply, for a protocol that has limits of its own."""
+        return False
 
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> Json: ...
@@ -54,39 +66,68 @@ class Writer(StreamFormat, ABC):
 class ReplyResponse(Response):
     """Nothing starts until it is sent, so that no way out of a route can leave work running."""
 
+    _writer: Writer  # made once the model is loaded
+
     def __init__(
         self,
         service: Service,
+        model_name: str | None,
         tasks: Sequence[Task],
-        writer: Writer,
+        make_writer: Callable[[Served], Writer],
         stream: bool | None,
         headers: Mapping[str, str] | None = None,
+        keep_alive: float | None = None,
     ) -> None:
+        """`keep_alive` is for how many seconds the model stays loaded afterwards."""
         super().__init__()
-        self._service, self._tasks, self._writer, self._stream = service, tasks, writer, stream
+        self._service, self._model_name, self._keep_alive = service, model_name, keep_alive
+        self._tasks, self._make_writer, self._stream = tasks, make_writer, stream
         self._extra_headers = headers
         self._run = Run()
         self._replies: dict[int, Reply] = {}  # those that have ended, by the index of their task
         self._opened = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, run, writer = self._service, self._run, self._writer
+        service, run = self._service, self._run
         with service.admit(len(self._tasks)), watch_disconnect(receive) as disconnect:
             disconnect.add_done_callback(lambda _: self._cancel())
-            try:
-                await writer.prepare(lambda: run.cancelled or service.stopping)
-                await service.start(run, writer.model, self._tasks, scope["state"]["tenant"])
-                while not (self._stream or run.cancelled or self._complete):
-                    await self._next_chunk()
-                if run.cancelled:
-                    return
-                if self._stream:
-                    seconds = service.settings.keep_alive_seconds
-                    await send_events(send, self._next_events, writer, seconds, self._extra_headers)
-                else:
-                    await json_response(writer.whole(self._ordered), 200, self._extra_headers)(scope, receive, send)
-            finally:
-                run.cancel()
+            async with service.holding(self._model_name, lambda: run.cancelled, self._keep_alive) as served:
+                try:
+                    self._writer = self._make_writer(served)
+                    await self._answer(scope, receive, send)
+                finally:
+                    run.cancel()
+                    self._log(served.model)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, run, writer = self._service, self._run, self._writer
+        await writer.prepare(lambda: run.cancelled or service.stopping)
+        try:
+            await service.start(run, writer.model, await writer.fitted(self._tasks), scope["state"]["tenant"])
+        except ContextError as error:
+            if not (self._stream and writer.streams_overflow):
+                raise
+            run.events.put_nowait((0, error))
+        while not (self._stream or run.cancelled or self._complete):
+            await self._next_chunk()
+        if run.cancelled:
+            return
+        if self._stream:
+            seconds = service.settings.keep_alive_seconds
+            await send_events(send, self._next_events, writer, seconds, self._extra_headers)
+        else:
+            await json_response(writer.whole(self._ordered), 200, self._extra_headers)(scope, receive, send)
+
+    def _log(self, model: Model) -> None:
+        entry = request_log.current()
+        entry.fields["model"] = model.name
+        entry.cause = entry.cause or ",".join(sorted({reply.finish_reason or "" for reply in self._replies.values()}))
+        for stats in (stream.stats for stream in self._run.streams):
+            entry.count(
+                prompt_tokens=stats.submitted_tokens,
+                cached_tokens=stats.cached_tokens,
+                completion_tokens=stats.completion_tokens,
+            )
 
     @property
     def _complete(self) -> bool:
@@ -108,6 +149,8 @@ class ReplyResponse(Response):
         if isinstance(item, BaseException):
             raise ApiError.of(item)
         if isinstance(item, Chunk):
+            if self._writer.has_enough(item):
+                self._run.streams[index].cancel()
             return index, item
         self._replies[index] = item
         return None
@@ -115,7 +158,7 @@ class ReplyResponse(Response):
     async def _next_events(self) -> Events:
         if not self._opened:
             self._opened = True
-            return Events("".join(self._writer.opening(self._run.prompt_tokens)))
+            return Events("".join(self._writer.opening(self._run.prompt_tokens if self._run.streams else 0)))
         chunk = await self._next_chunk()
         if self._run.cancelled:
             return Events("", last=True)
@@ -145,8 +188,8 @@ def blocks_of(reply: Reply) -> list[Block]:
 class BlockWriter(Writer):
     """Turns chunks into the beginning, growth and end of blocks. Only the last of `blocks` is open."""
 
-    def __init__(self, service: Service, model_name: str | None) -> None:
-        super().__init__(service, model_name)
+    def __init__(self, served: Served) -> None:
+        super().__init__(served)
         self.blocks: list[Block] = []
 
     @abstractmethod

@@ -11,7 +11,7 @@ from gemlet.server.errors import ApiError, Json
 from gemlet.server.events import DONE, event, new_id
 from gemlet.server.protocols.base import Protocol, ReplyResponse, Writer
 from gemlet.server.protocols.payloads import CompletionOptions, Payload, function_call, thinks
-from gemlet.server.service import CurrentService, Service, Task
+from gemlet.server.service import CurrentService, Served, Task
 
 router = APIRouter()
 
@@ -67,12 +67,12 @@ async def chat_completions(body: ChatRequest, service: CurrentService) -> ReplyR
     )
     messages = [message.model_dump(exclude_none=True) for message in body.messages]
     tasks = [Task(options, messages) for options in choices]
-    return ReplyResponse(service, tasks, _ChatWriter(service, body), body.stream)
+    return ReplyResponse(service, body.model, tasks, lambda served: _ChatWriter(served, body), body.stream)
 
 
 class _ChatWriter(Writer):
-    def __init__(self, service: Service, body: ChatRequest) -> None:
-        super().__init__(service, body.model)
+    def __init__(self, served: Served, body: ChatRequest) -> None:
+        super().__init__(served)
         self._body, self._tokenizer = body, self.model.tokenizer
         self._head = {"id": new_id("chatcmpl-"), "created": self.created, "model": self.name}
 

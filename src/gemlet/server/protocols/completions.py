@@ -3,6 +3,8 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter
 from pydantic import Field, StrictInt
@@ -12,7 +14,7 @@ from gemlet.server.errors import ApiError, Json
 from gemlet.server.events import DONE, event, new_id
 from gemlet.server.protocols.base import Protocol, ReplyResponse, Writer
 from gemlet.server.protocols.payloads import CompletionOptions
-from gemlet.server.service import CurrentService, Service, Task
+from gemlet.server.service import CurrentService, Served, Service, Task
 from gemlet.server.settings import MOST_CHOICES
 
 router = APIRouter()
@@ -33,9 +35,10 @@ class CompletionRequest(CompletionOptions):
 
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, service: CurrentService) -> ReplyResponse:
-    if body.suffix or body.best_of not in (None, body.n or 1):
-        name = "suffix" if body.suffix else "best_of"
-        raise ApiError(400, f"`{name}` is not supported.", param=name)
+    if body.best_of not in (None, body.n or 1):
+        raise ApiError(400, "`best_of` is not supported.", param="best_of")
+    if body.suffix and body.echo:
+        raise ApiError(400, "`echo` cannot go with `suffix`.", param="echo")
     many = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts: list[Prompt] = body.prompt if many else [body.prompt]  # type: ignore[assignment,list-item]
     if (count := len(prompts) * (body.n or 1)) > MOST_CHOICES:
@@ -44,15 +47,16 @@ async def completions(body: CompletionRequest, service: CurrentService) -> Reply
         # Harnesses that score a prompt drop the last entry unseen, so there must be one even for a stop token.
         body.ignore_eos = True
     choices = body.each_choice(max_tokens=body.max_tokens, logprobs=body.logprobs)
-    tasks = [Task(options, prompt=prompt) for prompt in prompts for options in choices]
-    return ReplyResponse(service, tasks, _CompletionWriter(service, body, prompts), body.stream)
+    tasks = [Task(options, prompt=prompt, suffix=body.suffix) for prompt in prompts for options in choices]
+    writer = partial(_CompletionWriter, service, body, prompts)
+    return ReplyResponse(service, body.model, tasks, writer, body.stream)
 
 
 class _CompletionWriter(Writer):
-    def __init__(self, service: Service, body: CompletionRequest, prompts: list[Prompt]) -> None:
-        super().__init__(service, body.model)
+    def __init__(self, service: Service, body: CompletionRequest, prompts: list[Prompt], served: Served) -> None:
+        super().__init__(served)
         self._body, self._prompts = body, prompts
-        self._scoring = service.scoring
+        self._scoring, self._control_tokens = service.scoring, service.settings.control_tokens
         self._head = {"id": new_id("cmpl-"), "object": "text_completion", "created": self.created, "model": self.name}
         self._echoes: list[tuple[str, list[Logprob]]] = []  # by choice
         self._written: Counter[int] = Counter()  # characters in the tokens listed so far, by choice
@@ -62,6 +66,12 @@ class _CompletionWriter(Writer):
         for prompt in self._prompts:
             echo = await run(self._scoring, self._echo, prompt, cancelled) if self._body.echo else ("", [])
             self._echoes += [echo] * (self._body.n or 1)
+
+    async def fitted(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        """An empty suffix is the end of a file to an editor, and no suffix at all to clients that always send one."""
+        if self._body.suffix == "" and (self._body.echo or not self.model.can_infill):
+            return [replace(task, suffix=None) for task in tasks]
+        return tasks
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [
@@ -88,7 +98,7 @@ class _CompletionWriter(Writer):
     def _echo(self, prompt: Prompt, cancelled: Callable[[], bool]) -> tuple[str, list[Logprob]]:
         model, count = self.model, self._body.logprobs
         text = prompt if isinstance(prompt, str) else model.detokenize(prompt)
-        ids = model.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+        ids = model.prompt_ids(prompt, control_tokens=self._control_tokens) if isinstance(prompt, str) else prompt
         if count is None or not ids or cancelled():
             return text, []
         first = Logprob(ids[0], model.tokenizer.name(ids[0]), _UNSCORED)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -9,6 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from gemlet.api import Reply
+from gemlet.server import request_log
 from gemlet.server.errors import ERROR_TYPES, ApiError, Json, json_response
 from gemlet.server.events import event, new_id, watch_disconnect
 from gemlet.server.protocols.base import Block, BlockWriter, Protocol, ReplyResponse, blocks_of
@@ -23,7 +25,7 @@ from gemlet.server.protocols.payloads import (
     skipped_tools,
     tool_result,
 )
-from gemlet.server.service import CurrentService, Service, Task
+from gemlet.server.service import CurrentService, Served, Task
 
 router = APIRouter()
 
@@ -48,6 +50,7 @@ class SimpleBlock(Payload):
     text: str = ""
     source: Source | None = None
     title: str | None = None
+    tool_name: str = ""
 
 
 class ContentBlock(SimpleBlock):
@@ -109,23 +112,25 @@ class MessagesRequest(CountRequest):
 
 @router.post("/v1/messages")
 async def messages(body: MessagesRequest, service: CurrentService) -> ReplyResponse:
-    task = _task(body, max_tokens=body.max_tokens, stop=body.stop_sequences)
+    task = _task(body, body.max_tokens, body.stop_sequences)
     notice = skipped_tools(tool.type for tool in body.tools or () if tool.is_hosted)
-    return ReplyResponse(service, [task], _MessageWriter(service, body), body.stream, notice)
+    writer = partial(_MessageWriter, task.options["max_tokens"])
+    return ReplyResponse(service, body.model, [task], writer, body.stream, notice)
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, request: Request, service: CurrentService) -> Response:
-    _, model = service.find(body.model)
     with watch_disconnect(request.receive) as disconnect:
-        return json_response({"input_tokens": await service.count_tokens(model, _task(body), disconnect.done)})
+        count = await service.count_tokens(body.model, _task(body), disconnect.done)
+    request_log.current().count(prompt_tokens=count)
+    return json_response({"input_tokens": count})
 
 
 def without_billing(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(_BILLING) else text
 
 
-def _task(body: CountRequest, **more: object) -> Task:
+def _task(body: CountRequest, max_tokens: int | None = None, stop: list[str] | None = None) -> Task:
     texts = [body.system] if isinstance(body.system, str) else [block.text for block in body.system or ()]
     system = "\n\n".join(filter(None, map(without_billing, texts)))
     turns = [{"role": "system", "content": system}] if system else []
@@ -141,10 +146,11 @@ def _task(body: CountRequest, **more: object) -> Task:
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
         "thinking": thinking.type != "disabled",
         "thinking_budget": thinking.budget_tokens if thinking.type != "disabled" else None,
-        "schema": schema_of((body.output_config and body.output_config.format) or body.output_format),
+        "stop": stop,
         "continue_last": body.messages[-1].role == "assistant" or None,
     }
-    return Task(body.sampling() | options | more, turns)
+    schema = schema_of((body.output_config and body.output_config.format) or body.output_format)
+    return Task(body.options(max_tokens, schema) | options, turns)
 
 
 def _messages(turn: Turn) -> Iterable[Json]:
@@ -177,6 +183,8 @@ def _text(text: str | None) -> Json:
 def _part(block: SimpleBlock) -> Json:
     if block.type == "text":
         return _text(block.text)
+    if block.type == "tool_reference":  # what a search for tools has found; the prompt already declares every tool
+        return _text(f"The tool {block.tool_name} is available.")
     if not (source := block.source) or block.type not in ("image", "document"):
         raise ApiError(400, f"A block of the type {block.type!r:.40} is not supported, or lacks its source.")
     if source.type == "text":
@@ -192,9 +200,9 @@ def _part(block: SimpleBlock) -> Json:
 
 
 class _MessageWriter(BlockWriter):
-    def __init__(self, service: Service, body: MessagesRequest) -> None:
-        super().__init__(service, body.model)
-        self._max_tokens, self._context = body.max_tokens, self.model.context
+    def __init__(self, max_tokens: int | None, served: Served) -> None:
+        super().__init__(served)
+        self._max_tokens, self._context = max_tokens, self.model.context
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.name}
 
     def whole(self, replies: Sequence[Reply]) -> Json:
@@ -233,7 +241,7 @@ class _MessageWriter(BlockWriter):
     def _stop(self, reply: Reply) -> Json:
         written = reply.usage.completion_tokens
         # A reply that repeats itself is stopped before either limit. That must not make an agent shorten its history.
-        full = written < self._max_tokens and reply.usage.prompt_tokens + written >= self._context
+        full = written != self._max_tokens and reply.usage.prompt_tokens + written >= self._context
         cut = "model_context_window_exceeded" if full else "max_tokens"
         reason = {"length": cut, "tool_calls": "tool_use"}.get(reply.finish_reason or "", "end_turn")
         return {"stop_reason": "stop_sequence" if reply.stop_string else reason, "stop_sequence": reply.stop_string}
@@ -267,11 +275,8 @@ def _usage(reply: Reply) -> Json:
 
 
 def _error_body(error: ApiError) -> Json:
-    message = error.message
-    if error.code == "context_length_exceeded":
-        message = f"prompt is too long: {message}"  # Anthropic's clients shorten the conversation on these words
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
 def _error_event(error: ApiError) -> str:

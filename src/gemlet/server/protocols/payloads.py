@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from functools import lru_cache
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from gemlet.api import Reply
-from gemlet.server.errors import ApiError, Json, log
+from gemlet.server import request_log
+from gemlet.server.errors import ApiError, Json
 from gemlet.server.settings import MOST_CHOICES
+
+_UNLIMITED = (-1, -2)  # to llama-server, "no limit" and "until the context is full"
 
 
 class Payload(BaseModel):
@@ -26,21 +28,42 @@ class SamplingOptions(Payload):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    repetition_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
     regex: str | None = None
     choices: list[str] | None = None
+    grammar: str | None = None
 
     def sampling(self) -> Json:
-        return {name: getattr(self, name) for name in SamplingOptions.model_fields}
+        """llama-server's and vLLM's clients write -1, or an empty grammar, for "none"."""
+        options = {name: getattr(self, name) for name in SamplingOptions.model_fields}
+        return options | {
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "seed": None if self.seed == -1 else self.seed,
+            "grammar": self.grammar or None,
+        }
 
 
 class GenerationRequest(SamplingOptions):
     model: str | None = None
     stream: bool | None = None
+    n_predict: int | None = None  # llama-server's names for the limit on tokens and for the schema
+    json_schema: Json | None = None
+
+    def options(self, max_tokens: int | None, schema: Json | None) -> Json:
+        """The arguments are from the protocol's own fields. As in llama-server, `n_predict` comes first."""
+        if schema is not None and self.json_schema is not None:
+            raise ApiError(400, "Give either json_schema or a format, not both.", param="json_schema")
+        limit = max_tokens if self.n_predict is None else self.n_predict
+        return self.sampling() | {
+            "max_tokens": None if limit in _UNLIMITED else limit,
+            "schema": self.json_schema if schema is None else schema,
+        }
 
 
 class SchemaHolder(Payload):
@@ -85,14 +108,11 @@ def tool_result(call_id: str, parts: Sequence[Json]) -> tuple[Json, list[Json]]:
 
 def skipped_tools(kinds: Iterable[str | None]) -> dict[str, str]:
     """The header that says which tools were left out because only a hosted service can run them."""
-    names = ", ".join(sorted({re.sub(r"[^a-z0-9_]", "?", (kind or "")[:40]) for kind in kinds})[:16])
-    return {"Gemlet-Notice": _logged_once(f"Skipped hosted tools: {names}.")} if names else {}
-
-
-@lru_cache(64)
-def _logged_once(notice: str) -> str:
-    log.warning(notice)
-    return notice
+    names = sorted({re.sub(r"[^a-z0-9_]", "?", (kind or "")[:40]) for kind in kinds})
+    if not names:
+        return {}
+    request_log.current().count(skipped_tools=len(names))
+    return {"Gemlet-Notice": f"Skipped hosted tools: {', '.join(names[:16])}."}
 
 
 def thinks(effort: str | None) -> bool | None:
@@ -112,10 +132,11 @@ class CompletionOptions(GenerationRequest):
     response_format: Format | None = None
     stream_options: StreamOptions | None = None
 
-    def each_choice(self, **options: object) -> list[Json]:
-        shared = self.sampling() | options
-        shared |= {"stop": self.stop, "logit_bias": self.logit_bias or None, "schema": schema_of(self.response_format)}
-        return [shared | {"seed": None if self.seed is None else self.seed + index} for index in range(self.n or 1)]
+    def each_choice(self, max_tokens: int | None, **more: object) -> list[Json]:
+        shared = self.options(max_tokens, schema_of(self.response_format)) | more
+        shared |= {"stop": self.stop, "logit_bias": self.logit_bias or None}
+        seed = shared["seed"]
+        return [shared | {"seed": None if seed is None else seed + index} for index in range(self.n or 1)]
 
     @property
     def wants_usage(self) -> bool:

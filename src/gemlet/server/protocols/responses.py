@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from fastapi import APIRouter
@@ -11,7 +12,8 @@ from pydantic_core import from_json
 
 from gemlet.api import Reply
 from gemlet.chat import thought_markers
-from gemlet.server.errors import ApiError, Json
+from gemlet.chat.json_values import salvaged
+from gemlet.server.errors import OVERFLOW, ApiError, Json
 from gemlet.server.events import event, new_id
 from gemlet.server.protocols.base import Block, BlockWriter, Protocol, ReplyResponse, blocks_of
 from gemlet.server.protocols.payloads import (
@@ -26,7 +28,7 @@ from gemlet.server.protocols.payloads import (
     thinks,
     tool_result,
 )
-from gemlet.server.service import CurrentService, Service, Task
+from gemlet.server.service import CurrentService, Served, Task
 
 router = APIRouter()
 
@@ -113,7 +115,7 @@ class ResponsesRequest(GenerationRequest):
 @router.post("/v1/responses")
 async def responses(body: ResponsesRequest, service: CurrentService) -> ReplyResponse:
     notice = skipped_tools(one.tool.type for one in _offered_tools(body) if one.is_hosted)
-    return ReplyResponse(service, [_task(body)], _ResponseWriter(service, body), body.stream, notice)
+    return ReplyResponse(service, body.model, [_task(body)], partial(_ResponseWriter, body), body.stream, notice)
 
 
 class _OfferedTool(NamedTuple):
@@ -147,16 +149,15 @@ def _task(body: ResponsesRequest) -> Task:
     if isinstance(choice, ToolChoice):
         choice = {"type": "function", "function": {"name": _flat_name(choice.namespace, choice.name)}}
     options = {
-        "max_tokens": body.max_output_tokens,
         "tools": tools or None,
         "tool_choice": choice,
         "parallel_tool_calls": body.parallel_tool_calls,
-        "schema": schema_of(body.text.format if body.text else None),
         "thinking": thinks(body.reasoning.effort if body.reasoning else None),
     }
     messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
     items = [Item(content=body.input)] if isinstance(body.input, str) else body.input
-    return Task(body.sampling() | options, messages + _messages(items))
+    schema = schema_of(body.text.format if body.text else None)
+    return Task(body.options(body.max_output_tokens, schema) | options, messages + _messages(items))
 
 
 def _function(one: _OfferedTool) -> Json:
@@ -225,8 +226,10 @@ def _part(part: Part) -> Json:
 
 
 class _ResponseWriter(BlockWriter):
-    def __init__(self, service: Service, body: ResponsesRequest) -> None:
-        super().__init__(service, body.model)
+    streams_overflow = True  # Codex knows one only as a failed response
+
+    def __init__(self, body: ResponsesRequest, served: Served) -> None:
+        super().__init__(served)
         self._tools = {
             _flat_name(one.namespace, one.tool.name): one for one in _offered_tools(body) if not one.is_hosted
         }
@@ -273,6 +276,8 @@ class _ResponseWriter(BlockWriter):
             yield self._block_event(index, block, f"{_STREAMED[block.kind]}.delta", delta=text)
 
     def end(self, index: int, block: Block, cut: bool) -> Iterable[str]:
+        if cut and self._is_custom(block):
+            return  # Codex runs any call that is `done`, and half of a free text, unlike half of JSON, can be run
         item = self._item(block, "incomplete" if cut else "completed")
         if self._is_custom(block):
             yield self._block_event(index, block, "custom_tool_call_input.delta", delta=item["input"])
@@ -292,6 +297,9 @@ class _ResponseWriter(BlockWriter):
         yield self._event(final["status"], response=final)
 
     def failure(self, error: ApiError) -> Iterable[str]:
+        if error.code == OVERFLOW:  # OpenAI's SDK raises an exception for this event, and not for the next
+            fields = {"code": error.code, "message": error.message, "param": "input"} | error.as_json()
+            yield event({"type": "error", "sequence_number": next(self._numbers)} | fields, named=True)
         yield _failed(self._head, next(self._numbers), error)
 
     def _event(self, kind: str, **fields: Any) -> str:
@@ -318,8 +326,7 @@ class _ResponseWriter(BlockWriter):
         if namespace:
             item["namespace"] = namespace
         if self._is_custom(block):
-            arguments = from_json(block.text.strip() or "{}", allow_partial="trailing-strings")
-            return item | {"type": "custom_tool_call", "input": arguments.get("input", "")}
+            return item | {"type": "custom_tool_call", "input": salvaged(block.text).get("input", "")}
         return item | {"type": "function_call", "arguments": block.text}
 
     def _final(self, reply: Reply, blocks: list[Block]) -> Json:
@@ -354,7 +361,8 @@ def _cut_stream(error: ApiError, first: bytes, last: bytes) -> str:
 
 
 def _failed(head: Json, number: int, error: ApiError) -> str:
-    details = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
+    code = "server_error" if error.status >= 500 else "invalid_prompt"
+    details = {"code": OVERFLOW if error.code == OVERFLOW else code, "message": error.message}
     return _numbered("failed", number, response=head | {"status": "failed", "error": details})
 
 
