@@ -5,7 +5,7 @@ The names below, and those of `gemlet.documents`, are the public interface. Ever
 
 from typing import TYPE_CHECKING
 
-from gemlet.errors import CheckpointError, ContextError, GemletError, HubError, NumericalError
+from gemlet.errors import CheckpointError, ClosedError, ContextError, GemletError, HubError, NumericalError
 
 if TYPE_CHECKING:
     from gemlet.api import Chunk, Logprob, Model, Reply, Stream, Timings, ToolCall, ToolCallDelta, Usage, load
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "Chunk",
+    "ClosedError",
     "ContextError",
     "Embedder",
     "GemletError",

@@ -27,6 +27,13 @@ class NumericalError(GemletError):
     """The model computed NaN or infinity."""
 
 
+class ClosedError(GemletError):
+    """A model was closed before or during its use."""
+
+    def __init__(self, message: str = "The model has been closed; load it again to use it.") -> None:
+        super().__init__(message)
+
+
 def needs_extra(subject: str, extra: str) -> str:
     """The sentence for `subject`, such as "Training", when the packages of an optional extra are missing."""
     library = {"cuda": "Triton 3.6 or later", "ocr": "RapidOCR", "ray": "Ray", "torch": "PyTorch"}[extra]

@@ -5,8 +5,10 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +16,12 @@ from numpy.typing import NDArray
 from gemlet import hub
 from gemlet.api.options import MOST_THREADS, whole_number
 from gemlet.backends.native.encoder import NativeEncoder
-from gemlet.errors import CheckpointError, GemletError, HubError, UnreachableError
+from gemlet.errors import CheckpointError, ClosedError, GemletError, HubError, UnreachableError
 from gemlet.fork_guard import unforked
 from gemlet.formats.embedder import EmbedderCheckpoint, open_embedder_checkpoint
 from gemlet.formats.fingerprint import fingerprint
 from gemlet.storage import home
-from gemlet.tokenizer.embedder import load_embedder_tokenizer
+from gemlet.tokenizer.embedder import EmbedderTokenizer, load_embedder_tokenizer
 
 Name = str | os.PathLike[str]
 
@@ -33,28 +35,69 @@ _kept: dict[tuple[str, int | None], "Embedder"] = {}  # the one that a search la
 _refusals: dict[object, tuple[float, Path | None]] = {}  # when to ask the hub again, and what stands in until then
 
 
+class _Parts(NamedTuple):
+    """All that holds memory or files."""
+
+    checkpoint: EmbedderCheckpoint
+    tokenizer: EmbedderTokenizer
+    encoder: NativeEncoder
+
+
 class Embedder:
     """Made by `gemlet.load_embedder`. Several threads may use one at once."""
 
     def __init__(self, checkpoint: EmbedderCheckpoint, threads: int | None, quantise: bool) -> None:
-        self._checkpoint, self._spec, self._quantise = checkpoint, checkpoint.spec, quantise
-        self._tokenizer = load_embedder_tokenizer(checkpoint)
-        self._encoder = NativeEncoder(checkpoint.spec, checkpoint.tensors, threads, quantise)
-        self._lock = threading.Lock()
+        self._path, self._spec, self._quantise = checkpoint.path, checkpoint.spec, quantise
+        self._held: _Parts | None = _Parts(
+            checkpoint,
+            load_embedder_tokenizer(checkpoint),
+            NativeEncoder(checkpoint.spec, checkpoint.tensors, threads, quantise),
+        )
+        self.step_lock: AbstractContextManager[object] = threading.Lock()  # may be one that engines share
         self.dimensions, self.max_tokens = self._spec.dimensions, self._spec.max_tokens
         self.prompts = {"query": "", "document": "", **self._spec.prompts}
 
     def __repr__(self) -> str:
         return f"<gemlet.Embedder {self.name}: {self.dimensions} dimensions>"
 
+    def close(self) -> None:
+        """Give back the memory, once the current step has ended. Calls that are under way raise `ClosedError`."""
+        self._held = None
+        with self.step_lock:
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._held is None
+
+    @property
+    def _parts(self) -> _Parts:
+        if (parts := self._held) is None:
+            raise ClosedError
+        return parts
+
+    @property
+    def checkpoint(self) -> EmbedderCheckpoint:
+        return self._parts.checkpoint
+
+    @property
+    def _tokenizer(self) -> EmbedderTokenizer:
+        return self._parts.tokenizer
+
     @cached_property
     def name(self) -> str:
-        return hub.name_of(self._checkpoint.path)
+        return hub.name_of(self._path)
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two embedders only if their vectors may be compared."""
-        return f"{fingerprint(self._checkpoint)} {_VERSION} {'q8' if self._quantise else 'stored'}"
+        return f"{fingerprint(self.checkpoint)} {_VERSION} {'q8' if self._quantise else 'stored'}"
 
     def count_tokens(self, text: str, kind: str | None = "document") -> int:
         """All that the model reads for `text`, with its prompt and control tokens."""
@@ -77,8 +120,8 @@ class Embedder:
         unpooled = 0 if self._spec.pools_prompt or not prompt else len(self._opening(prompt))
         sums = np.zeros((len(listed), self.dimensions), np.float32)
         for owners, pieces in self._steps(listed, prompt):
-            with unforked(), self._lock:
-                vectors = self._encoder.encode(pieces, unpooled)
+            with unforked(), self.step_lock:
+                vectors = self._parts.encoder.encode(pieces, unpooled)
             lengths = np.array([[len(piece)] for piece in pieces], np.float32)
             np.add.at(sums, owners, _normalised(vectors) * lengths)
             if on_progress:
@@ -180,7 +223,7 @@ def choose_embedder(choice: Name | None, threads: int | None = None) -> Embedder
         if path is None:
             return None
         checkpoint = open_embedder_checkpoint(path)
-        if (key := (fingerprint(checkpoint), threads)) not in _kept:
+        if (key := (fingerprint(checkpoint), threads)) not in _kept or _kept[key].closed:
             _kept.clear()
             _kept[key] = Embedder(checkpoint, whole_number("threads", threads, 1, MOST_THREADS), quantise=True)
         return _kept[key]

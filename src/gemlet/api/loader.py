@@ -39,7 +39,7 @@ DISK_BUDGET = 10 * GIB
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """How a model is to run. All but the last three are arguments of `load`."""
+    """How a model is to run. All but the last four are arguments of `load`."""
 
     threads: int | None = None
     device: str = "auto"
@@ -53,6 +53,7 @@ class LoadOptions:
     window: int | None = None  # narrows the local layers' window, to measure what that costs
     paced: bool = False  # see `EngineConfig`
     auto_shortlist: bool = True  # off for measurements, which a build or a change of head would disturb
+    download: bool = True  # off where a client chose the model: then not even its image projector is fetched
 
     def checked(self) -> Self:
         threads = whole_number("threads", self.threads, 1, MOST_THREADS)
@@ -85,6 +86,8 @@ def load_each(model: Name, adapter_folders: Sequence[Name | None], options: Load
     """A model for each adapter, or for None the model itself. They share their weights and one engine."""
     paths = [None if folder is None else adapter_path(folder) for folder in adapter_folders]
     options, device = options.checked(), choose_device(options.device)
+    if not options.download and not hub.on_disk(model):
+        raise GemletError(f"{model} is not on disk: gemlet pull {model}")
     checkpoint = _open_checkpoint(fetch(model, options.draft is True, options.progress), options)
     adapters = [_read_adapter(path, checkpoint) if path else None for path in paths]
 
@@ -120,7 +123,7 @@ def load_each(model: Name, adapter_folders: Sequence[Name | None], options: Load
     if native and options.auto_shortlist and not native.shortlisted:
         upkeep = background.AutoShortlist(checkpoint, native, options.threads, fits[-1].page_bytes or 0)
         config = replace(config, upkeep=upkeep)
-    first = Model(checkpoint, Engine(backend, config), tokenizers[0], options.progress)
+    first = Model(checkpoint, Engine(backend, config), tokenizers[0], options.progress, options.download)
     return list(map(first.with_adapter, loaded, tokenizers))
 
 

@@ -1,9 +1,9 @@
 """The model that Python users hold."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,14 @@ from gemlet.api.constraints import FORMS, OutputFormat, output_format
 from gemlet.api.options import (
     MOST_LOGPROBS,
     ChatOptions,
-    Options,
+    GenerateOptions,
     check_names,
     sampling_from,
     stop_strings,
     whole_number,
 )
 from gemlet.api.prompts import Conversation, StreamedPrompt, find_opening, token_ids
+from gemlet.api.raw_prompts import check_raw_options, encode_raw, find_fim
 from gemlet.api.reply import Logprob, Reply
 from gemlet.api.stream import Stream, Transcript, logprob_of
 from gemlet.chat import ChatFormat, image_parts, in_thought, thought_markers
@@ -26,7 +27,7 @@ from gemlet.chat.messages import Message
 from gemlet.chat.tools import find_markers, read_tools
 from gemlet.engine import Engine, ImageSpan, LoadedAdapter, Prompt, Request, Scope, Thought
 from gemlet.engine.branches import Branch
-from gemlet.errors import CheckpointError
+from gemlet.errors import CheckpointError, ClosedError
 from gemlet.fork_guard import unforked
 from gemlet.formats import Checkpoint
 from gemlet.grammar.matcher import Grammars
@@ -37,25 +38,52 @@ from gemlet.tokenizer import IncrementalPrompt, Tokenizer
 RawPrompt = str | Sequence[int] | NDArray[np.integer] | Iterator[str]
 
 
+class _Parts(NamedTuple):
+    """All that holds memory or files, besides the engine."""
+
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None
+    vision: Vision
+    grammars: Grammars | None
+    chat_format: Callable[[Tokenizer], ChatFormat]  # makes it on first use
+    adapter: LoadedAdapter | None = None
+
+
 class Model:
     """Made by `gemlet.load`. Several threads may use one at once, and their requests are then batched."""
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool) -> None:
-        self.checkpoint, self.engine, self._tokenizer = checkpoint, engine, tokenizer
-        self._vision = Vision(checkpoint, engine.backend, tokenizer, progress)
-        self._grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
-        # Made on first use, and shared with this model's scoped copies.
-        self._chat_format = cache(partial(ChatFormat, family=checkpoint.spec.family))
-        self.scope = Scope()
-        self.adapter: LoadedAdapter | None = None
+    def __init__(
+        self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool, download: bool = True
+    ) -> None:
+        self.engine, self._path, self.scope = engine, checkpoint.path, Scope()
+        vision = Vision(checkpoint, engine.backend, tokenizer, progress, download)
+        grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
+        chat_format = cache(partial(ChatFormat, family=checkpoint.spec.family))
+        # Scoped copies share this list, so that emptying it frees the parts whichever copies are still in use.
+        self._held = [_Parts(checkpoint, tokenizer, vision, grammars, chat_format)]
+        engine.on_close.append(self._held.clear)
 
     def __repr__(self) -> str:
-        return f"<gemlet.Model {self.checkpoint.path.name}: {self.description}>"
+        return f"<gemlet.Model {self.name}: {'closed' if self.closed else self.description}>"
+
+    def close(self) -> None:
+        """End the open streams and give back the memory, for every copy that shares the engine."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def closed(self) -> bool:
+        return self.engine.closed
 
     @cached_property
     def name(self) -> str:
         """The repository that it was downloaded from, or else the name of its file or folder."""
-        return name_of(self.checkpoint.path)
+        return name_of(self._path)
 
     @property
     def context(self) -> int:
@@ -70,12 +98,17 @@ class Model:
 
     @property
     def vocab_size(self) -> int:
-        return self.checkpoint.spec.vocab_size
+        return self.engine.backend.spec.vocab_size
 
     @property
     def is_chat(self) -> bool:
         """Whether the model or its adapter has a chat template. Otherwise it is a base model, which continues text."""
         return bool(self._tokenizer and self._tokenizer.template)
+
+    @property
+    def can_infill(self) -> bool:
+        """Whether its vocabulary has the tokens that `suffix` needs."""
+        return find_fim(self._tokenizer) is not None
 
     @property
     def description(self) -> str:
@@ -100,7 +133,7 @@ class Model:
         """`[tokens, vocabulary]`: after each token, the logits of the next. The ids are used as they are."""
         return self.engine.logits(self._ids(token_ids), self.adapter)
 
-    def generate(self, prompt: RawPrompt, **options: Unpack[Options]) -> Reply:
+    def generate(self, prompt: RawPrompt, **options: Unpack[GenerateOptions]) -> Reply:
         """Continue text (which gets one BOS), token ids (used as they are), or text that an iterator is yielding."""
         return _complete(self.generate_stream(prompt, **options))
 
@@ -109,14 +142,15 @@ class Model:
         return _complete(self.chat_stream(messages, **options))
 
     @unforked()
-    def generate_stream(self, prompt: RawPrompt, **options: Unpack[Options]) -> Stream:
-        check_names(options, Options.__optional_keys__)
+    def generate_stream(self, prompt: RawPrompt, **options: Unpack[GenerateOptions]) -> Stream:
+        check_names(options, GenerateOptions.__optional_keys__)
+        check_raw_options(prompt, options)
         if isinstance(prompt, Iterator):
             growing = IncrementalPrompt(self.tokenizer.encode_prompt, self.tokenizer)
             return self.submit(
                 StreamedPrompt(prompt, growing, lambda ids, complete: Prompt(ids, (), complete)), [], options
             )
-        ids = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else self._ids(prompt)
+        ids = encode_raw(self.tokenizer, prompt, options) if isinstance(prompt, str) else self._ids(prompt)
         return self.submit(Prompt(ids), ids, options)
 
     @unforked()
@@ -133,7 +167,7 @@ class Model:
         )
         return self.submit(arriving, ids, options, chat=True)
 
-    def _conversation(self, messages: Sequence[Message], options: ChatOptions) -> Conversation:
+    def _conversation(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Conversation:
         check_names(options, ChatOptions.__optional_keys__)
         if (thinking := options.get("thinking")) is None:
             thinking = bool(options.get("thinking_budget"))
@@ -177,10 +211,11 @@ class Model:
         return self.engine.branch_logits(self._ids(stem), checked, self.adapter)
 
     @unforked()
-    def prompt_ids(self, prompt: str | Sequence[Message], **options: Unpack[ChatOptions]) -> list[int]:
+    def prompt_ids(self, prompt: str | Sequence[Message], **options: Any) -> list[int]:
         """What `generate` would read for a text, or `chat` for messages without images."""
         if isinstance(prompt, str):
-            return self.tokenizer.encode_prompt(prompt)
+            check_raw_options(prompt, options)
+            return encode_raw(self.tokenizer, prompt, options)
         return self._conversation(prompt, options).render(prompt)
 
     def unstored_tokens(self, ids: Sequence[int]) -> int:
@@ -201,6 +236,8 @@ class Model:
             self.tokenizer if stop else self._tokenizer, ending, stop, sampling.logprobs is not None, output
         )
         stop_ids = self._tokenizer.stop_ids if self._tokenizer else frozenset(self.checkpoint.eos_ids)
+        if not chat and (fim := find_fim(self._tokenizer)) and fim.middle in ending:
+            stop_ids |= fim.stop_ids
         request = Request(
             sampling=sampling,
             max_tokens=whole_number("max_tokens", options.get("max_tokens"), 0),
@@ -210,6 +247,7 @@ class Model:
             scope=self.scope,
             on_token=transcript.take,
             on_progress=options.get("on_progress"),
+            on_end=transcript.finish,
             adapter=self.adapter,
         )
         job = self.engine.submit(request, prompt if isinstance(prompt, Prompt) else None)
@@ -227,23 +265,49 @@ class Model:
     def with_adapter(self, adapter: LoadedAdapter | None, tokenizer: Tokenizer | None) -> "Model":
         """The same engine and image encoder with another adapter, whose terms and template `tokenizer` has."""
         other = Model(self.checkpoint, self.engine, tokenizer, progress=False)
-        other.adapter, other._vision = adapter, self._vision
-        if tokenizer is self._tokenizer:
-            other._grammars = self._grammars
+        grammars = self._grammars if tokenizer is self._tokenizer else other._grammars
+        other._held[0] = other._parts._replace(adapter=adapter, vision=self._vision, grammars=grammars)
         return other
 
     def _ids(self, ids: object) -> list[int]:
         return token_ids(ids, self.vocab_size)
 
     @property
+    def _parts(self) -> _Parts:
+        try:
+            return self._held[0]
+        except IndexError:
+            raise ClosedError from None
+
+    @property
+    def _tokenizer(self) -> Tokenizer | None:
+        return self._parts.tokenizer
+
+    @property
+    def _vision(self) -> Vision:
+        return self._parts.vision
+
+    @property
+    def _grammars(self) -> Grammars | None:
+        return self._parts.grammars
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._parts.checkpoint
+
+    @property
+    def adapter(self) -> LoadedAdapter | None:
+        return self._parts.adapter
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise CheckpointError(f"{self.checkpoint.path} has no tokenizer, so the model takes only token ids.")
-        return self._tokenizer
+        if (tokenizer := self._tokenizer) is None:
+            raise CheckpointError(f"{self._path} has no tokenizer, so the model takes only token ids.")
+        return tokenizer
 
     @property
     def chat_format(self) -> ChatFormat:
-        return self._chat_format(self.tokenizer)
+        return self._parts.chat_format(self.tokenizer)
 
 
 def _complete(stream: Stream) -> Reply:

@@ -52,8 +52,15 @@ class Options(TypedDict, total=False):
     schema: Mapping[str, Any] | type | None
     regex: str | None
     choices: Sequence[str] | None
+    grammar: str | None  # GBNF
     _grammar: str | None  # private: Lark, in llguidance's dialect
     on_progress: Callable[[str, int, int | None], None] | None
+
+
+class GenerateOptions(Options, total=False):
+    suffix: str | None
+    other_files: Sequence[tuple[str, str]] | None
+    control_tokens: bool | None
 
 
 class ChatOptions(Options, total=False):

@@ -38,6 +38,7 @@ class Transcript:
         self._parser = ReplyParser(tokenizer, prompt_ids, stop, output.calls) if tokenizer else None
         self._parse = output.parse
         self.calls = 0
+        self.stop_string: str | None = None
         self.logprobs = logprobs
         self.chunks: list[Chunk] = []
         self.unread: deque[Chunk] = deque()
@@ -53,13 +54,13 @@ class Transcript:
         self._add(Chunk(delta.text, delta.reasoning, [token.id], logprobs, calls))
         return bool(self._parser and self._parser.stopped)
 
-    @property
-    def stop_string(self) -> str | None:
-        return self._parser.stop_string if self._parser else None
-
     def finish(self) -> None:
-        if self._parser and (delta := self._parser.finish()) != Delta():
-            self._add(Chunk(delta.text, delta.reasoning, [], [] if self.logprobs else None))
+        """Add the text that was held back, and let go of the tokenizer, which a kept stream must not keep alive."""
+        if parser := self._parser:
+            if (delta := parser.finish()) != Delta():
+                self._add(Chunk(delta.text, delta.reasoning, [], [] if self.logprobs else None))
+            self.stop_string = parser.stop_string
+        self._parser = self._tokenizer = None
 
     def _add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
@@ -159,7 +160,6 @@ class Stream:
         # It holds the job, whose error would hold this stream, and so the model, for ever.
         self._cancel_if_dropped.detach()
         self._ended_at = time.perf_counter()
-        self._transcript.finish()
         if self._job.finish_reason == "stop":
             try:
                 self._parsed = self._transcript.parsed()

@@ -199,6 +199,9 @@ class Backend(Protocol):
     def run_ahead(self) -> Callable[[Sequence[int]], None] | None:
         """Takes a hint that the next step is the last one again, a position further on and with these tokens."""
 
+    def close(self) -> None:
+        """Give back its memory, though others may still refer to it. Only what describes it may be used afterwards."""
+
     def page_rooms(self) -> list[PageRoom]:
         """What is free now on each card that limits its pages. The first is the one that block runners use."""
 

@@ -82,17 +82,19 @@ class Job:
         return self.reply.advance(rows) if self.reply and rows else None
 
     def finish(self, reason: FinishReason, error: BaseException | None = None, *, consistent: bool = True) -> None:
-        """Leave what was computed to the store and let go of the pages."""
+        """Leave what was computed to the store and let go of the pages and of all that belongs to the model."""
         try:
+            self._request.on_end()
             if isinstance(error, NumericalError):
                 self._snapshots.disown()
             elif consistent:
                 self._snapshots.finish()
         finally:
             self.sequence.resume(None, 0)
-            self.sequence.images = []
+            self.sequence.images, self.sequence.adapter = [], None
             self._snapshots = SnapshotPolicy(None, self.sequence)
-            self.update = self._taken = self.reply = None
+            self._request = Request()
+            self.update = self._taken = self.reply = self._new_drafter = None
             self.error, self.finish_reason = error or self.error, reason
 
     def _take_update(self) -> None:

@@ -68,6 +68,7 @@ class Request:
     scope: Scope = SHARED
     on_token: Callable[[Token], bool] = lambda token: False  # True ends the reply
     on_progress: Progress | None = None
+    on_end: Callable[[], None] = lambda: None  # however it ends, and before anyone can see that it has
     adapter: LoadedAdapter | None = None
 
 

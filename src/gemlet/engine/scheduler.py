@@ -3,10 +3,12 @@
 It has no thread of its own. Whoever waits for a result takes a turn at running steps, for everybody.
 """
 
+import gc
 import threading
 from collections import abc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from weakref import WeakSet
@@ -28,7 +30,7 @@ from gemlet.engine.model_runner import ModelRunner, Slice
 from gemlet.engine.request import Item, Prompt, Request
 from gemlet.engine.sampler import Scores, check_finite, scores_of
 from gemlet.engine.sequence import PlacedImage, Sequence, lay_out
-from gemlet.errors import ContextError, GemletError
+from gemlet.errors import ClosedError, ContextError, GemletError
 from gemlet.fork_guard import unforked
 from gemlet.system import on_fork
 
@@ -39,6 +41,10 @@ _SCORED_ROWS = 32  # whose logits exist at once
 class Engine:
     def __init__(self, backend: Backend, config: EngineConfig) -> None:
         self.backend, self.config = backend, config
+        self.page_budget = config.page_budget  # any thread may change it, and the next step follows
+        self.step_lock: AbstractContextManager[object] = nullcontext()  # engines that share one take turns to compute
+        self.on_close: list[Callable[[], None]] = []  # each lets go of something that must not outlive the weights
+        self.closed = False
         self.pages = Pages(backend)
         self.store: PrefixStore | None = None
         if cache := config.cache:
@@ -50,7 +56,7 @@ class Engine:
         self._short_first = False
         self._changed = threading.Condition()
         self._driver: int | None = None  # the thread whose turn it is
-        self._forked = False
+        self._forked = self._released = False
         _ENGINES.add(self)
 
     @property
@@ -73,7 +79,10 @@ class Engine:
         if prompt is not None:
             self.update(job, prompt)
         with self._changed:
+            if self.closed:
+                raise ClosedError
             self._jobs = [*self._jobs, job]
+            self._changed.notify_all()
         return job
 
     def update(self, job: Job, prompt: Prompt) -> None:
@@ -89,6 +98,27 @@ class Engine:
         with self._changed:
             job.error, job.cancelled = job.error or error, True
             self._changed.notify_all()
+
+    def close(self) -> None:
+        """End every job, which writes what is due to the disk, and free the memory. It waits for the current step."""
+        self._refuse_callbacks()
+        with self._changed:
+            self.closed = True
+            for job in self._jobs:
+                if not job.cancelled:
+                    self.cancel(job, ClosedError("The model was closed before the reply ended."))
+            self._changed.notify_all()
+        self.run_until(lambda: not self._jobs)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._driver)  # from now on, no turn reaches the back end
+            if self._released:
+                return
+            self._released, self.store = True, None
+            self.config = replace(self.config, draft_model=None, upkeep=None)
+            for let_go in self.on_close:
+                let_go()
+            gc.collect()  # an image encoder, for one, refers to itself
+            self.backend.close()
 
     def run_until(self, ready: Callable[[], object]) -> None:
         def has_work() -> bool:
@@ -144,12 +174,12 @@ class Engine:
 
     def stored_length(self, ids: abc.Sequence[int], scope: Scope, adapter: LoadedAdapter | None) -> int:
         """The positions that the prefix store would supply to this prompt. No page is loaded."""
-        if not self.store:
+        if not (store := self.store):
             return 0
         sequence = Sequence(self.pages, adapter=adapter, scope=scope)
         sequence.replace(*self._lay_out(ids, complete=True))
         with self._turn():
-            return self.store.longest(sequence.prefix())
+            return store.longest(sequence.prefix())
 
     def _head(self, hidden: Floats, adapter: LoadedAdapter | None) -> Floats:
         logits = self.backend.logits(hidden)
@@ -186,16 +216,17 @@ class Engine:
     ) -> Iterator[bool]:
         """Wait for the back end to be free and `useful`; gives False if that became `needless` meanwhile."""
         me = threading.get_ident()
-        if self._driver == me:
-            raise GemletError("A model cannot be used from inside one of its own callbacks.")
+        self._refuse_callbacks()
         if self._forked and not self.backend.survives_fork:
             raise GemletError("PyTorch cannot be used after a fork; start the process with the spawn method instead.")
         try:
             with self._changed:
-                self._changed.wait_for(lambda: needless() or (not self._driver and useful()))
+                self._changed.wait_for(lambda: needless() or (not self._driver and (useful() or self.closed)))
                 if not needless():
+                    if self.closed and not self._jobs:
+                        raise ClosedError
                     self._driver = me
-            with unforked():
+            with unforked(), self.step_lock if self._driver == me else nullcontext():
                 yield self._driver == me
         finally:
             if self._driver == me:
@@ -203,8 +234,12 @@ class Engine:
                     self._driver = None
                     self._changed.notify_all()
 
+    def _refuse_callbacks(self) -> None:
+        if self._driver == threading.get_ident():
+            raise GemletError("A model cannot be used from inside one of its own callbacks.")
+
     def _step(self) -> None:
-        upkeep = self.config.upkeep
+        upkeep = None if self.closed else self.config.upkeep
         if upkeep and not any(job.stats.first_token_at for job in self._jobs):
             upkeep.before_replies()
         try:
@@ -242,11 +277,11 @@ class Engine:
     def _admitted(self) -> list[Job]:
         """The oldest jobs whose pages fit together, and always one that can run. Shared pages count for each."""
         jobs = self._jobs[:MOST_RUNNING]
-        if self.config.page_budget is None:
+        if (budget := self.page_budget) is None:
             return jobs
         totals = accumulate(job.page_bytes(self.step_rows) for job in jobs)
         first = next((index for index, job in enumerate(jobs) if job.runnable), 0)
-        return jobs[: max(first + 1, sum(total <= self.config.page_budget for total in totals))]
+        return jobs[: max(first + 1, sum(total <= budget for total in totals))]
 
     def _reading_order(self, jobs: list[Job]) -> list[Job]:
         """Prompts under half as long as the oldest go first in every other step, so that neither kind is starved.

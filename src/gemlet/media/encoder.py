@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -11,16 +12,22 @@ from gemlet.errors import CheckpointError, NumericalError
 from gemlet.formats import Checkpoint
 from gemlet.formats.tensors import FLOAT_TYPES
 from gemlet.formats.vision import VisionCheckpoint, read_vision
-from gemlet.hub import projector_for
+from gemlet.hub import projector_for, stored_at
 from gemlet.model.vision import Pixels, Report, Tower
 
 # Part of an image's key. It changes when an encoder's arithmetic does, so that no stored prompt holds the old bits.
 _VERSION = 2
 
 
-def open_vision(checkpoint: Checkpoint, *, progress: bool) -> VisionCheckpoint:
-    """A GGUF model's projector is downloaded if it is not there yet."""
-    return read_vision(checkpoint, lambda path: projector_for(path, progress=progress))
+def open_vision(checkpoint: Checkpoint, *, progress: bool, download: bool = True) -> VisionCheckpoint:
+    """With `download`, a GGUF model's projector is downloaded if it is not there yet."""
+
+    def find_projector(path: Path) -> Path | None:
+        if not download and (model := stored_at(path)) and not model.projector:
+            raise CheckpointError(f"Images need the model's projector, which is not on disk: gemlet pull {model.name}")
+        return projector_for(path, progress=progress)
+
+    return read_vision(checkpoint, find_projector)
 
 
 class Encoder:

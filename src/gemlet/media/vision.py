@@ -24,8 +24,16 @@ _BEFORE_CROPS = " and here are some crops to help you see better "
 
 
 class Vision:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, tokenizer: Tokenizer | None, progress: bool) -> None:
-        self._checkpoint, self._backend, self._tokenizer, self._progress = checkpoint, backend, tokenizer, progress
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        tokenizer: Tokenizer | None,
+        progress: bool,
+        download: bool = True,
+    ) -> None:
+        self._checkpoint, self._backend, self._tokenizer = checkpoint, backend, tokenizer
+        self._progress, self._download = progress, download
 
     def expand(
         self, part: Mapping[str, Any], *, image_tokens: int | None = None, pan_and_scan: bool | None = None
@@ -67,7 +75,7 @@ class Vision:
     def _encoder(self) -> Encoder:
         from gemlet.media.encoder import Encoder, open_vision
 
-        return Encoder(open_vision(self._checkpoint, progress=self._progress), self._backend)
+        return Encoder(open_vision(self._checkpoint, progress=self._progress, download=self._download), self._backend)
 
     @cached_property
     def _markers(self) -> tuple[int, int]:

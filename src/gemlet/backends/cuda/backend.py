@@ -1,5 +1,6 @@
 """A model on NVIDIA's GPUs."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
@@ -83,6 +84,14 @@ class CudaBackend:
         self.decoder = self._record(Recorder(self.weights, self._place_of))
         recorder = Recorder(self.weights)
         self._head = Program(recorder, head(recorder, spec, recorder.input(spec.width)).node, self._workspaces)
+
+    def close(self) -> None:
+        cards = list(self._workspaces)
+        for card in cards:
+            card.synchronize()  # a step that ran ahead may still be using the memory
+        del self.weights, self.decoder, self._head, self._ahead, self._pages, self._places, self._workspaces
+        gc.collect()  # programs and their graphs may refer to each other
+        cards[0].release_unused()
 
     def new_page(self, kind: int) -> Page:
         return self._made(self._pages[kind].new)

@@ -83,6 +83,10 @@ class NativeBackend:
         shortlist = Shortlist(self.spec, self.weights, self._head)
         return shortlist if shortlist.read(sketch) else None
 
+    def close(self) -> None:
+        self.shortlist = None
+        del self.weights, self._decoder, self._head, self._executor
+
     def page_rooms(self) -> list[PageRoom]:
         return []
 

@@ -29,7 +29,7 @@ from gemlet.backends.torch.attention import OpenAttention
 from gemlet.backends.torch.ops import Attention, Factors, TorchOps
 from gemlet.backends.torch.paged_attention import PagedAttention
 from gemlet.backends.torch.pages import LayerStore, Page, PagePool, token_bytes
-from gemlet.backends.torch.placement import memory_checked, place
+from gemlet.backends.torch.placement import memory_checked, place, release_unused
 from gemlet.backends.torch.weights import ON_DISK, Weights
 from gemlet.formats.tensors import StoredTensor
 from gemlet.model.adapter import LowRank
@@ -64,7 +64,7 @@ class TorchBackend:
         home, *devices = place(spec, device, compute, kv_type)
         if home.type == "cpu":
             torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
-        self.spec = spec
+        self.spec, self._home = spec, home
         self.description = f"torch {dtype}, {_describe(home, devices)}"
         self.numerics = f"torch {home.type} {dtype} {kv_type}"
         self.step_rows = 1024 if home.type == "cuda" else 256
@@ -82,6 +82,10 @@ class TorchBackend:
         self.page_bytes = [
             PAGE_TOKENS * sum(token_bytes(spec.layers[i], compute, kv_type) for i in owners) for owners in kinds
         ]
+
+    def close(self) -> None:
+        del self.weights, self.pools, self._stores
+        release_unused(self._home)
 
     def page_rooms(self) -> list[PageRoom]:
         return []

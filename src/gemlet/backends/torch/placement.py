@@ -75,6 +75,14 @@ def split(costs: Sequence[int], room: Mapping[torch.device, int]) -> list[torch.
     return None
 
 
+def release_unused(device: torch.device) -> None:
+    """PyTorch keeps a GPU's freed memory for itself until it is told to return it."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
