@@ -32,7 +32,7 @@ class EngineConfig:
     context: int | None = None  # by default the model's
     context_name: str = "the model's context"  # in errors
     step_rows: int | None = None  # by default the back end's
-    page_budget: int | None = None  # bytes; requests wait until their pages fit
+    page_budget: int | None = None  # bytes; requests wait, or are preempted, until their pages fit
     cache: CacheConfig | None = None
     paced: bool = False  # read little of a prompt beside replies, since each waits for the whole step
     drafting: bool = False

@@ -34,6 +34,7 @@ class Job:
     ) -> None:
         self.update: PromptUpdate | None = None  # the latest form of the prompt
         self.cancelled = False
+        self.admitted = False  # whether it may hold pages
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
         self.stats = Stats(submitted_at=time.perf_counter())
@@ -42,6 +43,7 @@ class Job:
         self._request, self._context, self._new_drafter = request, context, new_drafter
         self._snapshots = SnapshotPolicy(store, self.sequence, pages.backend.step_rows)
         self._taken: PromptUpdate | None = None
+        self._preempted = False  # until it has looked in the store for what it lost
 
     @property
     def replying(self) -> bool:
@@ -49,17 +51,50 @@ class Job:
 
     @property
     def runnable(self) -> bool:
+        if self._preempted and (update := self.update) and not update.complete:
+            return False  # or it would take its pages back only to leave them idle
         unread = self.sequence.computed < self.sequence.length - 1
         return self.update is not self._taken or self.reply is not None or unread
 
-    def page_bytes(self, step_rows: int) -> int:
-        """The most that it holds for its whole prompt and the reply so far."""
-        return self.sequence.most_bytes(max(self.sequence.length, self.stats.submitted_tokens), step_rows)
+    @property
+    def length(self) -> int:
+        """Of its whole prompt and the reply so far."""
+        return max(self.sequence.length, self.stats.submitted_tokens)
+
+    def page_bytes(self, ahead: int, step_rows: int) -> int:
+        """The most that it holds until its reply is `ahead` tokens longer, or has ended."""
+        length = min(self.length + ahead, self._context)
+        if self._request.max_tokens is not None:
+            length = min(length, self.stats.submitted_tokens + self._request.max_tokens)
+        images = self.update.images if self.update else []
+        overrun = max((placed.image.count for placed in images), default=0)  # a step does not end inside an image
+        return self.sequence.most_bytes(length, step_rows + overrun)
+
+    @property
+    def unsaved_bytes(self) -> int:
+        """The most that it holds besides, until `save_snapshots`."""
+        return self._snapshots.unsaved_bytes
+
+    def save_snapshots(self) -> None:
+        self._snapshots.write_now()
+
+    def preempt(self) -> None:
+        """Leave what was computed to the store and let go of the pages. Its tokens are later read like a prompt."""
+        self.stats.preemptions += 1
+        self.admitted, self._preempted = False, True
+        if self.reply:
+            self.reply.pause()
+        try:
+            self._snapshots.finish()
+        finally:
+            self.sequence.resume(None, 0)
 
     def plan(self, runner: ModelRunner, rows: int, most_drafts: int) -> Slice | None:
         """Its part of the next step: about `rows` of its prompt, or its newest token and drafts."""
         if self.reply and self.reply.started:
             return self.reply.plan_next(most_drafts)
+        if self._preempted:
+            self._take_back()
         self._take_update()
         sequence, mark = self.sequence, self._snapshots.next_mark()
         # The last row of an unfinished prompt waits, as it may turn out to be the wanted one.
@@ -97,6 +132,14 @@ class Job:
             self.update = self._taken = self.reply = self._new_drafter = None
             self.error, self.finish_reason = error or self.error, reason
 
+    def _take_back(self) -> None:
+        """Go on from whatever the store still has. That was this job's own work, so it does not count as cached."""
+        if taken := self._taken:
+            self._snapshots.seek(self.sequence.snapshot(), taken.boundaries, len(taken.tokens))
+            if not self.stats.first_token_at:
+                self.stats.cached_tokens = min(self.stats.cached_tokens, self.sequence.computed)
+        self._preempted = False
+
     def _take_update(self) -> None:
         if (update := self.update) is self._taken or update is None:
             return
@@ -106,7 +149,7 @@ class Job:
         own = sequence.snapshot()
         sequence.replace(tokens, images)
         try:
-            stats.cached_tokens += self._snapshots.seek(own, boundaries)
+            stats.cached_tokens += self._snapshots.seek(own, boundaries, len(tokens))
         except BaseException:
             sequence.resume(None, 0)  # its pages may no longer fit its tokens
             raise
@@ -117,5 +160,5 @@ class Job:
         self._report("prompt", sequence.computed, len(tokens) if complete else None)
 
     def _report(self, stage: str, done: int, total: int | None) -> None:
-        if self._request.on_progress:
+        if self._request.on_progress and not self.stats.first_token_at:  # reading a reply again is no progress
             self._request.on_progress(stage, done, total)

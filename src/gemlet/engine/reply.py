@@ -36,13 +36,18 @@ class ReplyState:
     def started(self) -> bool:
         return self._last is not None
 
+    def pause(self) -> None:
+        """Its sequence is about to lose its pages. It goes on from `plan_first`, as if all so far were a prompt."""
+        self._drop_drafts()
+        self._last, self._guessed = None, False
+
     def plan_first(self) -> None:
         """For the step that ends the prompt."""
         self._ask([])
 
     def plan_next(self, most_drafts: int) -> Slice:
         sequence, constraint = self._sequence, self._request.constraint
-        sequence.truncate(self._stats.prompt_tokens + self._stats.completion_tokens)  # drafts of an interrupted step
+        self._drop_drafts()
         most_drafts, drafts = min(most_drafts, self._room() - 1), []
         if constraint and self._request.sampling.logprobs is not None:
             # Forced tokens need logits for their scores, so they go through a step as drafts that cannot fail.
@@ -82,6 +87,10 @@ class ReplyState:
         self._sequence.append([token])
         self._last = found
         return reason or self._emit_forced()
+
+    def _drop_drafts(self) -> None:
+        """Those of an interrupted step."""
+        self._sequence.truncate(self._stats.prompt_tokens + self._stats.completion_tokens)
 
     def _ask(self, drafts: list[int]) -> None:
         """A constraint cuts the drafts off before the first that it forbids."""

@@ -86,6 +86,7 @@ class Stats:
     completion_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those drafted
+    preemptions: int = 0  # the times that it gave up its pages
     met_stop_token: bool = False
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from weakref import WeakSet
 
 import numpy as np
 
 from gemlet.backends.base import Backend, Candidates, Floats
 from gemlet.engine.adapter import LoadedAdapter
+from gemlet.engine.admission import admit
 from gemlet.engine.branches import Branch, read_branches
 from gemlet.engine.cache.disk import DiskStore
 from gemlet.engine.cache.pages import Pages
@@ -275,13 +275,15 @@ class Engine:
         return plan
 
     def _admitted(self) -> list[Job]:
-        """The oldest jobs whose pages fit together, and always one that can run. Shared pages count for each."""
         jobs = self._jobs[:MOST_RUNNING]
-        if (budget := self.page_budget) is None:
-            return jobs
-        totals = accumulate(job.page_bytes(self.step_rows) for job in jobs)
-        first = next((index for index, job in enumerate(jobs) if job.runnable), 0)
-        return jobs[: max(first + 1, sum(total <= budget for total in totals))]
+        running = admit(jobs, self.page_budget, self.step_rows)
+        for job in jobs:
+            if job in running:
+                job.admitted = True
+            elif job.admitted:
+                with _failing(job):
+                    job.preempt()
+        return running
 
     def _reading_order(self, jobs: list[Job]) -> list[Job]:
         """Prompts under half as long as the oldest go first in every other step, so that neither kind is starved.

@@ -51,13 +51,13 @@ class SnapshotPolicy:
         self._unsaved: list[Snapshot] = []
         self._touched: list[Snapshot] = []
 
-    def seek(self, own: Snapshot, boundaries: abc.Sequence[int]) -> int:
+    def seek(self, own: Snapshot, boundaries: abc.Sequence[int], prompt_length: int) -> int:
         """Bring the sequence, which has new tokens since `own` was taken, as far as it can get without computing.
 
         Returns how many positions the store added.
         """
         sequence, prefix = self._sequence, self._sequence.prefix()
-        self._prompt_length = sequence.length
+        self._prompt_length = prompt_length
         match = kept = Match().consider(own, prefix)
         if self._store:
             match = self._store.match(prefix, kept)
@@ -97,6 +97,11 @@ class SnapshotPolicy:
             ):
                 self._unsaved.append(self._take(self._store))
             self.write_now()
+
+    @property
+    def unsaved_bytes(self) -> int:
+        """Of the local pages that snapshots keep until they are written, even once the store has evicted them."""
+        return sum(page.size for snapshot in self._unsaved for page in snapshot.pages[LOCAL])
 
     def write_now(self) -> bool:
         snapshots, self._unsaved = self._unsaved, []
