@@ -265,3 +265,11 @@ def end_with_parent(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks for later. macOS and musl return them by themselves, and lack this call."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

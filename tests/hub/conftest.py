@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from gemlet.cli import main
 from tests.hub.mock_hub import MockHub
 
 
@@ -34,3 +35,20 @@ def shared_cache(monkeypatch, gemlet_home) -> Path:
     monkeypatch.delenv("GEMLET_HOME")
     monkeypatch.setattr("platformdirs.user_cache_path", lambda *arguments, **options: gemlet_home)
     return Path(os.environ["HF_HUB_CACHE"])
+
+
+@pytest.fixture
+def ollama(monkeypatch, tmp_path) -> Path:
+    """Ollama's folder of models, which does not exist yet."""
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    return tmp_path / "ollama"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments: str, status: int = 0):
+        capsys.readouterr()
+        assert main(arguments) == status
+        return capsys.readouterr()
+
+    return run

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from gemlet import hub
-from gemlet.cli import main
 
 REPO = hub.ALIASES[hub.DEFAULT_MODEL]
 
@@ -15,16 +14,6 @@ REPO = hub.ALIASES[hub.DEFAULT_MODEL]
 def files(server, tiny) -> dict[str, bytes]:
     server.repositories[REPO] = {"g-Q4_0.gguf": tiny.gguf("gemma3").read_bytes(), "mmproj-g.gguf": b"projector"}
     return server.repositories[REPO]
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments: str, status: int = 0):
-        capsys.readouterr()
-        assert main(arguments) == status
-        return capsys.readouterr()
-
-    return run
 
 
 def test_pull_fetches_the_default_with_its_projector_and_prints_only_the_path(server, files, run):
@@ -75,5 +64,5 @@ def test_models_lists_aliases_and_downloads_without_the_network(server, files, r
     ]
     assert [alias["name"] for alias in after["aliases"] if alias["path"]] == [after["default"]]
     table = run("models").out
-    assert all(text in table for text in (*hub.ALIASES, pulled["path"], f"{size / 1e6:.1f} MB"))
+    assert all(text in table for text in (*hub.ALIASES, f"{size / 1e6:.1f} MB"))
     assert server.requests == []

@@ -1,54 +1,38 @@
-"""`gemlet models`: the aliases, and what has been downloaded."""
+"""`gemlet models`: the aliases."""
 
 import json
-from collections.abc import Sequence
 
 from rich.filesize import decimal
 
 from gemlet import hub
+from gemlet.cli.list import print_table
 from gemlet.cli.options import JsonOption
-from gemlet.cli.terminal import printable
+from gemlet.cli.terminal import notice
 
 
 def command(as_json: JsonOption = False) -> None:
-    """List the aliases and the models on disk. This needs no network."""
-    stored = hub.stored_models()
-    defaults = {model.repository.lower(): model for model in stored if model.default}
-    aliases = [(alias, repository, defaults.get(repository.lower())) for alias, repository in hub.ALIASES.items()]
+    """List the aliases, which are short names for models that can be downloaded. This needs no network."""
+    default = hub.default_model()
+    local = {alias: known.local for alias in hub.ALIASES if (known := hub.find_model(alias)) and known.local}
     if as_json:
         report = {
-            "default": hub.DEFAULT_MODEL,
+            "default": default,
             "aliases": [
-                {"name": alias, "repository": repository, "path": model and str(model.path)}
-                for alias, repository, model in aliases
+                {"name": alias, "repository": repository, "path": str(local[alias].path) if alias in local else None}
+                for alias, repository in hub.ALIASES.items()
             ],
             "stored": [
                 {"name": m.name, "path": str(m.path), "bytes": m.size, "projector": m.projector and str(m.projector)}
-                for m in stored
+                for m in hub.stored_models()
             ],
         }
         print(json.dumps(report))
         return
-    _print_table(
-        ("ALIAS", "REPOSITORY", "ON DISK"),
-        [
-            (
-                f"{alias} (default)" if alias == hub.DEFAULT_MODEL else alias,
-                repository,
-                decimal(model.size) if model else "-",
-            )
-            for alias, repository, model in aliases
-        ],
-    )
-    print()
-    if stored:
-        _print_table(("DOWNLOADED", "SIZE", "PATH"), [(m.name, decimal(m.size), str(m.path)) for m in stored])
-    else:
-        print("No model has been downloaded; `gemlet pull ALIAS` fetches one.")
-
-
-def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Never wrapped or cut, so that names and paths can be copied."""
-    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-    for row in (titles, *rows):
-        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+    rows = []
+    for alias, repository in hub.ALIASES.items():
+        on_disk = "-"
+        if model := local.get(alias):
+            on_disk = f"Ollama's {model.name}" if model.owner == "ollama" else decimal(model.size)
+        rows.append((f"{alias} (default)" if alias == default else alias, repository, on_disk))
+    print_table(("ALIAS", "REPOSITORY", "ON DISK"), rows)
+    notice("`gemlet pull ALIAS` downloads one, and `gemlet list` shows every model on disk.")

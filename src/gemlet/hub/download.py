@@ -26,15 +26,18 @@ from gemlet.hub import store
 from gemlet.hub.outline import remote_outline
 from gemlet.hub.remote import RemoteFile, Repository
 from gemlet.hub.selection import Choice, Role
-from gemlet.hub.store import Manifest
+from gemlet.hub.store import Blob, Manifest
 from gemlet.storage import private_folder
 
 # A header may have 16 MB, so reading it first would save little on a download smaller than this.
 _CHECK_FIRST_BYTES = 64_000_000
 _ALSO_TAKEN = {"model": (), "draft": (AssistantError,), "embedder": (EmbedderError,), "any": (EmbedderError,)}
 
+# Whether to draw a bar, or a function of the bytes done and their total, which may raise to stop the download.
+Reporting = bool | Callable[[int, int | None], None]
 
-def download_model(repository: Repository, choice: Choice, *, progress: bool, role: Role) -> Path:
+
+def download_model(repository: Repository, choice: Choice, *, progress: Reporting, role: Role) -> Path:
     """A model that gemlet cannot run is refused from its header or config, before its weights come."""
     files = [repository.describe(name) for name in choice.files]
     manifest = Manifest.read(repository.name)
@@ -51,18 +54,18 @@ def download_projector(repository: Repository, name: str, *, progress: bool) -> 
     return _download(repository, [repository.describe(name)], None, progress) / name
 
 
-def _download(repository: Repository, files: Sequence[RemoteFile], choice: Choice | None, progress: bool) -> Path:
+def _download(repository: Repository, files: Sequence[RemoteFile], choice: Choice | None, progress: Reporting) -> Path:
     """Make the files in the repository's folder those of the hub, and return that folder."""
     folder = Manifest(repository.name).folder
     try:
-        with _locked(private_folder(folder) / ".lock", repository.name, progress):
+        with _locked(private_folder(folder) / store.LOCK, repository.name, progress):
             manifest = Manifest.read(repository.name)  # another process may have done the work
             changed = [file for file in files if not _is_current(manifest, file)]
             if os.environ.get("GEMLET_HOME"):
                 fetched = _fetch(repository, changed, private_folder(folder / ".partial"), "", progress)
             else:
                 fetched = {}
-                _fill_shared_cache(repository, files, changed, progress)
+                _fill_shared_cache(repository, manifest, files, changed, progress)
             _install(repository, manifest, changed, fetched, choice)
     except OSError as error:
         place = Path(error.filename).parent if error.filename else "the cache"
@@ -90,7 +93,11 @@ def _cached(repository: Repository, file: RemoteFile) -> Path | None:
 
 
 def _fill_shared_cache(
-    repository: Repository, files: Sequence[RemoteFile], changed: Sequence[RemoteFile], progress: bool
+    repository: Repository,
+    manifest: Manifest,
+    files: Sequence[RemoteFile],
+    changed: Sequence[RemoteFile],
+    progress: Reporting,
 ) -> None:
     """The cache may be read-only, so nothing is written if its snapshot has all that has `changed`."""
     spelling = next(iter(store.cached_spellings(repository.name)), repository.name)
@@ -104,17 +111,19 @@ def _fill_shared_cache(
     with _locked(lock, repository.name, progress):
         # The ending is the one by which `hf cache` knows an unfinished download.
         for file, partial in _fetch(repository, changed, blobs, ".incomplete", progress).items():
-            partial.replace(blobs / file.version.tag)
+            blob = partial.replace(blobs / file.version.tag)
+            manifest.blobs.append(Blob(file.name, blob.name, blob.stat().st_mtime_ns))
+            manifest.write()
         repository.add_to_snapshot(spelling, [file.name for file in files if (blobs / file.version.tag).exists()])
 
 
 @contextmanager
-def _locked(path: Path, repository: str, progress: bool) -> Iterator[None]:
+def _locked(path: Path, repository: str, progress: Reporting) -> Iterator[None]:
     lock = FileLock(path)
     try:
         held = lock.acquire(timeout=0)
     except Timeout:
-        if progress:
+        if progress is True:
             print(f"Waiting for another download of {repository}.", file=sys.stderr)
         held = lock.acquire()
     with held:
@@ -122,7 +131,7 @@ def _locked(path: Path, repository: str, progress: bool) -> Iterator[None]:
 
 
 def _fetch(
-    repository: Repository, files: Sequence[RemoteFile], folder: Path, ending: str, progress: bool
+    repository: Repository, files: Sequence[RemoteFile], folder: Path, ending: str, progress: Reporting
 ) -> dict[RemoteFile, Path]:
     """Gather in `folder` those of `files` that the shared cache lacks, and return where each is."""
     # Weights first: a mirror that serves only small files then fails as a refusal.
@@ -135,7 +144,7 @@ def _fetch(
             f"{repository.name} needs {decimal(total - done)}, but {folder.parent} has {decimal(free)} free; "
             "make room, or set GEMLET_HOME to another disk."
         )
-    with _bar(repository.name, done, None if None in sizes else total, progress and bool(partials)) as advance:
+    with _bar(repository.name, done, None if None in sizes else total, bool(partials) and progress) as advance:
         for index, (file, partial) in enumerate(partials.items()):
             try:
                 _complete(repository, file, partial, advance)
@@ -215,9 +224,15 @@ def _install(
 
 
 @contextmanager
-def _bar(name: str, done: int, total: int | None, shown: bool) -> Iterator[Callable[[int], None]]:
-    if not shown:
-        yield lambda count: None
+def _bar(name: str, done: int, total: int | None, progress: Reporting) -> Iterator[Callable[[int], None]]:
+    def report(count: int) -> None:
+        nonlocal done
+        done += count
+        if callable(progress):
+            progress(done, total)
+
+    if progress is not True:
+        yield report
         return
     print(f"Downloading {name} ({decimal(total) if total else 'size unknown'})", file=sys.stderr, flush=True)
     columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())

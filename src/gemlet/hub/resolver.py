@@ -2,79 +2,25 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gemlet.errors import CheckpointError, HubError, UnreachableError
 from gemlet.formats.checkpoint import model_path
-from gemlet.formats.file_names import MODULES
 from gemlet.formats.files import names_in, quoted
-from gemlet.hub import selection, store
+from gemlet.hub import catalog, ollama, selection, store
+from gemlet.hub.names import DEFAULT_MODEL, SITE, HubName, aliases_like, assistant_repository, hub_name, is_ollama_gemma
+from gemlet.hub.ollama import OllamaModel
 from gemlet.hub.outline import Outline, local_outline, remote_outline
 
 if TYPE_CHECKING:
+    from gemlet.hub.download import Reporting
     from gemlet.hub.remote import Repository
 
-DEFAULT_MODEL = "gemma-4-e2b"
-FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_EMBEDDER = "embeddinggemma-2"
-FALLBACK_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-
-# All but the embedders are instruction-tuned. Where Google's own repository is gated, ggml-org's copy is named.
-ALIASES = {
-    "gemma-4-e2b": "google/gemma-4-E2B-it-qat-q4_0-gguf",
-    "gemma-4-e4b": "google/gemma-4-E4B-it-qat-q4_0-gguf",
-    "gemma-4-12b": "google/gemma-4-12B-it-qat-q4_0-gguf",
-    "gemma-4-26b-a4b": "google/gemma-4-26B-A4B-it-qat-q4_0-gguf",
-    "gemma-4-31b": "google/gemma-4-31B-it-qat-q4_0-gguf",
-    "gemma-3n-e2b": "ggml-org/gemma-3n-E2B-it-GGUF",
-    "gemma-3n-e4b": "ggml-org/gemma-3n-E4B-it-GGUF",
-    "gemma-3-270m": "ggml-org/gemma-3-270m-it-GGUF",
-    "gemma-3-1b": "ggml-org/gemma-3-1b-it-GGUF",
-    "gemma-3-4b": "ggml-org/gemma-3-4b-it-qat-GGUF",
-    "gemma-3-12b": "ggml-org/gemma-3-12b-it-qat-GGUF",
-    "gemma-3-27b": "ggml-org/gemma-3-27b-it-GGUF",
-    "functiongemma-270m": "google/functiongemma-270m-it",
-    "gemma-2-2b": "google/gemma-2-2b-it",
-    "gemma-2-9b": "google/gemma-2-9b-it",
-    "gemma-2-27b": "google/gemma-2-27b-it",
-    "gemma-1-2b": "google/gemma-2b-it",
-    "gemma-1-7b": "google/gemma-7b-it",
-    "smollm2-135m": FALLBACK_MODEL,
-    DEFAULT_EMBEDDER: "google/embeddinggemma-2",
-    "embeddinggemma-300m": "ggml-org/embeddinggemma-300M-qat-q4_0-GGUF",
-    "multilingual-minilm": FALLBACK_EMBEDDER,
-}
-
-# By the repository of its target. Google trained these for the quantisation-aware weights that the aliases name.
-_ASSISTANTS = {
-    repository.lower(): repository.removesuffix("-gguf") + "-unquantized-assistant"
-    for alias, repository in ALIASES.items()
-    if alias.startswith("gemma-4-")
-}
-
-_SITE = re.compile(r"(https://)?(huggingface\.co|hf\.co)/")
-_REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".safetensors", ".json", ".bin")
-_SUGGESTED = 6  # a name that fits more aliases than this says too little
-
-
-@dataclass(frozen=True)
-class _HubName:
-    repository: str
-    quant: str  # or the name of a GGUF file; empty for the repository's default
-
-    def __str__(self) -> str:
-        return f"{self.repository}:{self.quant}".removesuffix(":")
-
-    def stored(self, role: selection.Role = "model") -> Path | None:
-        model = store.find(self.repository, self.quant)
-        if model and role == "embedder" and not model.choice.gguf and MODULES not in model.choice.files:
-            return None  # it was fetched as a plain transformer, without what says how to pool
-        return model.path if model else None
 
 
 def resolve(
@@ -85,17 +31,34 @@ def resolve(
     `refresh` asks the hub even for a stored model, and replaces the files that have changed there. A large download
     is refused first if its header shows that it cannot serve in its `role`.
     """
-    wanted = _parse(name)
+    wanted = _parse(name, role)
     if isinstance(wanted, Path):
         return wanted
-    if (stored := wanted.stored(role)) and not (refresh and not _is_offline()):
+    if (stored := on_disk(name, role)) and not (refresh and not _is_offline()):
         return stored
     with _advising(name):
-        repository = _connect(wanted.repository, str(wanted))
-        from gemlet.hub.download import download_model
+        return _download(wanted, progress, role)
 
-        choice = selection.choose(repository.names, wanted.quant, repository.name)
-        return download_model(repository, choice, progress=progress, role=role)
+
+def pull(text: str, progress: "Reporting" = False) -> catalog.LocalModel:
+    """Download or update a model or an embedder. `text` is never taken for a path, so it may come from anyone."""
+    found = catalog.locate(text)
+    if isinstance(found, OllamaModel) and found.is_called(text):
+        return catalog.describe(found)
+    if not (wanted := hub_name(text)):
+        raise _unknown(text)
+    path = _download(wanted, progress, "any")
+    if not (stored := store.stored_at(path)):
+        raise CheckpointError(f"{wanted} was deleted as soon as it had arrived.")
+    return catalog.describe(stored)
+
+
+def _download(wanted: HubName, progress: "Reporting", role: selection.Role) -> Path:
+    repository = _connect(wanted.repository, str(wanted))
+    from gemlet.hub.download import download_model
+
+    choice = selection.choose(repository.names, wanted.quant, repository.name)
+    return download_model(repository, choice, progress=progress, role=role)
 
 
 def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool = False) -> Path | None:
@@ -103,6 +66,8 @@ def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool
     path = model_path(Path(checkpoint_path))
     if path.is_dir():
         return None
+    if in_ollama := ollama.stored_at(path):
+        return in_ollama.projector
     if not (model := store.stored_at(path)):
         beside = selection.projector_beside(path.name, names_in(path.parent), str(path.parent))
         return path.with_name(beside) if beside else None
@@ -124,9 +89,10 @@ def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool
 
 
 def assistant_of(name: str | os.PathLike[str]) -> str | None:
-    """A name for the assistant of a Gemma 4 alias, or of the repository that the alias stands for."""
+    """A name for the assistant of a Gemma 4 alias, of the repository that it stands for, or of its download."""
     wanted = _parse(name)
-    assistant = None if isinstance(wanted, Path) else _ASSISTANTS.get(wanted.repository.lower())
+    model = store.stored_at(wanted) if isinstance(wanted, Path) else wanted
+    assistant = assistant_repository(model.repository) if model else None
     return assistant and f"hf.co/{assistant}"  # whatever folders there are here
 
 
@@ -135,7 +101,7 @@ def fetch_config(name: str | os.PathLike[str]) -> Outline:
     wanted = _parse(name)
     if isinstance(wanted, Path):
         return local_outline(wanted)
-    if stored := wanted.stored():
+    if stored := on_disk(name):
         return local_outline(stored)
     repository = _connect(wanted.repository, str(wanted))
     return remote_outline(repository, selection.choose(repository.names, wanted.quant, repository.name))
@@ -143,8 +109,10 @@ def fetch_config(name: str | os.PathLike[str]) -> Outline:
 
 def on_disk(name: str | os.PathLike[str], role: selection.Role = "model") -> Path | None:
     """What `resolve` gives, if that takes no download."""
-    wanted = _parse(name)
-    return wanted if isinstance(wanted, Path) else wanted.stored(role)
+    if isinstance(wanted := _parse(name, role), Path):
+        return wanted
+    found = catalog.locate(os.fspath(name), role)
+    return found.path if found else None
 
 
 def _is_offline() -> bool:
@@ -153,7 +121,7 @@ def _is_offline() -> bool:
     return value.lower() in ("1", "on", "yes", "true")
 
 
-def _parse(name: str | os.PathLike[str]) -> Path | _HubName:
+def _parse(name: str | os.PathLike[str], role: selection.Role = "model") -> Path | HubName:
     """What exists on disk wins. What looks like a mistyped path is never sent to the hub."""
     text = os.fspath(name)
     if not text.strip():
@@ -162,36 +130,40 @@ def _parse(name: str | os.PathLike[str]) -> Path | _HubName:
     path = os.path.expanduser(text)  # noqa: PTH111
     if os.path.lexists(path):
         return Path(path)
-    site = _SITE.match(text)
-    repository, _, quant = text[site.end() if site else 0 :].partition(":")
-    alias = ALIASES.get(repository.lower())
-    if isinstance(name, str) and quant.isprintable() and (alias or _REPOSITORY.fullmatch(repository)):
-        wanted = _HubName(alias or repository, quant)
-        pathlike = repository.endswith(_FILE_ENDINGS) or os.path.isdir(repository.partition("/")[0])  # noqa: PTH112
-        if alias or site or not pathlike or wanted.stored():
-            return wanted
-        if not repository.endswith(_FILE_ENDINGS):
-            raise CheckpointError(f"There is no such file or folder: {text} (for the hub, write hf.co/{text}).")
-    if "://" in text or site:
-        raise CheckpointError(f"{quoted(text)} is not a model's name; write OWNER/NAME, with :QUANT or :FILE after it.")
-    if isinstance(name, str) and "/" not in text and not text.endswith(_FILE_ENDINGS):
-        close = _aliases_like(text) or _aliases_like(repository)
-        advice = f"did you mean {' or '.join(close)}?" if close else "`gemlet models` lists the aliases."
-        raise CheckpointError(f"There is no file, folder or alias called {quoted(text)}; {advice}")
+    if isinstance(name, str):
+        found = catalog.locate(text, role)
+        if isinstance(found, OllamaModel) and found.is_called(text):
+            return _usable(found)
+        if wanted := hub_name(text):
+            is_file = wanted.repository.endswith(_FILE_ENDINGS)
+            pathlike = is_file or os.path.isdir(wanted.repository.partition("/")[0])  # noqa: PTH112
+            if wanted.by_alias or SITE.match(text) or not pathlike or found:
+                return wanted
+            if not is_file:
+                raise CheckpointError(f"There is no such file or folder: {text} (for the hub, write hf.co/{text}).")
+        if "://" in text or SITE.match(text) or ("/" not in text and not text.endswith(_FILE_ENDINGS)):
+            raise _unknown(text)
     raise CheckpointError(f"There is no such file or folder: {text if text.isprintable() else quoted(text)}.")
 
 
-def _aliases_like(text: str) -> list[str]:
-    """Punctuation does not count, so Ollama's `gemma3:1b` is `gemma-3-1b`. A family's name gives all its sizes."""
-    from difflib import get_close_matches
+def _unknown(text: str) -> CheckpointError:
+    if "/" in text:
+        return CheckpointError(
+            f"{quoted(text)} is not a model's name; write OWNER/NAME, with :QUANT or :FILE after it."
+        )
+    close = aliases_like(text) or aliases_like(text.partition(":")[0])
+    advice = f"did you mean {' or '.join(close)}?" if close else "`gemlet models` lists the aliases."
+    if is_ollama_gemma(text):
+        return CheckpointError(f"{quoted(text)} is not in Ollama's folder, and only Ollama can download it; {advice}")
+    return CheckpointError(f"There is no file, folder or alias called {quoted(text)}; {advice}")
 
-    def bare(name: str) -> str:
-        return re.sub(r"[\W_]", "", name.lower())
 
-    wanted, aliases = bare(text), {bare(alias): alias for alias in ALIASES}
-    begun = [name for name in aliases if name.startswith(wanted) or wanted.startswith(name)]
-    names = begun or get_close_matches(wanted, aliases, n=1, cutoff=0.8)
-    return [aliases[name] for name in names] if len(names) <= _SUGGESTED else []
+def _usable(model: OllamaModel) -> Path:
+    if model.problem:
+        raise CheckpointError(model.problem)
+    if model.has_messages:
+        warnings.warn(f"gemlet runs {model.name} without the SYSTEM and MESSAGE lines of its Modelfile.", stacklevel=1)
+    return model.path
 
 
 @contextmanager

@@ -14,14 +14,13 @@ from pathlib import Path
 
 from gemlet.errors import CheckpointError
 from gemlet.formats import file_names
-from gemlet.formats.checkpoint import open_checkpoint
-from gemlet.formats.embedder import open_embedder_checkpoint
 from gemlet.formats.files import read_json
 from gemlet.formats.hf.safetensors import shard_names
 from gemlet.hub import selection
 from gemlet.hub.selection import Choice
 from gemlet.storage import home, write_atomically
 
+LOCK = ".lock"  # in a repository's folder; whoever changes the folder holds it
 _MANIFEST = ".gemlet.json"
 _VERSION = 1
 
@@ -32,6 +31,15 @@ class Version:
 
     tag: str  # its ETag, which also names its blob in the shared cache
     size: int | None  # None only before a download, if a mirror does not say
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A file that gemlet itself put in the shared cache. Its time tells it from a copy that another program fetched."""
+
+    name: str  # in the repository
+    tag: str
+    modified_ns: int
 
 
 @dataclass(frozen=True)
@@ -52,10 +60,20 @@ class StoredModel:
         return self.choice.default
 
     @property
+    def files(self) -> list[Path]:
+        return [self.folder / name for name in self.choice.files]
+
+    @property
     def size(self) -> int:
         """Bytes, with the projector if that is on disk."""
-        size = sum((self.folder / name).stat().st_size for name in self.choice.files)
-        return size + self.projector.stat().st_size if self.projector else size
+        return sum(file.stat().st_size for file in (*self.files, self.projector) if file)
+
+    def was_downloaded(self) -> bool:
+        """Whether gemlet fetched the weights, and did not just link to those of another program."""
+        weights = max(self.files, key=lambda file: file.stat().st_size)
+        if not self.in_manifest or not weights.is_symlink():
+            return self.in_manifest
+        return any(map(weights.samefile, Manifest.read(self.repository).own_blobs()))
 
 
 @dataclass
@@ -65,6 +83,7 @@ class Manifest:
     repository: str
     files: dict[str, Version] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)
+    blobs: list[Blob] = field(default_factory=list)  # of earlier revisions too
 
     @property
     def folder(self) -> Path:
@@ -79,9 +98,11 @@ class Manifest:
             files = {name: Version(**fields) for name, fields in record["files"].items()}
             choices = [Choice(**fields | {"files": tuple(fields["files"])}) for fields in record["models"]]
             names = [*files, *(name for c in choices for name in (*c.files, c.gguf, c.projector) if name != "")]
+            blobs = [Blob(**fields) for fields in record.get("blobs", [])]
+            names += [blob.tag for blob in blobs]
             ours = record["version"] == _VERSION and record["repository"].lower() == repository.lower()
             if ours and all(map(selection.is_plain_name, names)):
-                return cls(record["repository"], files, choices)
+                return cls(record["repository"], files, choices, blobs)
         return empty
 
     def write(self) -> None:
@@ -91,6 +112,8 @@ class Manifest:
             "files": {name: asdict(version) for name, version in self.files.items()},
             "models": [asdict(choice) for choice in sorted(self.choices, key=lambda choice: choice.gguf)],
         }
+        if self.blobs:
+            record["blobs"] = [asdict(blob) for blob in self.blobs]
         write_atomically(self.folder / _MANIFEST, json.dumps(record, indent=1).encode())
 
     def has(self, names: Iterable[str]) -> bool:
@@ -98,6 +121,16 @@ class Manifest:
             return all((self.folder / name).stat().st_size == self.files[name].size for name in names)
         except (OSError, KeyError):
             return False
+
+    def own_blobs(self) -> dict[Path, Blob]:
+        """Those of `blobs` that are still in the shared cache as gemlet left them."""
+        found = {}
+        for spelling in cached_spellings(self.repository):
+            for blob in self.blobs:
+                with suppress(OSError):
+                    if (path := cache_folder(spelling) / "blobs" / blob.tag).stat().st_mtime_ns == blob.modified_ns:
+                        found[path] = blob
+        return found
 
 
 def find(repository: str, quant: str) -> StoredModel | None:
@@ -114,22 +147,15 @@ def stored_at(path: Path) -> StoredModel | None:
     for repository in _repositories():
         if path.is_relative_to(Manifest(repository).folder) or _cache_name(repository) in path.parts:
             for model in _models_of(repository):
-                if path in (model.path, *(model.folder / name for name in model.choice.files)):
+                if path in (model.path, *model.files):
                     return model
     return None
 
 
-def name_of(path: Path) -> str:
-    """The repository that a model was downloaded from, or else the name of its file or folder."""
-    stored = stored_at(path)
-    return stored.repository if stored else path.absolute().name
-
-
-def stored_models() -> list[StoredModel]:
-    """The models that are whole on disk, without those of other programs that gemlet cannot run."""
+def all_models() -> list[StoredModel]:
+    """The models that are whole on disk, whether or not gemlet can run them."""
     repositories = {repository.lower(): repository for repository in _repositories()}
-    models = (model for _, repository in sorted(repositories.items()) for model in _models_of(repository))
-    return [model for model in models if model.in_manifest or _can_run(model.path)]
+    return [model for _, repository in sorted(repositories.items()) for model in _models_of(repository)]
 
 
 def shared_cache() -> Path:
@@ -220,11 +246,3 @@ def _has_whole_safetensors(snapshot: Path, names: list[str]) -> bool:
     if file_names.SINGLE_SAFETENSORS not in names:
         needed.update(shard_names(snapshot / file_names.SAFETENSORS_INDEX))
     return needed.issubset(names)
-
-
-def _can_run(path: Path) -> bool:
-    for open_as in (open_checkpoint, open_embedder_checkpoint):
-        with suppress(CheckpointError):
-            open_as(path)
-            return True
-    return False
