@@ -142,9 +142,14 @@ def _end(process: "subprocess.Popen[bytes]", hang_up: Callable[[], None]) -> Non
 
 
 @contextmanager
-def each_file(files: Sequence[Path], work: Callable[[Path, Run], T]) -> Iterator[Iterator[T | GemletError | OSError]]:
-    """What `work` returns or raises for each file, in order. It runs ahead, on as many threads as there are cores."""
-    apart, cores = deque(_worth_a_worker(files)), usable_cores()
+def each_file(
+    files: Sequence[Path], work: Callable[[Path, Run], T], isolated: bool = False
+) -> Iterator[Iterator[T | GemletError | OSError]]:
+    """What `work` returns or raises for each file, in order. It runs ahead, on as many threads as there are cores.
+
+    With `isolated`, even a small file is parsed in a worker.
+    """
+    apart, cores = deque(range(len(files)) if isolated else _worth_a_worker(files)), usable_cores()
     pool, threads = Pool(cores), ThreadPoolExecutor(cores, "gemlet-parsing")
 
     def outcomes() -> Iterator[T | GemletError | OSError]:

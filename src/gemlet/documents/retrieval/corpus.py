@@ -14,7 +14,7 @@ from gemlet.documents.loader import File, PathName, list_files
 from gemlet.documents.retrieval import bm25, fusion
 from gemlet.documents.retrieval.entry import DamagedError
 from gemlet.documents.retrieval.index import Index
-from gemlet.documents.retrieval.members import FileSummary, Loaded, Member, OnUnreadable, Opener
+from gemlet.documents.retrieval.members import FileSummary, Loaded, Member, OnUnreadable, Opener, Serving
 from gemlet.documents.retrieval.outline import Clause
 from gemlet.documents.retrieval.references import cited, cited_at, with_references
 from gemlet.documents.retrieval.terms import terms
@@ -62,6 +62,7 @@ class Corpus:
         encoding: str | None = None,
         on_disk: bool = True,
         on_unreadable: OnUnreadable | None = None,
+        serving: Serving | None = None,
     ) -> None:
         listed = [sources] if isinstance(sources, str | os.PathLike | Document) else list(sources)
         encoding = None if encoding is None else codec_name(encoding)
@@ -69,7 +70,7 @@ class Corpus:
         self._members: list[Member] = [Loaded(source) for source in listed if isinstance(source, Document)]
         if paths := [source for source in listed if not isinstance(source, Document)]:
             self._index = Index() if cache_mode(on_disk) is True else None
-            self._members += _open(paths, Opener(self._index, password, encoding), on_unreadable)
+            self._members += _open(paths, Opener(self._index, password, encoding, serving), on_unreadable)
         with self._decoding():
             self.summaries = [member.summary() for member in self._members]
         self._starts = np.cumsum([0, *(member.size for member in self._members)], dtype=np.int64)

@@ -6,6 +6,7 @@ import stat
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -140,6 +141,22 @@ class Indexed:
 Member = Loaded | Indexed
 
 
+class Serving(NamedTuple):
+    """How a server opens files for its clients. None is then parsed in the server's own process."""
+
+    name_of: Callable[[str], str]  # what clients call a file, in place of its path
+    on_progress: Callable[[int, int], object]  # among the changed files; an exception ends the work and loses nothing
+
+
+def _renamed(member: Member, name: str) -> Member:
+    if isinstance(member, Indexed):
+        member.file = name  # nothing has been decoded under the old one
+        return member
+    old = member.document
+    warnings, unread = ([name + note.removeprefix(old.file) for note in notes] for notes in (old.warnings, old.unread))
+    return Loaded(replace(old, file=name, warnings=warnings, unread=unread))
+
+
 class _Parsed(NamedTuple):
     entry: Entry
     terms: list[str]
@@ -148,8 +165,10 @@ class _Parsed(NamedTuple):
 class Opener:
     """Opens files. With no `index`, nothing is read from one or written to one."""
 
-    def __init__(self, index: Index | None, password: str | None, encoding: str | None) -> None:
-        self._index, self._password, self._encoding = index, password, encoding
+    def __init__(
+        self, index: Index | None, password: str | None, encoding: str | None, serving: Serving | None = None
+    ) -> None:
+        self._index, self._password, self._encoding, self._serving = index, password, encoding, serving
         self._reading = f"{terms.VERSION} {encoding or 'guessed'}"
         self._has_ocr = cache(ocr.installed)
         # Changes that the index has yet to be given.
@@ -177,8 +196,8 @@ class Opener:
 
         due = time.monotonic() + _COMMIT_SECONDS
         try:
-            with each_file(list(changed), work) as outcomes:
-                for (path, (at, known)), outcome in zip(changed.items(), outcomes, strict=True):
+            with each_file(list(changed), work, bool(self._serving)) as outcomes:
+                for done, ((path, (at, known)), outcome) in enumerate(zip(changed.items(), outcomes, strict=True), 1):
                     # A wrong --encoding must not cost an unchanged file its vectors.
                     failed = isinstance(outcome, Exception)
                     unchanged = failed and known and known.stamp and known.stamp == _stamp(files[at].name)
@@ -193,8 +212,12 @@ class Opener:
                     if time.monotonic() > due:
                         self._commit()
                         due = time.monotonic() + _COMMIT_SECONDS
+                    if self._serving:
+                        self._serving.on_progress(done, len(changed))
         finally:
             self._commit()
+        if self._serving:
+            return [_renamed(member, self._serving.name_of(member.file)) for member in members if member]
         return [member for member in members if member]
 
     def _is_current(self, reading: str) -> bool:
