@@ -94,3 +94,11 @@ def asked(monkeypatch) -> list[list[dict]]:
 
     monkeypatch.setattr(Model, "chat_stream", spy)
     return seen
+
+
+@pytest.fixture
+def on_screens(monkeypatch) -> None:
+    """Makes a `Screen` pass for a terminal with colours."""
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr("os.get_terminal_size", lambda size: size)

@@ -8,8 +8,8 @@ from itertools import chain
 
 import pexpect
 
-import gemlet
 from gemlet.cli.chat import Conversation
+from gemlet.cli.options import Loading
 from tests.cli.scripted import CONCLUSION, GREETING, THOUGHT
 from tests.media.models import GEMMA3, picture
 
@@ -47,7 +47,7 @@ def test_a_failed_turn_leaves_the_conversation_as_it_was(cli, talker, asked):
     lines = f"one\n{'x' * 200}\n/nothing\n/image\n/image {__file__}\n/think maybe\ntwo\n"
     out, err = cli("chat", "-m", talker, "--context", 100, given=lines, status=1)
     assert out == f"{GREETING}\n" * 2 and texts(asked[-1]) == ["one", GREETING, "two"]
-    assert [line[:6] for line in err.splitlines()] == ["Error:"] * 5 and "/clear starts" in err
+    assert [line[:6] for line in err.splitlines()] == ["Error:"] * 5 and "too long even by itself" in err
 
 
 def test_a_model_that_cannot_think_says_so_and_carries_on(cli, seeing):
@@ -58,7 +58,7 @@ def test_a_model_that_cannot_think_says_so_and_carries_on(cli, seeing):
 def test_an_image_goes_with_the_next_message_and_outlives_its_file(seeing, asked, tmp_path):
     picture(60, 50).save(file := tmp_path / "my photo.png")
     image = {"type": "image", "image": file.read_bytes()}
-    conversation = Conversation(gemlet.load(seeing.folder(GEMMA3), 1), "", {"max_tokens": 2, "seed": 0}, [])
+    conversation = Conversation(Loading(threads=1), str(seeing.folder(GEMMA3)), "", {"max_tokens": 2, "seed": 0}, [])
     conversation.take(f"/image '{file}'")
     conversation.take("one")
     file.unlink()

@@ -6,6 +6,7 @@ from gemlet.cli.terminal import explained_if_slow, unwrapped
 
 
 def test_a_wait_is_explained_on_a_terminal_only_if_it_is_long(monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
     master, slave = os.openpty()
     with open(master, "rb", buffering=0) as screen, open(slave, "w") as stream:  # noqa: PTH123
         monkeypatch.setattr("sys.stderr", stream)

@@ -10,35 +10,11 @@ from typing import Annotated
 
 import typer
 
+from gemlet.cli.help import COMMAND_GROUPS, Command, Commands
 from gemlet.cli.terminal import describe, notice, prepare_streams
 from gemlet.errors import GemletError
 
-# Each is the function `command` of the module of that name. The summaries are here so that --help imports none.
-COMMANDS = {
-    "run": "Answer one prompt.",
-    "chat": "Hold a conversation.",
-    "ask": "Answer from documents, with quotes.",
-    "extract": "Extract a record from each document.",
-    "scan": "Find every clause of a kind, or go through a checklist.",
-    "verify": "Check the articles that a text cites.",
-    "mcp": "Let a coding agent search, read and ask your documents.",
-    "serve": "Serve the OpenAI and Anthropic APIs, and a chat page.",
-    "train": "Tune or distil a model on your own examples.",
-    "convert": "Merge an adapter, and write GGUF or safetensors.",
-    "read": "Print the text of documents.",
-    "search": "Find passages in documents.",
-    "embed": "Turn texts into vectors.",
-    "pull": "Download a model.",
-    "models": "List known and downloaded models.",
-    "list": "List the models that are on this computer.",
-    "ps": "Show the models that a server has loaded.",
-    "rm": "Delete a model that gemlet downloaded.",
-    "default": "Show or set the model that is used when none is named.",
-    "cache": "List or clear what is stored of prompts and documents.",
-    "eval": "Score models on a text, questions or a task.",
-    "bench": "Measure a model's speed.",
-    "plan": "Work out the memory that a model needs.",
-}
+COMMANDS = {name: summary for group in COMMAND_GROUPS.values() for name, summary in group.items()}
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED = 130
@@ -84,14 +60,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def command_group(chosen: str) -> typer.core.TyperGroup:
     """The parser of the command line. Only the command that is `chosen` is imported and has its options."""
-    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app = typer.Typer(cls=Commands, add_completion=False, rich_markup_mode=None)
     app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_root)
     for name, summary in COMMANDS.items():
         function = importlib.import_module(f"{__name__}.{name}").command if name == chosen else _not_chosen
         if isinstance(function, typer.Typer):  # it has commands of its own
+            for inner in function.registered_commands:
+                inner.cls = Command
             app.add_typer(function, name=name, short_help=summary)
         else:
-            app.command(name, short_help=summary)(function)
+            app.command(name, cls=Command, short_help=summary)(function)
     return typer.main.get_group(app)
 
 
@@ -125,7 +103,7 @@ def _root(
         bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Run Google's Gemma models on your own hardware."""
+    """Run Google's Gemma models on your own computer, and ask them about your documents."""
 
 
 def _discard_output() -> None:

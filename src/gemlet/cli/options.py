@@ -16,6 +16,7 @@ from gemlet.storage import cache_mode
 
 if TYPE_CHECKING:
     from gemlet.api import Model
+    from gemlet.api.loader import LoadOptions
 
 Device = Literal["auto", "cpu", "cuda", "mps", "torch-cuda", "torch-cpu"]
 Dtype = Literal["bfloat16", "float32"]
@@ -27,26 +28,30 @@ ModelOption = Annotated[
         "--model",
         "-m",
         metavar="MODEL",
-        help="An alias, a hub repository with an optional :QUANT, a folder or a GGUF file.  [default: gemma-4-e2b]",
+        help="A name from `gemlet models`, a Hugging Face repository with an optional :QUANT, a folder or a GGUF file."
+        "  [default: gemma-4-e2b, or what `gemlet default` sets]",
     ),
 ]
 ThreadsOption = Annotated[
     int | None, typer.Option("--threads", min=1, metavar="N", help="CPU threads.  [default: one per usable core]")
 ]
-DeviceOption = Annotated[Device, typer.Option("--device", help="Where to compute.")]
+DeviceOption = Annotated[Device, typer.Option("--device", help="Where to compute; auto takes a GPU if it can.")]
 DtypeOption = Annotated[Dtype | None, typer.Option("--dtype", help="The number type of the PyTorch back end.")]
 ContextOption = Annotated[
     int | None, typer.Option("--context", min=1, metavar="N", help="The most tokens in a prompt and its reply.")
 ]
-KvTypeOption = Annotated[KvType, typer.Option("--kv-type", help="How keys and values are stored.")]
+KvTypeOption = Annotated[KvType, typer.Option("--kv-type", help="q8 halves the memory that a long text needs.")]
 NoCacheOption = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write stored prompts on disk.")]
-ExactHeadOption = Annotated[bool, typer.Option("--exact-head", help="Score every token instead of a shortlist.")]
-DraftOption = Annotated[
-    str | None, typer.Option("--draft", metavar="MODEL", help="A smaller model that proposes tokens.")
+ExactHeadOption = Annotated[
+    bool, typer.Option("--exact-head", help="Score every token instead of a shortlist of likely ones.")
 ]
-NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Propose no tokens, not even from the prompt.")]
+DraftOption = Annotated[
+    str | None, typer.Option("--draft", metavar="MODEL", help="A smaller model that guesses ahead, for speed.")
+]
+NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Do not guess ahead, not even from the prompt.")]
 AdapterOption = Annotated[
-    str | None, typer.Option("--adapter", metavar="DIR", help="A LoRA adapter for the model, in PEFT's format.")
+    str | None,
+    typer.Option("--adapter", metavar="DIR", help="What `gemlet train` wrote, or another LoRA in PEFT's format."),
 ]
 AdaptersOption = Annotated[
     list[str] | None,
@@ -94,6 +99,13 @@ def one_model(argument: str | None, option: str | None) -> str:
     from gemlet.hub import DEFAULT_MODEL
 
     return next(name for name in (argument, option, DEFAULT_MODEL) if name is not None)
+
+
+def model_names() -> dict[str, str]:
+    """For completion, each with a few words about it."""
+    from gemlet import hub
+
+    return dict.fromkeys(hub.ALIASES, "")
 
 
 def model_for(named: str | None, adapters: Iterable[str | None]) -> str | None:
@@ -144,24 +156,13 @@ class _Running:
 
         fetch(model, with_assistant=self.draft is None and not self.no_draft)
 
-    def _load_each(self, model: str | None, adapters: Sequence[str | None], *, fallback: bool) -> list["Model"]:
+    def load_options(self) -> "LoadOptions":
         if self.draft is not None and self.no_draft:
             raise GemletError("Give either --draft or --no-draft, not both.")
 
-        from gemlet import hub
-        from gemlet.api.loader import LoadOptions, load_each
+        from gemlet.api.loader import LoadOptions
 
-        if model is None:
-            model = hub.DEFAULT_MODEL
-            if fallback:
-                # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
-                try:
-                    self.fetch(model)
-                except HubError as error:
-                    notice(f"The default model, {model}, is not available. {error.__cause__ or error}")
-                    notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
-                    model = hub.FALLBACK_MODEL
-        options = LoadOptions(
+        return LoadOptions(
             threads=self.threads,
             device=self.device,
             dtype=self.dtype,
@@ -173,6 +174,23 @@ class _Running:
             draft=not self.no_draft if self.draft is None else self.draft,
             paced=isinstance(self, Serving),
         )
+
+    def _load_each(self, model: str | None, adapters: Sequence[str | None], *, fallback: bool) -> list["Model"]:
+        options = self.load_options()
+
+        from gemlet import hub
+        from gemlet.api.loader import load_each
+
+        if model is None:
+            model = hub.DEFAULT_MODEL
+            if fallback:
+                # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
+                try:
+                    self.fetch(model)
+                except HubError as error:
+                    notice(f"The default model, {model}, is not available. {error.__cause__ or error}")
+                    notice(f"Using {hub.FALLBACK_MODEL} instead, which is much smaller and is not a Gemma model.")
+                    model = hub.FALLBACK_MODEL
         return load_each(model, adapters, options)
 
 

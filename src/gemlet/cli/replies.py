@@ -5,12 +5,13 @@ import os
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gemlet.cli.progress import Progress
-from gemlet.cli.terminal import notice, printable
+from gemlet.cli.terminal import notice, reply_writer
+from gemlet.cli.wrapping import DIM
 from gemlet.errors import GemletError
 
 if TYPE_CHECKING:
@@ -23,12 +24,14 @@ def _number(metavar: str, text: str, least: float | None = None, most: float | N
     return typer.Option(metavar=metavar, help=text, min=least, max=most)
 
 
-System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
-MaxTokens = Annotated[int | None, _number("N", "The most tokens in a reply, thoughts included.", 1)]
+System = Annotated[
+    str | None, typer.Option("--system", metavar="TEXT", help="Instructions for the model: a system message.")
+]
+MaxTokens = Annotated[int | None, _number("N", "The most tokens (pieces of words) in a reply, thoughts included.", 1)]
 Images = Annotated[list[Path] | None, typer.Option("--image", metavar="FILE", help="Show an image. Repeatable.")]
-ImageTokens = Annotated[int | None, _number("N", "Gemma 4's token budget for each image.", 1)]
+ImageTokens = Annotated[int | None, _number("N", "Gemma 4: tokens for each image. More show finer detail.", 1)]
 NoPanAndScan = Annotated[bool, typer.Option("--no-pan-and-scan", help="Gemma 3: do not add crops of long images.")]
-Think = Annotated[bool | None, typer.Option("--think/--no-think", help="Gemma 4: reason first, on stderr.")]
+Think = Annotated[bool | None, typer.Option("--think/--no-think", help="Reason first, if the model can.")]
 ThinkBudget = Annotated[int | None, _number("N", "Think, for at most N tokens.", 0)]
 Schema = Annotated[Path | None, typer.Option("--schema", metavar="FILE", help="Reply in JSON that fits this schema.")]
 
@@ -36,18 +39,20 @@ Schema = Annotated[Path | None, typer.Option("--schema", metavar="FILE", help="R
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: MaxTokens = None
-    temperature: Annotated[float | None, _number("T", "0 always takes the likeliest token.", 0)] = None
-    top_k: Annotated[int | None, _number("N", "Sample among the N likeliest tokens; 0 for all.", 0)] = None
-    top_p: Annotated[float | None, _number("P", "Sample among the likeliest tokens that add up to P.", 0, 1)] = None
+    temperature: Annotated[
+        float | None, _number("T", "Higher is more varied; 0 always takes the likeliest token.", 0)
+    ] = None
+    top_k: Annotated[int | None, _number("N", "Choose among the N likeliest tokens; 0 for all.", 0)] = None
+    top_p: Annotated[float | None, _number("P", "Choose among the likeliest tokens that add up to P.", 0, 1)] = None
     min_p: Annotated[float | None, _number("P", "Drop tokens under P times as likely as the best.", 0, 1)] = None
     repetition_penalty: Annotated[
         float | None, _number("X", "Above 1, discourages tokens of the prompt and the reply.")
     ] = None
     presence_penalty: Annotated[
-        float | None, _number("X", "Taken off the logit of each token already in the reply.")
+        float | None, _number("X", "Above 0, discourages tokens that the reply already has.")
     ] = None
-    frequency_penalty: Annotated[float | None, _number("X", "The same, once for every time that it is there.")] = None
-    seed: Annotated[int | None, _number("N", "Makes sampling repeatable.")] = None
+    frequency_penalty: Annotated[float | None, _number("X", "The same, and more so the more often it has them.")] = None
+    seed: Annotated[int | None, _number("N", "The same seed gives the same reply.")] = None
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None
 
     def given(self) -> dict[str, Any]:
@@ -105,27 +110,9 @@ def user_message(images: list[dict[str, Any]], text: object) -> dict[str, Any]:
     return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
-class _Lines:
-    """A stream that knows whether its last line is open."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        self._open = False
-
-    def write(self, text: str) -> None:
-        if text := printable(text):
-            self._open = not text.endswith("\n")
-            self._stream.write(text)
-            self._stream.flush()
-
-    def end_line(self) -> None:
-        if self._open:
-            self.write("\n")
-
-
-def show(stream: "Stream", progress: Progress, *, silently: bool = False) -> "Reply":
+def show(stream: "Stream", progress: Progress, *, silently: bool = False, markdown: bool = True) -> "Reply":
     """Shows the answer on stdout and the reasoning on stderr as they come. The stream is always closed."""
-    answer, reasoning = _Lines(sys.stdout), _Lines(sys.stderr)
+    answer, reasoning = reply_writer(sys.stdout, markdown=markdown), reply_writer(sys.stderr, style=DIM)
     try:
         with stream:
             for chunk in stream:
@@ -143,12 +130,12 @@ def show(stream: "Stream", progress: Progress, *, silently: bool = False) -> "Re
     return stream.reply
 
 
-def note_if_cut(reply: "Reply", context: int, *, may_loop: bool = False) -> None:
+def note_if_cut(reply: "Reply", context: int, *, may_loop: bool = False, way_on: str = "") -> None:
     if reply.finish_reason != "length":
         return
     written = reply.usage.completion_tokens
     if reply.usage.prompt_tokens + written >= context:
-        notice(f"The reply was cut: with the prompt, it filled the context of {context:,} tokens.")
+        notice(f"The reply was cut: with the prompt, it filled the context of {context:,} tokens. {way_on}".strip())
     elif may_loop:
         notice(f"The reply was cut at {written:,} tokens, since it only repeated itself.")
     else:

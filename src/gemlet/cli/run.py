@@ -25,6 +25,12 @@ def command(
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Follows any piped text.")] = None,
     model: options.ModelOption = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without a chat template.")] = False,
+    suffix: Annotated[
+        str | None, typer.Option("--suffix", metavar="TEXT", help="Write what goes between the prompt and this text.")
+    ] = None,
+    control_tokens: Annotated[
+        bool, typer.Option("--control-tokens", help="With --raw, take names such as <start_of_turn> as those tokens.")
+    ] = False,
     system: replies.System = None,
     image: replies.Images = None,
     image_tokens: replies.ImageTokens = None,
@@ -48,27 +54,36 @@ def command(
     images = [replies.image_part(path) for path in image or ()]
     chat_options = replies.chat_options(think, think_budget, image_tokens, no_pan_and_scan)
     needs_chat = bool(system or images or chat_options.get("thinking"))
+    if control_tokens and (not raw or suffix is not None):
+        raise GemletError("--control-tokens needs --raw, and cannot go with --suffix.")
+    raw = raw or suffix is not None
     if raw and needs_chat:
-        raise GemletError("--raw uses no chat template, so it cannot go with --system, --image or thinking.")
+        flag = "--raw" if suffix is None else "--suffix"
+        raise GemletError(f"{flag} uses no chat template, so it cannot go with --system, --image or thinking.")
     opening = [{"role": "system", "content": replies.argument_text(system)}] if system else []
     settings = sampling.given() | replies.given(
         ignore_eos=ignore_eos,
         logprobs=logprobs,
         schema=replies.read_schema(schema) if schema else None,
+        suffix=suffix and replies.argument_text(suffix),
+        control_tokens=control_tokens or None,
     )
     source = _Prompt(replies.argument_text(prompt or ""), may_be_blank=bool(images) or (raw and prompt is not None))
     source.text()  # Input that is already there is checked before a model is downloaded for it.
 
     loaded = loading.load(model, fallback=True)
     progress = Progress(sys.stderr)
-    if needs_chat or (loaded.is_chat and not raw):
+    as_chat = needs_chat or (loaded.is_chat and not raw)
+    if as_chat:
         messages = [*opening, replies.user_message(images, source.text())]
         stream = loaded.chat_stream(messages, on_progress=progress, **settings, **chat_options)
         if not loaded.is_chat:
             notice(replies.NO_TEMPLATE)
     else:
-        stream = loaded.generate_stream(source.text(), on_progress=progress, **settings)
-    result = replies.show(stream, progress, silently=as_json)
+        needs_whole = control_tokens or suffix is not None
+        text = "".join(source.text()) if needs_whole else source.text()
+        stream = loaded.generate_stream(text, on_progress=progress, **settings)
+    result = replies.show(stream, progress, silently=as_json, markdown=as_chat and not schema)
     if as_json:
         print(json_text(asdict(result) | {"model": loaded.name}))
     elif logprobs is not None:

@@ -4,9 +4,10 @@ import codecs
 import io
 import os
 import queue
+import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gemlet.cli.terminal import describe, notice
@@ -22,6 +23,9 @@ _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
+
+_QUOTES = '"""'
+_OPENING = re.compile(rf"\s*(?:/[A-Za-z]+\s+)?{_QUOTES}")  # a command's argument can be a block too
 
 
 class Piped:
@@ -146,10 +150,45 @@ def piped_lines() -> Iterator[str]:
     return lines(map(Decoder().decode, blocks(sys.stdin.fileno()))) if sys.stdin else iter(())
 
 
-def typed_lines(commands: Sequence[str], *, keep_history: bool) -> Iterator[str]:
-    """Until Ctrl-D. Ctrl-C clears the line, and a paste of several lines is one message."""
+def joined_blocks(lines: Iterable[str]) -> Iterator[str]:
+    """The lines, with those of each block in triple quotes joined. The end of the input closes a block too."""
+    block: list[str] = []
+    for line in lines:
+        block.append(line)
+        if not _is_open(block):
+            yield "\n".join(block)
+            block = []
+    if block:
+        yield "\n".join([*block, _QUOTES])
+
+
+def _is_open(lines: Sequence[str]) -> bool:
+    """An indented line does not close a block, since it is more likely the end of a docstring in pasted code."""
+    if not _OPENING.match(lines[0]) or lines[0].count(_QUOTES) > 1:
+        return False
+    return len(lines) == 1 or lines[-1][:1].isspace() or not lines[-1].rstrip().endswith(_QUOTES)
+
+
+def unquoted(text: str) -> str:
+    """What is inside a block in triple quotes, or any other text as it is."""
+    found = re.fullmatch(rf"\s*{_QUOTES}\n?(.*?)\n?{_QUOTES}\s*", text, re.DOTALL)
+    return found[1] if found else text
+
+
+def typed_lines(
+    commands: Sequence[str],
+    *,
+    keep_history: bool,
+    arguments: Callable[[str, str], Iterable[str]] = lambda command, typed: (),
+) -> Iterator[str]:
+    """Until Ctrl-D. Ctrl-C clears the line. A paste of several lines is one, and so is a block in triple quotes.
+
+    Tab completes the `commands`, and after one of them offers its `arguments`, given what is typed of one.
+    """
     from prompt_toolkit import PromptSession
-    from prompt_toolkit.completion import WordCompleter
+    from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+    from prompt_toolkit.document import Document
+    from prompt_toolkit.filters import Condition
     from prompt_toolkit.history import FileHistory, InMemoryHistory
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
@@ -162,14 +201,23 @@ def typed_lines(commands: Sequence[str], *, keep_history: bool) -> Iterator[str]
             except (OSError, UnicodeError) as error:
                 failures.append(error)
 
+    class Commands(Completer):
+        def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+            command, space, rest = document.text_before_cursor.partition(" ")
+            typed, words = (rest, arguments(command, rest)) if space else (command, commands)
+            return (Completion(word, -len(typed)) for word in words if word.startswith(typed) and word.isprintable())
+
     failures: list[Exception] = []
     path = _history_file() if keep_history else None
     keys = KeyBindings()
+    in_block = Condition(lambda: _is_open(session.app.current_buffer.document.lines))
+    keys.add("enter", filter=in_block)(lambda event: event.current_buffer.insert_text("\n"))
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session: PromptSession[str] = PromptSession(
         ">>> ",
+        prompt_continuation=lambda width, line, wraps: "" if wraps else "... ",
         history=History(path) if path else InMemoryHistory(),
-        completer=WordCompleter(list(commands), sentence=True),
+        completer=Commands(),
         complete_while_typing=False,
         reserve_space_for_menu=0,
         key_bindings=keys,

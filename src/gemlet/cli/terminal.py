@@ -9,7 +9,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol, TextIO
 
+from gemlet.cli.wrapping import DIM, RED, paint, styled, trimmed, wrap
 from gemlet.errors import GemletError
 
 # The C0 and C1 controls and DEL, except tab and newline. Every escape sequence starts with one of them.
@@ -42,6 +44,12 @@ def unwrapped(text: str) -> str:
     return " ".join(_WRAP.sub("", text).replace("\t", " | ").split())
 
 
+def shortened(text: str, most: int) -> str:
+    """On one line."""
+    text = " ".join(text.split())
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def json_text(value: object) -> str:
     """One line of JSON for stdout."""
     # JSON itself escapes only the controls below U+20, and a terminal may lack the other characters too.
@@ -49,9 +57,69 @@ def json_text(value: object) -> str:
     return re.sub(unsafe, lambda found: json.dumps(found[0])[1:-1], json.dumps(value, ensure_ascii=False))
 
 
+def is_styled(stream: TextIO) -> bool:
+    """Whether text for `stream` is wrapped and given styles. Everything else gets it exactly as it was written."""
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM", "dumb") != "dumb"
+
+
+def size_of(stream: TextIO) -> tuple[int, int]:
+    """The columns and rows to use. Terminals differ in what they do once the last column is filled, so that is not."""
+    columns, rows = os.get_terminal_size(stream.fileno())
+    return max((columns or 80) - 1, 2), rows or 24
+
+
+def laid_out(text: str, stream: TextIO, style: str = "") -> str:
+    """`text` made printable, and for a terminal wrapped under each line's indent. Paths and addresses stay whole."""
+    text = printable(text)
+    if not is_styled(stream):
+        return text
+    rows, (width, _) = [], size_of(stream)
+    for line in text.split("\n"):
+        words = line.lstrip(" ")
+        indent = line[: len(line) - len(words)]
+        wrapped = wrap(styled(words, style), max(width - len(indent), 2), split_words=False)
+        rows += [indent + paint(trimmed(row)) for row in wrapped]
+    return "\n".join(rows)
+
+
 def notice(message: str) -> None:
-    """One line on stderr."""
-    print(printable(message), file=sys.stderr, flush=True)
+    """One line on stderr. On a terminal it is dimmed, unless it is an error or a warning."""
+    style = {"Error": RED, "Warning": ""}.get(message.partition(":")[0], DIM)
+    print(laid_out(message, sys.stderr, style), file=sys.stderr, flush=True)
+
+
+class Writer(Protocol):
+    """Shows a reply piece by piece, without its control characters."""
+
+    def write(self, text: str) -> None: ...
+
+    def end_line(self) -> None:
+        """Must follow the last piece, and come before anything else is printed."""
+
+
+class _Plain:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._open = False
+
+    def write(self, text: str) -> None:
+        if text := printable(text):
+            self._open = not text.endswith("\n")
+            self._stream.write(text)
+            self._stream.flush()
+
+    def end_line(self) -> None:
+        if self._open:
+            self.write("\n")
+
+
+def reply_writer(stream: TextIO, *, markdown: bool = True, style: str = "") -> Writer:
+    """Markdown is rendered only for a terminal, and one that has the characters for its bullets and tables."""
+    if not (markdown and is_styled(stream) and stream.encoding == "utf-8"):
+        return _Plain(stream)
+    from gemlet.cli.markdown import Markdown
+
+    return Markdown(stream, style)
 
 
 @contextmanager
