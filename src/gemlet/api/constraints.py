@@ -9,11 +9,13 @@ from gemlet.chat.reply_parser import opens_with_space
 from gemlet.chat.thoughts import in_thought, may_think
 from gemlet.chat.tools import TRIGGER, Markers, find_markers, read_choice, read_tools, unprompted_opening
 from gemlet.errors import GemletError
+from gemlet.grammar.gbnf import gbnf_rule
 from gemlet.grammar.matcher import Grammars, Matcher, Trigger
-from gemlet.grammar.schemas import after_space, choices_rule, json_rule, regex_rule
+from gemlet.grammar.schemas import after_space, choices_rule, regex_rule
 from gemlet.grammar.tool_calls import call_grammar
+from gemlet.grammar.values import schema_rule
 
-FORMS = ("schema", "regex", "choices", "_grammar")
+FORMS = ("schema", "regex", "choices", "grammar", "_grammar")
 
 
 class OutputFormat(NamedTuple):
@@ -71,11 +73,13 @@ def output_format(
 
 
 def _form(name: str, value: Any) -> tuple[str | None, Callable[[str], Any]]:
+    if name == "_grammar":
+        return None, str
     if name != "schema":
-        return regex_rule(value) if name == "regex" else choices_rule(value) if name == "choices" else None, str
+        return {"regex": regex_rule, "choices": choices_rule, "grammar": gbnf_rule}[name](value), str
     parse: Callable[[str], Any] = json.loads
     if isinstance(value, type) and hasattr(value, "model_json_schema") and hasattr(value, "model_validate_json"):
         value, parse = value.model_json_schema(), value.model_validate_json
     if not isinstance(value, Mapping):
         raise GemletError(f"schema must be a JSON Schema as a dict, or a Pydantic class, not {value!r:.40}.")
-    return json_rule(plain_json(value, "The schema")), parse
+    return schema_rule(plain_json(value, "The schema")), parse

@@ -25,10 +25,15 @@ def plain_json(value: object, subject: str) -> Any:
         raise GemletError(f"{subject} is longer than {MOST_CHARACTERS:,} characters.")
     level = [copy]
     for _ in range(MOST_DEPTH):
-        level = [x for y in level if isinstance(y, dict | list) for x in (y.values() if isinstance(y, dict) else y)]
+        level = inner_values(level)
     if level:
         raise GemletError(f"{subject} is nested more than {MOST_DEPTH} deep.")
     return copy
+
+
+def inner_values(level: list[Any]) -> list[Any]:
+    """All that lies directly inside any of these values."""
+    return [x for y in level if isinstance(y, dict | list) for x in (y.values() if isinstance(y, dict) else y)]
 
 
 def salvaged(text: str) -> dict[str, Any]:

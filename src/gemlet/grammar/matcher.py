@@ -48,6 +48,7 @@ class Grammars:
             initial_lexer_fuel=max(1_000_000, 200 * len(lark)),
             step_lexer_fuel=max(2_000_000, 100 * len(lark)),
             max_lexer_states=max(250_000, 4 * len(lark)),
+            step_max_items=2_000_000,  # a recursive GBNF grammar is parsed a character at a time
             verbose_errors=False,
         )
         matcher = LLMatcher(vocabulary, lark, log_level=0, limits=limits)

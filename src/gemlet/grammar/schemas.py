@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gemlet.chat.json_values import MOST_CHARACTERS, map_inner, plain_json, resolve, standalone
+from gemlet.chat.json_values import MOST_CHARACTERS, inner_values, map_inner, plain_json, resolve, standalone
 from gemlet.errors import GemletError
 from gemlet.tokenizer.tokenizer import check_text
 
@@ -23,19 +23,57 @@ _KEYWORD_GROUPS = (
     {"patternProperties", "additionalProperties"},
 )
 _MOST_PROOFS = 256  # each compiles a schema; a `oneOf` that is left as it was is refused
+MOST_REFERENCE_LEVELS = 1000
+
+# Pydantic's own formats, as the patterns that they mean. Any text can be a path, bytes or a secret.
+_PYDANTIC_FORMATS = dict.fromkeys(("path", "file-path", "directory-path", "binary", "password"), "") | {
+    "base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
+    "base64url": "^([A-Za-z0-9_-]{4})*([A-Za-z0-9_-]{2}==|[A-Za-z0-9_-]{3}=)?$",
+}
 
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
     """Unless `strict`, keywords that cannot be enforced are passed over."""
+    schema = simplified(dict(schema))
+    _check_references(schema)
     options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
 
     def rule(schema: Mapping[str, Any]) -> str:
         return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
 
     text = rule(schema)
-    if strict and '"oneOf"' in text and "oneOf constraints" in _refusal(text):
+    if strict and '"oneOf"' in text and "oneOf constraints" in refusal(text):
         return rule(_OneOfRewriter(schema).rewrite(dict(schema)))
     return text
+
+
+def simplified(node: Any) -> Any:
+    """The same schema without keywords that llguidance would refuse, where they mean nothing or have another form."""
+    if isinstance(node, list):
+        return [simplified(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    new = map_inner(node, simplified)
+    if new.get("uniqueItems") is False or new.get("maxItems") in (0, 1):
+        new.pop("uniqueItems", None)
+    pattern = _PYDANTIC_FORMATS.get(str(new.get("format")))
+    if pattern == "" or (pattern and "pattern" not in new):
+        del new["format"]
+        if pattern:
+            new["pattern"] = pattern
+    return new
+
+
+def _check_references(schema: dict[str, Any]) -> None:
+    """llguidance follows references by recursion, each once, and too long a chain would end the process."""
+    depths: dict[str, int] = {}
+    level: list[Any] = [schema]
+    depth = -2  # a definition begins two levels down
+    while level:
+        depths |= {str(x["$ref"]): max(depth, 1) for x in level if isinstance(x, dict) and "$ref" in x}
+        level, depth = inner_values(level), depth + 1
+    if sum(depths.values()) > MOST_REFERENCE_LEVELS:
+        raise GemletError(f"A schema's references may be {MOST_REFERENCE_LEVELS:,} levels deep in all; this has more.")
 
 
 def literal(text: str) -> str:
@@ -86,10 +124,10 @@ def lenient_schema(root: dict[str, Any]) -> dict[str, Any]:
 
 
 def _compiles(schema: dict[str, Any]) -> bool:
-    return not _refusal(json_rule(schema, strict=False))
+    return not refusal(json_rule(schema, strict=False))
 
 
-def _refusal(rule: str) -> str:
+def refusal(rule: str) -> str:
     """Why llguidance cannot compile a rule, or "" if it can."""
     from llguidance import LLMatcher
 
@@ -155,4 +193,4 @@ class _OneOfRewriter:
             return False
         # Passing over keywords only widens a schema, so what is impossible then is impossible with them.
         schema = standalone(self._root, *parts) | {"x-guidance": {"lenient": True, "coerce_one_of": True}}
-        return "Unsatisfiable schema" in _refusal(f"%json {json.dumps(schema)}").partition("\n")[0]
+        return "Unsatisfiable schema" in refusal(f"%json {json.dumps(schema)}").partition("\n")[0]
