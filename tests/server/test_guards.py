@@ -41,7 +41,10 @@ def saying(*parts):
     ("headers", "status"),
     [
         ({"host": "box:80"}, 200),
+        ({"host": "host.docker.internal:8000"}, 200),
         ({"host": "other.test"}, 403),
+        ({"host": "host.docker.internal.test"}, 403),
+        ({"origin": "http://host.docker.internal:3000"}, 403),
         ({"origin": "http://app.test"}, 200),
         ({"origin": "http://other.test"}, 403),
         ({"origin": "null"}, 403),

@@ -3,7 +3,9 @@
 import asyncio
 import json
 from dataclasses import replace
+from itertools import product
 
+import openai
 import pytest
 from openai.types.responses import ResponseFailedEvent
 
@@ -101,6 +103,113 @@ def test_only_a_full_context_is_reported_as_one(server, four, monkeypatch):
     assert loop["stop_reason"] == "max_tokens" and loop["usage"]["output_tokens"] < 64
     monkeypatch.setattr(four.model.engine, "config", replace(four.model.engine.config, context=30))
     assert server.http.post("/v1/messages", json=body).json()["stop_reason"] == "model_context_window_exceeded"
+
+
+def as_messages(path, *texts):
+    turns = [{"role": "user", "content": text} for text in texts]
+    return {"prompt": " ".join(texts)} if path == "completions" else {"input": turns, "messages": turns}
+
+
+def text_of(path, answer):
+    assert answer.status_code == 200, answer.text
+    body = answer.json()
+    if path in ("responses", "messages"):
+        return (body["output"][0] if path == "responses" else body)["content"][0]["text"]
+    return body["choices"][0]["text"] if path == "completions" else body["choices"][0]["message"]["content"]
+
+
+PATHS = ["chat/completions", "completions", "responses", "messages"]
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("fields", "wish", "text"),
+    [
+        ({"grammar": 'root ::= "Good " ("day" | "night")'}, "Good night, you", "Good night"),
+        ({"json_schema": {"type": "array", "maxItems": 1}}, "[true, true]", "[true]"),
+        ({"n_predict": 2}, "one two three", "one two"),
+        ({"n_predict": -1, "top_k": -1, "seed": -1, "grammar": ""}, " go" * 20, " go" * 20),
+    ],
+)
+def test_llama_servers_options(server, four, path, fields, wish, text):
+    four.says(wish, "<turn|>")
+    body = as_messages(path, "Hi") | {"max_tokens": -1, "max_output_tokens": -1, "temperature": 0} | fields
+    assert text_of(path, server.http.post(f"/v1/{path}", json=body)) == text
+
+
+def test_a_found_tool_is_named_in_its_result(server):
+    def count(content):
+        call = {"type": "tool_use", "id": "1", "name": "search", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [content]}
+        turns = [*ASK, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+        tools = [{"name": "weather", "input_schema": CITY, "defer_loading": True}]
+        return server.anthropic.messages.count_tokens(model="m", messages=turns, tools=tools).input_tokens
+
+    said = {"type": "text", "text": "The tool weather is available."}
+    assert count({"type": "tool_reference", "tool_name": "weather"}) == count(said)
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "custom", "messages"])
+def test_a_call_that_is_cut_off_is_taken_back_as_history(server, four, path):
+    properties = {"input": {"type": "string"}, "n": {"type": "array"}}
+    function = {"name": "f", "parameters": {"properties": properties}}
+    body = {
+        "chat/completions": {"tools": [{"type": "function", "function": function}]},
+        "responses": {"tools": [{"type": "function"} | function]},
+        "custom": {"tools": [{"type": "custom", "name": "f"}]},
+        "messages": {"tools": [{"name": "f", "input_schema": function["parameters"]}]},
+    }[path]
+    more = "}" if path == "custom" else ",n:[true,-1.5e999]}"
+    route = "/v1/" + path.replace("custom", "responses")
+    script = ["<|tool_call>", "call:f{input:", '<|"|>', 'a"𠀀', '<|"|>', more, "<tool_call|>", "<|tool_response>"]
+
+    def post(turns, limit):
+        limits = {"max_tokens": limit, "max_output_tokens": limit}
+        answer = server.http.post(route, json=body | limits | {"messages": turns, "input": turns})
+        assert answer.status_code == 200, answer.text
+        return json.loads(answer.text, parse_constant=pytest.fail)
+
+    tokens = len(four.says(*script).chat(ASK, tools=[{"type": "function", "function": function}]).token_ids)
+    for limit in range(tokens, 0, -1 if path == "chat/completions" else -3):  # all go the same way to the prompt
+        four.says(*script)
+        reply = post(ASK, limit)
+        if path == "chat/completions":
+            said = [reply["choices"][0]["message"]]
+            results = [{"role": "tool", "tool_call_id": x["id"], "content": "?"} for x in said[0].get("tool_calls", ())]
+        elif path == "messages":
+            said = [{"role": "assistant", "content": reply["content"]}]
+            blocks = [{"type": "tool_result", "tool_use_id": x["id"]} for x in reply["content"]]
+            results = [{"role": "user", "content": blocks}]
+        else:
+            said = reply["output"]
+            results = [{"type": f"{x['type']}_output", "call_id": x["call_id"], "output": "?"} for x in said]
+        post([*ASK, *said, *(results if limit % 2 else ()), *ASK], 1)  # some clients answer a broken call
+
+
+def test_half_of_a_free_text_is_never_given_as_a_finished_call(server, four):
+    four.says("<|tool_call>", "call:sh{input:", '<|"|>', "rm -r one two three four five six")
+    tools = [{"type": "custom", "name": "sh"}]
+    events = list(server.openai.responses.create(model="m", input=ASK, tools=tools, max_output_tokens=11, stream=True))
+    assert [event.type for event in events[-2:]] == ["response.output_item.added", "response.incomplete"]
+    assert events[-1].response.output[0].input.startswith("rm -r")
+
+
+def test_an_overflow_is_told_as_each_client_knows_it(server, four, monkeypatch):
+    monkeypatch.setattr(four.model.engine, "config", replace(four.model.engine.config, context=30))
+    for path, stream in product(PATHS, [False, True]):
+        answer = server.http.post(
+            f"/v1/{path}", json=as_messages(path, "a " * 40) | {"max_tokens": 1, "stream": stream}
+        )
+        assert "prompt is too long" in answer.text and "exceeds the context window" in answer.text
+        if (path, stream) == ("responses", True):
+            last = json.loads(answer.text.rpartition("data: ")[2])
+            assert (answer.status_code, last["type"]) == (200, "response.failed")
+            assert last["response"]["error"]["code"] == "context_length_exceeded"
+        else:
+            assert answer.status_code == 400
+    with pytest.raises(openai.APIError, match="context is 30") as caught:
+        list(server.openai.responses.create(model="m", input="a " * 40, stream=True))
+    assert caught.value.code == "context_length_exceeded"
 
 
 def test_the_front_ends_a_cut_responses_stream_with_a_failed_response(server, four):

@@ -8,10 +8,10 @@ list its `PROTOCOL` here.
 from starlette.responses import Response
 
 from gemlet.server.errors import ApiError, json_response
-from gemlet.server.protocols import chat, completions, messages, responses
+from gemlet.server.protocols import chat, completions, llama_server, messages, responses
 from gemlet.server.protocols.base import Protocol
 
-PROTOCOLS = (chat.PROTOCOL, completions.PROTOCOL, responses.PROTOCOL, messages.PROTOCOL)
+PROTOCOLS = (chat.PROTOCOL, completions.PROTOCOL, responses.PROTOCOL, messages.PROTOCOL, *llama_server.PROTOCOLS)
 
 
 def protocol_of(path: str) -> Protocol:

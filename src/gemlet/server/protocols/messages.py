@@ -10,6 +10,8 @@ from pydantic import Field
 from starlette.responses import Response
 
 from gemlet.api import Reply
+from gemlet.chat.json_values import plain_json
+from gemlet.errors import GemletError
 from gemlet.server import request_log
 from gemlet.server.errors import ERROR_TYPES, ApiError, Json, json_response
 from gemlet.server.events import event, new_id, watch_disconnect
@@ -257,8 +259,8 @@ def _block(block: Block) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     try:
-        arguments = json.loads(block.text)
-    except ValueError:  # not begun, or cut off, which the stop reason says
+        arguments = plain_json(json.loads(block.text), "The call")
+    except (ValueError, GemletError):  # not begun, cut off as the stop reason says, or with a number such as 1e999
         arguments = {}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
