@@ -31,6 +31,8 @@ ALIASES = {
     "gemma-2-27b": "google/gemma-2-27b-it",
     "gemma-1-2b": "google/gemma-2b-it",
     "gemma-1-7b": "google/gemma-7b-it",
+    "codegemma-2b": "bartowski/codegemma-2b-GGUF",
+    "codegemma-7b": "bartowski/codegemma-1.1-7b-it-GGUF",
     "smollm2-135m": FALLBACK_MODEL,
     DEFAULT_EMBEDDER: "google/embeddinggemma-2",
     "embeddinggemma-300m": "ggml-org/embeddinggemma-300M-qat-q4_0-GGUF",

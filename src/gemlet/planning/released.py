@@ -49,6 +49,8 @@ RELEASED: dict[str, tuple[str, tuple[Any, ...], dict[str, Any]]] = {
     "gemma-2-27b": ("BF16", ("gemma2", 46, 4608, 36_864, 32, 16, 128, 4096, 8192), {}),
     "gemma-1-2b": ("BF16", ("gemma", 18, 2048, 16_384, 8, 1, 256, None, 8192), {}),
     "gemma-1-7b": ("BF16", ("gemma", 28, 3072, 24_576, 16, 16, 256, None, 8192), {}),
+    "codegemma-2b": ("Q4_K_M", ("gemma", 18, 2048, 16_384, 8, 1, 256, None, 8192), {}),
+    "codegemma-7b": ("Q4_K_M", ("gemma", 28, 3072, 24_576, 16, 16, 256, None, 8192), {}),
     "smollm2-135m": (
         "BF16",
         ("llama", 30, 576, 1536, 9, 3, 64, None, 8192),
