@@ -14,7 +14,7 @@ void Adapter::add(std::shared_ptr<Matrix> matrix, bool half, int rank, float sca
     const size_t a_bytes = round_up(matrix->columns(), PAD) * rank_bytes;
     require(bytes == a_bytes + round_up(matrix->rows(), PAD) * rank_bytes, "factors do not fit their matrix");
 
-    const std::shared_ptr<uint8_t> kept = allocate_lasting(bytes);
+    const std::shared_ptr<uint8_t> kept = stretches_.allocate(bytes);
     std::memcpy(kept.get(), factors, bytes);
     const Narrowing a{type, kept.get(), rank, matrix->columns(), scale, matrix->quantised()};
     entries_[matrix.get()] = {{a, {type, kept.get() + a_bytes, STRIP * rank_bytes, rank}}, kept, matrix};

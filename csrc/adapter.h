@@ -32,6 +32,7 @@ class Adapter {
     };
 
     std::unordered_map<const Matrix*, Entry> entries_;
+    Stretches stretches_{32 << 20};
 };
 
 }  // namespace gemlet

@@ -90,20 +90,29 @@ inline std::shared_ptr<uint8_t> allocate_briefly(size_t size) {
     return {buffer, buffer->data()};
 }
 
-// Memory for weights, cut from shared stretches of huge pages. Most matrices are smaller than one such page, and
-// reading them through small pages is a sixth slower in a virtual machine. A stretch is freed with its last piece.
-inline std::shared_ptr<uint8_t> allocate_lasting(size_t size) {
-    if (GUARD) return allocate_briefly(size);
-    constexpr size_t HUGE_PAGE = 2 << 20, STRETCH = 256 << 20;
-    thread_local std::weak_ptr<Buffer> latest;
-    thread_local size_t used = 0;
-    std::shared_ptr<Buffer> stretch = latest.lock();
-    if (!stretch || used + size > stretch->size()) {
-        latest = stretch = std::make_shared<Buffer>((size > STRETCH ? size : STRETCH) + HUGE_PAGE);
-        stretch->prefer_huge_pages();
-        used = -reinterpret_cast<uintptr_t>(stretch->data()) % HUGE_PAGE;
+// Memory for weights, cut from stretches of huge pages. Most matrices are smaller than one such page, and reading them
+// through small pages is a sixth slower in a virtual machine. A stretch is freed with its last piece, so each model
+// has its own: otherwise one that lives on would keep another's weights in memory. Not thread-safe.
+class Stretches {
+  public:
+    explicit Stretches(size_t bytes) : bytes_(bytes) {}
+
+    std::shared_ptr<uint8_t> allocate(size_t size) {
+        if (GUARD) return allocate_briefly(size);
+        constexpr size_t HUGE_PAGE = 2 << 20;
+        std::shared_ptr<Buffer> stretch = latest_.lock();
+        if (!stretch || used_ + size > stretch->size()) {
+            latest_ = stretch = std::make_shared<Buffer>((size > bytes_ ? size : bytes_) + HUGE_PAGE);
+            stretch->prefer_huge_pages();
+            used_ = -reinterpret_cast<uintptr_t>(stretch->data()) % HUGE_PAGE;
+        }
+        return {stretch, stretch->data() + std::exchange(used_, used_ + (size + 63) / 64 * 64)};
     }
-    return {stretch, stretch->data() + std::exchange(used, used + (size + 63) / 64 * 64)};
-}
+
+  private:
+    size_t bytes_;
+    std::weak_ptr<Buffer> latest_;
+    size_t used_ = 0;
+};
 
 }  // namespace gemlet

@@ -172,7 +172,7 @@ Strips Matrix::load(Pool& pool, int slice, bool lasting) {
     const size_t strip_bytes = this->strip_bytes();
     if (!loaded_[slice]) {
         const size_t bytes = slice_bytes();
-        std::shared_ptr<uint8_t> packed = lasting ? allocate_lasting(bytes) : allocate_briefly(bytes);
+        std::shared_ptr<uint8_t> packed = lasting ? pool.stretches().allocate(bytes) : allocate_briefly(bytes);
         // Tasks of about a huge page each, so that two threads seldom fault on the same one.
         const size_t strips = round_up(rows(), STRIP) / STRIP;
         const size_t share = std::clamp<size_t>((2 << 20) / strip_bytes, 1, strips / pool.threads() + 1);

@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "buffer.h"
+
 namespace gemlet {
 
 class Pool {
@@ -18,6 +20,9 @@ class Pool {
     ~Pool();
 
     int threads() const { return threads_; }
+
+    // For the weights that are loaded with this pool, which serves one model.
+    Stretches& stretches() { return stretches_; }
 
     // Calls `task(index, thread)` for each index below `count`, starting them in order. Rethrows a task's exception.
     template <class Task> void run(size_t count, Task task) {
@@ -46,6 +51,7 @@ class Pool {
     void work(int thread);
 
     const int threads_;
+    Stretches stretches_{256 << 20};
     unsigned forks_seen_ = 0;
     std::unique_ptr<Crew> crew_;
     std::exception_ptr failure_;

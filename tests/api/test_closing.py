@@ -1,5 +1,7 @@
 """A closed model ends its streams, refuses further work, and holds no memory whoever still refers to it."""
 
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +112,34 @@ def test_nothing_large_outlives_it(seeing, tmp_path, device):  # noqa: F811
     models[-1].close()
     assert [each() for each in parts] == [None] * len(parts)
     assert engine.pages.live_bytes == [0, 0]
+
+
+MEASURE = """
+import os, sys, gemlet
+from gemlet.system import resident_memory
+
+def use(path):
+    if "MiniLM" in path:
+        model = gemlet.load_embedder(path, 1)
+        return model, model.embed("Hi")
+    model = gemlet.load(path, 1, "cpu", cache="memory", exact_head=True)
+    stream = model.scoped(tenant="a").generate_stream([2, 3])
+    return model, stream, next(stream)
+
+kept = [use(sys.argv[1])]  # it stays, and its weights are loaded on the same thread as the others'
+for path in sys.argv[2:]:
+    before = resident_memory(os.getpid())
+    kept.append(use(path))
+    loaded = resident_memory(os.getpid())
+    kept[-1][0].close()
+    print((resident_memory(os.getpid()) - before) / (loaded - before))
+"""
+
+
+def test_the_system_gets_the_memory_back_while_another_model_stays(tiny, gemma_270m, minilm):
+    paths = [tiny.folder("gemma3"), gemma_270m, minilm]
+    shares = subprocess.check_output([sys.executable, "-c", MEASURE, *paths], text=True).split()
+    assert [float(share) < 0.2 for share in shares] == [True, True], shares
 
 
 def test_an_embedder_stops_between_steps_and_refuses_further_work(tiny_embedder):
