@@ -115,7 +115,7 @@ def test_the_error_of_an_iterator_reaches_the_caller(gemma):
         ([], {}, "empty"),
         ([2, 262_144], {}, "262144 is outside"),
         ([2, -1], {}, "-1 is outside"),
-        ([[2]], {}, "flat list"),
+        ([[2], 3], {}, "flat list"),
         ([2.5], {}, "whole numbers"),
         (b"bytes", {}, "flat list"),
         ("\ud800", {}, "surrogate"),
@@ -192,5 +192,6 @@ def test_the_native_back_end_never_imports_torch(tiny):
 def test_the_manual_names_the_whole_public_interface():
     manual = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs/reference/python.md").read_text()))
     members = [name for holder in (gemlet.Model, gemlet.Stream) for name in vars(holder) if not name.startswith("_")]
-    options = [name for name in gemlet.api.options.ChatOptions.__optional_keys__ if not name.startswith("_")]
+    keys = gemlet.api.options.ChatOptions.__optional_keys__ | gemlet.api.options.GenerateOptions.__optional_keys__
+    options = [name for name in keys if not name.startswith("_")]
     assert {*gemlet.__all__, *members, *options} <= manual

@@ -21,6 +21,7 @@ from gemlet.fork_guard import unforked
 from gemlet.formats.embedder import EmbedderCheckpoint, open_embedder_checkpoint
 from gemlet.formats.fingerprint import fingerprint
 from gemlet.storage import home
+from gemlet.system import return_freed_memory
 from gemlet.tokenizer.embedder import EmbedderTokenizer, load_embedder_tokenizer
 
 Name = str | os.PathLike[str]
@@ -64,7 +65,7 @@ class Embedder:
         """Give back the memory, once the current step has ended. Calls that are under way raise `ClosedError`."""
         self._held = None
         with self.step_lock:
-            pass
+            return_freed_memory()
 
     def __enter__(self) -> Self:
         return self
@@ -129,6 +130,23 @@ class Embedder:
         if on_progress:
             on_progress(len(listed), len(listed))
         return _normalised(sums[:, :size])
+
+    async def aembed(
+        self, texts: str | Iterable[str], kind: str | None = "document", dimensions: int | None = None
+    ) -> NDArray[np.float32]:
+        """`embed` on another thread. Cancelling the task stops it after the current step."""
+        import asyncio
+
+        abandoned = threading.Event()
+
+        def check(done: int, total: int) -> None:
+            if abandoned.is_set():
+                raise asyncio.CancelledError
+
+        try:
+            return await asyncio.to_thread(self.embed, texts, kind, dimensions, check)
+        finally:
+            abandoned.set()
 
     def _prompt(self, kind: str | None) -> str:
         if kind is not None and (not isinstance(kind, str) or kind not in self.prompts):

@@ -64,7 +64,7 @@ class LoadOptions:
 
 
 def load(
-    model: Name = hub.DEFAULT_MODEL,
+    model: Name | None = None,
     threads: int | None = None,
     device: str = "auto",
     adapter: Name | None = None,
@@ -79,7 +79,7 @@ def load(
 ) -> Model:
     """Load an alias, a hub repository with optional `:QUANT`, a folder or a GGUF file. See docs/reference/python.md."""
     options = LoadOptions(threads, device, dtype, context, kv_type, cache, exact_head, draft, progress)
-    return load_each(model, [adapter], options)[0]
+    return load_each(hub.default_model() if model is None else model, [adapter], options)[0]
 
 
 def load_each(model: Name, adapter_folders: Sequence[Name | None], options: LoadOptions) -> list[Model]:
@@ -212,7 +212,9 @@ def _draft_model(
     own = load_tokenizer(checkpoint)
     sample = "Drafts need the same words: 草稿模型需要相同的词表。 for (i = 0; i < 10; ++i)"
     if own and tokenizer and own.encode(sample) != tokenizer.encode(sample):
-        raise GemletError(f"{checkpoint.path.name} cannot draft for this model, since their vocabularies differ.")
+        raise GemletError(
+            f"{hub.name_of(checkpoint.path)} cannot draft for this model, since their vocabularies differ."
+        )
     check_fits(checkpoint, kv_type="f16", device="cpu")
     backend = _open_backend(checkpoint, replace(options, exact_head=False))  # its guesses never change a reply
     return SmallerModel(backend, target.spec.vocab_size), backend
@@ -226,7 +228,8 @@ def _engine_config(
 
     cache = disk = None
     if options.cache is True:
-        disk = DiskConfig(fingerprint(checkpoint), checkpoint.path.name, budget("GEMLET_CACHE_DISK", DISK_BUDGET))
+        label = hub.name_of(checkpoint.path)
+        disk = DiskConfig(fingerprint(checkpoint), label, budget("GEMLET_CACHE_DISK", DISK_BUDGET))
     if options.cache:
         cache = CacheConfig(budget("GEMLET_CACHE_MEMORY", fit.store_bytes), disk, fit.store_rooms)
     config = EngineConfig(

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple, Self, Unpack
+from typing import Any, NamedTuple, Self, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,16 +18,16 @@ from gemlet.api.options import (
     stop_strings,
     whole_number,
 )
-from gemlet.api.prompts import Conversation, StreamedPrompt, find_opening, token_ids
+from gemlet.api.prompts import Conversation, StreamedPrompt, as_messages, find_opening, is_prompt_list, token_ids
 from gemlet.api.raw_prompts import check_raw_options, encode_raw, find_fim
-from gemlet.api.reply import Logprob, Reply
-from gemlet.api.stream import Stream, Transcript, logprob_of
+from gemlet.api.reply import Logprob, Parsed, Reply
+from gemlet.api.stream import Stream, Transcript, acomplete, cancel_all, complete, logprob_of
 from gemlet.chat import ChatFormat, image_parts, in_thought, thought_markers
 from gemlet.chat.messages import Message
 from gemlet.chat.tools import find_markers, read_tools
 from gemlet.engine import Engine, ImageSpan, LoadedAdapter, Prompt, Request, Scope, Thought
 from gemlet.engine.branches import Branch
-from gemlet.errors import CheckpointError, ClosedError
+from gemlet.errors import CheckpointError, ClosedError, GemletError
 from gemlet.fork_guard import unforked
 from gemlet.formats import Checkpoint
 from gemlet.grammar.matcher import Grammars
@@ -35,7 +35,11 @@ from gemlet.hub import name_of
 from gemlet.media import Vision
 from gemlet.tokenizer import IncrementalPrompt, Tokenizer
 
+T = TypeVar("T")
 RawPrompt = str | Sequence[int] | NDArray[np.integer] | Iterator[str]
+ChatPrompt = str | Sequence[Message]
+
+MOST_PROMPTS = 10_000  # in one list; every step looks at each that is waiting
 
 
 class _Parts(NamedTuple):
@@ -133,28 +137,67 @@ class Model:
         """`[tokens, vocabulary]`: after each token, the logits of the next. The ids are used as they are."""
         return self.engine.logits(self._ids(token_ids), self.adapter)
 
-    def generate(self, prompt: RawPrompt, **options: Unpack[GenerateOptions]) -> Reply:
-        """Continue text (which gets one BOS), token ids (used as they are), or text that an iterator is yielding."""
-        return _complete(self.generate_stream(prompt, **options))
+    @overload
+    def generate(self, prompt: RawPrompt, **options: Unpack[GenerateOptions[Parsed]]) -> Reply[Parsed]: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompt: Sequence[RawPrompt], **options: Unpack[GenerateOptions[Parsed]]
+    ) -> list[Reply[Parsed]]: ...
+    def generate(self, prompt: Any, **options: Any) -> Reply | list[Reply]:
+        """Continue text (which gets one BOS), token ids, text that an iterator is yielding, or each of a list."""
+        replies = complete(_start_each(self.generate_stream, prompt, options))
+        return replies if is_prompt_list(prompt) else replies[0]
 
-    def chat(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Reply:
-        """The assistant's next turn after OpenAI-shaped `messages`."""
-        return _complete(self.chat_stream(messages, **options))
+    @overload
+    def chat(self, messages: ChatPrompt, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]: ...  # type: ignore[overload-overlap]
+    @overload
+    def chat(self, messages: Sequence[ChatPrompt], **options: Unpack[ChatOptions[Parsed]]) -> list[Reply[Parsed]]: ...
+    def chat(self, messages: Any, **options: Any) -> Reply | list[Reply]:
+        """The assistant's next turn after a user's text, after OpenAI-shaped messages, or after each of a list."""
+        replies = complete(_start_each(self.chat_stream, messages, options))
+        return replies if is_prompt_list(messages) else replies[0]
+
+    @overload
+    async def agenerate(self, prompt: RawPrompt, **options: Unpack[GenerateOptions[Parsed]]) -> Reply[Parsed]: ...  # type: ignore[overload-overlap]
+    @overload
+    async def agenerate(
+        self, prompt: Sequence[RawPrompt], **options: Unpack[GenerateOptions[Parsed]]
+    ) -> list[Reply[Parsed]]: ...
+    async def agenerate(self, prompt: Any, **options: Any) -> Reply | list[Reply]:
+        replies = await acomplete(await _off_loop(_start_each, self.generate_stream, prompt, options))
+        return replies if is_prompt_list(prompt) else replies[0]
+
+    @overload
+    async def achat(self, messages: ChatPrompt, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]: ...  # type: ignore[overload-overlap]
+    @overload
+    async def achat(
+        self, messages: Sequence[ChatPrompt], **options: Unpack[ChatOptions[Parsed]]
+    ) -> list[Reply[Parsed]]: ...
+    async def achat(self, messages: Any, **options: Any) -> Reply | list[Reply]:
+        replies = await acomplete(await _off_loop(_start_each, self.chat_stream, messages, options))
+        return replies if is_prompt_list(messages) else replies[0]
+
+    async def agenerate_stream(self, prompt: RawPrompt, **options: Unpack[GenerateOptions[Parsed]]) -> Stream[Parsed]:
+        return await _off_loop(partial(self.generate_stream, prompt, **options))
+
+    async def achat_stream(self, messages: ChatPrompt, **options: Unpack[ChatOptions[Parsed]]) -> Stream[Parsed]:
+        return await _off_loop(partial(self.chat_stream, messages, **options))
 
     @unforked()
-    def generate_stream(self, prompt: RawPrompt, **options: Unpack[GenerateOptions]) -> Stream:
+    def generate_stream(self, prompt: RawPrompt, **options: Unpack[GenerateOptions[Parsed]]) -> Stream[Parsed]:
+        if is_prompt_list(prompt):
+            raise GemletError("A stream has one prompt; open one for each, and they will be computed together.")
         check_names(options, GenerateOptions.__optional_keys__)
         check_raw_options(prompt, options)
         if isinstance(prompt, Iterator):
             growing = IncrementalPrompt(self.tokenizer.encode_prompt, self.tokenizer)
-            return self.submit(
-                StreamedPrompt(prompt, growing, lambda ids, complete: Prompt(ids, (), complete)), [], options
-            )
+            return self.submit(StreamedPrompt(prompt, growing, lambda ids, done: Prompt(ids, (), done)), [], options)
         ids = encode_raw(self.tokenizer, prompt, options) if isinstance(prompt, str) else self._ids(prompt)
         return self.submit(Prompt(ids), ids, options)
 
     @unforked()
-    def chat_stream(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Stream:
+    def chat_stream(self, messages: ChatPrompt, **options: Unpack[ChatOptions[Parsed]]) -> Stream[Parsed]:
+        messages = as_messages(messages)
         opening = find_opening(messages)
         known = opening.fill("") if opening else messages
         conversation = self._conversation(known, options)
@@ -182,8 +225,9 @@ class Model:
             conversation.add_image(self._vision.expand(part, image_tokens=size, pan_and_scan=crops))
         return conversation
 
-    def count_tokens(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> int:
+    def count_tokens(self, messages: ChatPrompt, **options: Unpack[ChatOptions]) -> int:
         """The length of the prompt that `chat` would read, whether or not it fits the context."""
+        messages = as_messages(messages)
         conversation = self._conversation(messages, options)
         items = conversation.prompt(conversation.render(messages)).items
         return sum(item.count if isinstance(item, ImageSpan) else 1 for item in items)
@@ -310,8 +354,25 @@ class Model:
         return self._parts.chat_format(self.tokenizer)
 
 
-def _complete(stream: Stream) -> Reply:
-    with stream:
-        for _ in stream:
-            pass
-    return stream.reply
+async def _off_loop(work: Callable[..., T], *arguments: object) -> T:
+    """Tokenising, decoding images and compiling grammars may each take long."""
+    import asyncio  # only here, since importing it would slow every command's start
+
+    return await asyncio.to_thread(work, *arguments)
+
+
+def _start_each(start: Callable[..., Stream], given: Any, options: Mapping[str, Any]) -> list[Stream]:
+    """Every prompt of a list is checked before any is waited for."""
+    if not is_prompt_list(given):
+        return [start(given, **options)]
+    if len(given) > MOST_PROMPTS:
+        raise GemletError(f"A list may have up to {MOST_PROMPTS:,} prompts, not {len(given):,}.")
+    streams: list[Stream] = []
+    try:
+        for prompt in given:
+            streams.append(start(prompt, **options))
+    except BaseException as error:
+        cancel_all(streams)
+        error.add_note(f"This is about the prompt at index {len(streams)} of the list.")
+        raise
+    return streams

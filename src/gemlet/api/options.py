@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, Generic, TypedDict
 
+from gemlet.api.reply import Parsed
 from gemlet.engine import Sampling
 from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint
@@ -33,7 +34,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
 }
 
 
-class Options(TypedDict, total=False):
+class Options(TypedDict, Generic[Parsed], total=False):
     """`None` is the same as leaving an option out. docs/reference/python.md describes them."""
 
     max_tokens: int | None
@@ -49,7 +50,7 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     logit_bias: Mapping[int, float] | None
     ignore_eos: bool | None
-    schema: Mapping[str, Any] | type | None
+    schema: Mapping[str, Any] | type[Parsed] | None
     regex: str | None
     choices: Sequence[str] | None
     grammar: str | None  # GBNF
@@ -57,13 +58,13 @@ class Options(TypedDict, total=False):
     on_progress: Callable[[str, int, int | None], None] | None
 
 
-class GenerateOptions(Options, total=False):
+class GenerateOptions(Options[Parsed], total=False):
     suffix: str | None
     other_files: Sequence[tuple[str, str]] | None
     control_tokens: bool | None
 
 
-class ChatOptions(Options, total=False):
+class ChatOptions(Options[Parsed], total=False):
     thinking: bool | None
     thinking_budget: int | None
     image_tokens: int | None

@@ -20,6 +20,17 @@ from gemlet.tokenizer import IncrementalPrompt, Tokenizer
 _HEAD_START_SECONDS = 0.25
 
 
+def is_prompt_list(given: object) -> bool:
+    """Numbers are the ids of one prompt, and mappings are the messages of one."""
+    if not isinstance(given, Sequence) or isinstance(given, str) or not given:
+        return False
+    return all(isinstance(item, Sequence | np.ndarray | Iterator) for item in given)
+
+
+def as_messages(given: str | Sequence[Message]) -> Sequence[Message]:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
 def token_ids(ids: object, vocab_size: int) -> list[int]:
     array: NDArray[Any] = np.empty((0, 0))
     if not isinstance(ids, bytes | bytearray):

@@ -58,7 +58,7 @@ def encode_raw(tokenizer: Tokenizer, text: str, options: Mapping[str, Any]) -> l
 
 def _with_gap(tokenizer: Tokenizer, prefix: str, suffix: str, other_files: object) -> list[int]:
     if not (fim := find_fim(tokenizer)):
-        raise GemletError("This model has no fill-in-the-middle tokens, so it takes no suffix; CodeGemma has them.")
+        raise GemletError("This model has no fill-in-the-middle tokens, so it takes no suffix; codegemma-2b has them.")
     if not isinstance(other_files, Sequence) or not all(map(_is_pair, other_files)):
         raise GemletError("other_files must be a list of pairs, each a file's name and its text.")
     ids = tokenizer.encode_prompt("")

@@ -1,7 +1,15 @@
 """What a model returns."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+# The class that was given as a schema. Only type checkers need the default, which `typing` has from Python 3.13.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Parsed = typing_extensions.TypeVar("Parsed", default=Any)
+else:
+    Parsed = TypeVar("Parsed")
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Reply(Generic[Parsed]):
     text: str
     reasoning: str
     token_ids: list[int]
@@ -68,4 +76,4 @@ class Reply:
     logprobs: list[Logprob] | None = None
     stop_string: str | None = None  # the one that ended it
     tool_calls: list[ToolCall] = field(default_factory=list)
-    parsed: Any = None  # the value of a constrained reply, if it is complete
+    parsed: Parsed | None = None  # the value of a constrained reply, if it is complete

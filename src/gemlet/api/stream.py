@@ -4,12 +4,12 @@ import secrets
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from gemlet.api.constraints import OutputFormat
-from gemlet.api.reply import Chunk, Logprob, Reply, Timings, ToolCall, ToolCallDelta, Usage
+from gemlet.api.reply import Chunk, Logprob, Parsed, Reply, Timings, ToolCall, ToolCallDelta, Usage
 from gemlet.chat import Delta, ReplyParser
 from gemlet.engine import Engine, Job, Token
 from gemlet.engine.sampler import Scores
@@ -77,8 +77,8 @@ class Transcript:
             raise GemletError(f"The reply fits the schema, but could not be parsed ({cause}).") from error
 
 
-class Stream:
-    """An iterator of `Chunk`s. Iterating any stream of a model advances all of its open streams, as one batch."""
+class Stream(Generic[Parsed]):
+    """`Chunk`s, for `for` or `async for`. Reading any stream of a model advances all its open ones, as one batch."""
 
     def __init__(self, engine: Engine, job: Job, transcript: Transcript) -> None:
         self._engine, self._job, self._transcript = engine, job, transcript
@@ -100,6 +100,31 @@ class Stream:
         if unread:
             return unread.popleft()
         raise StopIteration
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        if not self.ready:
+            await self._until(lambda: self.ready)
+        if (chunk := next(self, None)) is None:
+            raise StopAsyncIteration
+        return chunk
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        """Cancelling the task cancels the reply."""
+        import asyncio
+
+        try:
+            await asyncio.wrap_future(self._engine.when(ready))
+        except asyncio.CancelledError:
+            self.cancel()
+            self._engine.when(lambda: self.ended)  # its pages are freed by a step, which nobody else may take
+            raise
+
+    async def wait(self) -> None:
+        """Until it has `ended`. Its chunks stay unread."""
+        await self._until(lambda: self.ended)
 
     @property
     def ended(self) -> bool:
@@ -130,8 +155,20 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    async def aclose(self) -> None:
+        self.cancel()
+        if not self.ended:
+            await self.wait()
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
     @property
-    def reply(self) -> Reply:
+    def reply(self) -> Reply[Parsed]:
         """All that has been generated so far."""
         job, stats, chunks = self._job, self.stats, list(self._transcript.chunks)
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
@@ -165,6 +202,37 @@ class Stream:
                 self._parsed = self._transcript.parsed()
             except GemletError as error:
                 self._job.error = error
+
+
+def complete(streams: Sequence[Stream[Parsed]]) -> list[Reply[Parsed]]:
+    """The first error ends them all."""
+    try:
+        for stream in streams:
+            for _ in stream:
+                pass
+    finally:
+        cancel_all(streams)
+        for stream in streams:
+            stream.close()
+    return [stream.reply for stream in streams]
+
+
+async def acomplete(streams: Sequence[Stream[Parsed]]) -> list[Reply[Parsed]]:
+    replies = []
+    try:
+        for stream in streams:
+            await stream.wait()
+            replies += complete([stream])
+    finally:
+        cancel_all(streams)
+        for stream in streams:
+            await stream.aclose()
+    return replies
+
+
+def cancel_all(streams: Sequence[Stream]) -> None:
+    for stream in streams:
+        stream.cancel()
 
 
 def _join_calls(deltas: Sequence[ToolCallDelta]) -> list[ToolCall]:

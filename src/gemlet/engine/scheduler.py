@@ -7,6 +7,7 @@ import gc
 import threading
 from collections import abc
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -30,9 +31,10 @@ from gemlet.engine.model_runner import ModelRunner, Slice
 from gemlet.engine.request import Item, Prompt, Request
 from gemlet.engine.sampler import Scores, check_finite, scores_of
 from gemlet.engine.sequence import PlacedImage, Sequence, lay_out
+from gemlet.engine.waiters import Waiters
 from gemlet.errors import ClosedError, ContextError, GemletError
 from gemlet.fork_guard import unforked
-from gemlet.system import on_fork
+from gemlet.system import on_fork, return_freed_memory
 
 MOST_RUNNING = 64  # further requests wait, since each running one holds pages and a row of logits
 _SCORED_ROWS = 32  # whose logits exist at once
@@ -53,6 +55,7 @@ class Engine:
         self._runner = ModelRunner(backend)
         self._drafts = DraftHistory(config.clock)
         self._jobs: list[Job] = []
+        self._waiters = Waiters()
         self._short_first = False
         self._changed = threading.Condition()
         self._driver: int | None = None  # the thread whose turn it is
@@ -70,6 +73,7 @@ class Engine:
     def after_fork(self) -> None:
         """In the child, which has none of the threads that were waiting for a turn or for their requests."""
         self._changed, self._driver, self._forked = threading.Condition(), None, True
+        self._waiters = Waiters()
         for job in self._jobs:
             self.cancel(job, GemletError("A stream cannot be read in a forked process; start another one there."))
 
@@ -119,6 +123,7 @@ class Engine:
                 let_go()
             gc.collect()  # an image encoder, for one, refers to itself
             self.backend.close()
+        return_freed_memory()
 
     def run_until(self, ready: Callable[[], object]) -> None:
         def has_work() -> bool:
@@ -128,6 +133,13 @@ class Engine:
             with self._turn(ready, has_work) as mine:
                 if mine:
                     self._step()
+
+    def when(self, ready: Callable[[], object]) -> Future[None]:
+        """`run_until`, for a caller that must not block."""
+        future = self._waiters.add(ready, self.run_until)
+        with self._changed:
+            self._changed.notify_all()  # their thread may be asleep, and this one ready already
+        return future
 
     def hidden_states(self, items: abc.Sequence[Item], adapter: LoadedAdapter | None = None) -> Floats:
         return np.concatenate(list(self._read(items, adapter, lambda hidden: hidden)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gemlet.backends.base import KvType, PageRoom, halves_adapters, stored_kv
 from gemlet.errors import GemletError
 from gemlet.formats import Checkpoint
+from gemlet.hub import name_of
 from gemlet.model.adapter import Adapter, wording_of
 from gemlet.planning.footprint import MOST_TOKENS, Footprint, store_budget
 from gemlet.planning.sizes import available_memory, format_size
@@ -48,7 +49,7 @@ def check_fits(
     footprint = Footprint(checkpoint.spec, weights, memory, stored, is_gguf=checkpoint.is_gguf, tokenizers=tokenizers)
     if (needed := footprint.total(min(MINIMAL_CONTEXT, checkpoint.spec.context))) > memory:
         raise GemletError(
-            f"{checkpoint.path.name} needs at least {format_size(needed)} of memory but {format_size(memory)} is "
+            f"{name_of(checkpoint.path)} needs at least {format_size(needed)} of memory but {format_size(memory)} is "
             "available; use a smaller model or quantisation, or set GEMLET_MEMORY if there is more."
         )
     store = store_budget(footprint.spare)
