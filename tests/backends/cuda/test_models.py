@@ -1,5 +1,6 @@
 """Tiny checkpoints through `gemlet.load`, the engine and the whole back end."""
 
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -220,3 +221,18 @@ def test_a_step_that_would_reach_outside_the_pages_is_refused(tiny, load):
         backend.forward(replace(batch, tokens=np.int32([1, VOCAB])))
     with pytest.raises(ValueError, match="without a page"):
         backend.forward(replace(batch, positions=batch.positions + 63, key_ranges=batch.key_ranges + 63))
+
+
+def test_a_preempted_reply_goes_on_and_closing_frees_the_card(tiny, load):
+    model, prompt = load(tiny.folder("gemma1")), token_ids(3, 2)
+    older, younger = (model.generate_stream(prompt, max_tokens=2, **SCORED) for _ in range(2))
+    next(older)
+    model.engine.page_budget = 0
+    for reply in together(older, younger):
+        assert_follows(lambda ids: tiny.logits("gemma1", ids), prompt, reply)
+    assert younger.stats.preemptions == 1
+
+    backend = model.engine.backend
+    parts = [weakref.ref(part) for part in (backend.weights, backend.decoder, *backend._workspaces.values())]
+    model.close()
+    assert [part() for part in parts] == [None] * len(parts)
