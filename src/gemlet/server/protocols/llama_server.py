@@ -43,6 +43,7 @@ class OtherFile(Payload):
 
 
 class InfillRequest(NativeRequest):
+    temperature: float | None = 0  # the plug-ins send none, and count on a sampler of llama-server's to keep it low
     input_prefix: str
     input_suffix: str
     input_extra: list[OtherFile] = Field(default_factory=list)  # the oldest first
