@@ -17,7 +17,7 @@ from typing import Any
 import jsonschema
 
 import gemlet
-from gemlet.grammar.schemas import json_rule
+from gemlet.grammar.values import schema_rule
 
 
 def question(schema: dict[str, Any]) -> str:
@@ -45,7 +45,7 @@ def in_order(value: Any, orders: list[list[str]]) -> Any:
 def admits(model: gemlet.Model, schema: dict[str, Any], values: list[Any]) -> list[bool]:
     """Whether the grammar lets each value through, with its keys as given or in the schema's order."""
     assert model._grammars
-    matcher, orders = model._grammars.compile(f"start: {json_rule(schema)}", "The schema"), listings(schema)
+    matcher, orders = model._grammars.compile(f"start: {schema_rule(schema)}", "The schema"), listings(schema)
 
     def passes(value: Any) -> bool:
         ids, own = model.tokenize(json.dumps(value, ensure_ascii=False)), matcher.deep_copy()

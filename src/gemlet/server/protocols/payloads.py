@@ -135,7 +135,7 @@ class CompletionOptions(GenerationRequest):
     def each_choice(self, max_tokens: int | None, **more: object) -> list[Json]:
         shared = self.options(max_tokens, schema_of(self.response_format)) | more
         shared |= {"stop": self.stop, "logit_bias": self.logit_bias or None}
-        seed = shared["seed"]
+        seed = self.sampling()["seed"]
         return [shared | {"seed": None if seed is None else seed + index} for index in range(self.n or 1)]
 
     @property
