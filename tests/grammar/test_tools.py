@@ -111,6 +111,7 @@ def test_streamed_arguments_join_to_json(four, shortest):
         ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, ["{v:null}"], {"v": None}),
         ({"type": "array", "prefixItems": [{"$ref": "#"}]}, ['[{"v": []}]'], [{"v": []}]),
         ({"type": "array", "uniqueItems": True}, ["[1]"], [1]),
+        ({"$id": "urn:v", "type": "array", "prefixItems": [{"$ref": "#"}]}, ["[]"], []),
     ],
 )
 def test_values_of_every_kind(four, schema, script, value):

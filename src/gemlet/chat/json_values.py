@@ -74,9 +74,16 @@ def resolve(root: Mapping[str, Any], reference: object) -> Any:
 
 def standalone(root: Mapping[str, Any], *parts: Any) -> dict[str, Any]:
     """A schema that asks for all of `parts`, whose references point into `root`."""
-    kept = {key: value for key, value in root.items() if key not in ("$id", "id", "$schema")}
-    moved = _moved(list(parts))
-    return {"allOf": moved} | ({} if moved == list(parts) else {"$defs": {"root": _moved(kept)}})
+    unnamed = [_unnamed(part) for part in parts]
+    moved = _moved(unnamed)
+    return {"allOf": moved} | ({} if moved == unnamed else {"$defs": {"root": _moved(_unnamed(root))}})
+
+
+def _unnamed(schema: Any) -> Any:
+    """An id would change what the references inside a schema are relative to."""
+    if not isinstance(schema, Mapping):
+        return schema
+    return {key: value for key, value in schema.items() if key not in ("$id", "id", "$schema")}
 
 
 def _is_local(reference: object) -> bool:
