@@ -2,6 +2,7 @@
 
 import base64
 
+import ollama
 import pytest
 
 import gemlet
@@ -42,3 +43,8 @@ def test_every_protocol_sees_the_image_that_python_does(model):
         message = server.anthropic.messages.create(messages=messages, max_tokens=24, **options)
         counted = server.anthropic.messages.count_tokens(model="m", messages=messages)
         assert (message.content[0].text, counted.input_tokens) == (expected.text, expected.usage.prompt_tokens)
+
+        reply = ollama.Client(server.url, trust_env=False).generate(
+            "m", TEXT["text"], images=[saved(images[0])], options=GREEDY
+        )
+        assert (reply.response, reply.prompt_eval_count) == (expected.text, expected.usage.prompt_tokens)

@@ -57,11 +57,16 @@ def in_process(model, *options):
             child.terminate()
 
 
-@contextmanager
 def in_thread(model, **settings):
-    server = Server(create_app(model, Settings(**settings)))
+    return app_in_thread(create_app(model, Settings(**settings)))
+
+
+@contextmanager
+def app_in_thread(app):
+    server = Server(app)
     with bind("127.0.0.1", 0, loopback_only=True) as listener:
         served = Served(url_of(listener))
+        served.service = app.state.service
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -221,12 +221,6 @@ class Serving(_Running):
             folders[name] = folder
         return folders
 
-    def load(self, model: str | None, model_name: str) -> tuple["Model", dict[str, "Model"]]:
-        """The model itself, and the model with each adapter."""
-        folders = self.adapters(model_name)
-        plain, *adapted = self._load_each(model, [None, *folders.values()], fallback=False)
-        return plain, dict(zip(folders, adapted, strict=True))
-
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of each dataclass parameter in its place, and hand the command an instance."""

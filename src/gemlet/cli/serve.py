@@ -1,8 +1,10 @@
-"""`gemlet serve`: the OpenAI and Anthropic APIs, and a chat page."""
+"""`gemlet serve`: the OpenAI, Anthropic and Ollama APIs, and a chat page."""
 
+import math
 import os
 import socket
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +14,7 @@ from fastapi import FastAPI
 
 from gemlet import hub
 from gemlet.api.embedder import NONE, choose_embedder, load_embedder
+from gemlet.api.loader import adapter_path
 from gemlet.cli import options
 from gemlet.cli.options import with_groups
 from gemlet.cli.ray_options import RayOptions, absolute
@@ -19,14 +22,35 @@ from gemlet.cli.terminal import notice
 from gemlet.documents.retrieval.corpus import EmbedderChoice
 from gemlet.errors import GemletError
 from gemlet.planning.sizes import parse_size
-from gemlet.server import Settings, create_app
+from gemlet.server import Settings, request_log
+from gemlet.server.app import loading_app
+from gemlet.server.catalog import Offer, offers_of
 from gemlet.server.listener import Server, bind, url_of
+from gemlet.server.model_source import Source
+from gemlet.server.service import Service
+from gemlet.server.settings import IDLE_SECONDS, parse_keep_alive
 
 
 @with_groups
 def command(
     *,
-    model: options.ModelOption = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model",
+            "-m",
+            metavar="MODEL",
+            help="An alias, a hub repository with an optional :QUANT, a folder or a GGUF file. Repeat for several; "
+            "the first is the default.  [default: see `gemlet default`]",
+        ),
+    ] = None,
+    only: Annotated[bool, typer.Option("--only", help="Offer only these models, and not the others on disk.")] = False,
+    keep_alive: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="Unload an idle model after 30s, 1h...; -1 for never.  [default: 5m; never for -m]"
+        ),
+    ] = None,
     embedder: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="Serve this embedding model too, and search with it; none for words alone."),
@@ -43,7 +67,13 @@ def command(
     no_key: Annotated[bool, typer.Option("--no-key", help="Listen beyond loopback without a key.")] = False,
     allow_host: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A name of this server.")] = None,
     allow_origin: Annotated[list[str] | None, typer.Option(metavar="URL", help="A web page that may call it.")] = None,
-    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The model's name in answers.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The first model's name.")] = None,
+    allow_pull: Annotated[bool, typer.Option("--allow-pull", help="Let Ollama's clients download models.")] = False,
+    allow_delete: Annotated[bool, typer.Option("--allow-delete", help="Let them delete gemlet's downloads.")] = False,
+    control_tokens: Annotated[
+        bool, typer.Option("--control-tokens", help="Let a raw prompt spell control tokens, as some editors do.")
+    ] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Log no line for each request.")] = False,
     max_requests: Annotated[
         int, typer.Option(min=1, metavar="N", help="Replies that may be running or waiting.")
     ] = Settings.most_requests,
@@ -55,66 +85,129 @@ def command(
     ] = False,
     loading: options.Serving,
 ) -> None:
-    """Serve a model over the OpenAI and Anthropic APIs, with a chat page at /."""
+    """Serve models over the OpenAI, Anthropic and Ollama APIs, with a chat page at /."""
     keys = api_key or os.environ.get("GEMLET_API_KEY", "").split()
     if not all(key and all("!" <= letter <= "~" for letter in key) for key in keys):
         raise GemletError("A key must be ASCII letters, digits and punctuation, without spaces, and not empty.")
     if no_prefix_routing and not ray_options.replicas:
         raise GemletError("--no-prefix-routing needs --replicas.")
+    if ray_options.replicas and (allow_pull or allow_delete):
+        raise GemletError("--allow-pull and --allow-delete do not work with --replicas, whose disks may differ.")
+    if only and allow_pull:
+        raise GemletError("--only would hide the models that --allow-pull downloads; give one of them.")
     body_bytes = parse_size(max_body, "--max-body")
+    idle_seconds = None if keep_alive is None else parse_keep_alive(keep_alive)
     with bind(host, port, loopback_only=not keys and not no_key) as listener:
-        model = options.model_for(model, loading.adapters().values())
-        name = name or _public_name(options.one_model(None, model))
+        models = model or [options.one_model(None, options.model_for(None, loading.adapters().values()))]
+        names = [name or _public_name(models[0]), *map(_public_name, models[1:])]
+        lineup = _Lineup(models, names, embedder, loading, idle_seconds, only)
+        lineup.check()
         settings = Settings(
-            name=name,
+            name=names[0],
             embedder_name=_public_name(embedder) if embedder else "",
             keys=keys,
             hosts=[host, *(allow_host or ())],
             origins=[origin.rstrip("/") for origin in allow_origin or ()],
             libraries=[str(folder.resolve()) for folder in documents or ()],
+            control_tokens=control_tokens,
+            allow_pull=allow_pull,
+            allow_delete=allow_delete,
+            log_requests=not quiet,
             most_body_bytes=body_bytes,
             most_images=max_images,
             most_requests=max_requests,
         )
         if ray_options.replicas:
-            return _serve_replicas(model, embedder, loading, ray_options, settings, not no_prefix_routing, listener)
-        searcher = _embedder(embedder, loading.threads)
-        loaded, adapted = loading.load(model, name)
-        server = Server(create_app(loaded, settings, adapted, searcher))
-        notice(f"Serving {', '.join([name, *adapted])} ({loaded.description}) at {url_of(listener)}")
-        server.run([listener])
+            return _serve_replicas(lineup, ray_options, settings, not no_prefix_routing, listener)
+        app = lineup.app(settings)
+        _explain(app.state.service)
+        notice(f"Serving {', '.join(lineup.offered)} ({app.state.description}) at {url_of(listener)}")
+        request_log.show()
+        Server(app).run([listener])
+
+
+@dataclass(frozen=True)
+class _Lineup:
+    """The models that the command names, and how they are to run."""
+
+    models: Sequence[str]  # as they were given
+    names: Sequence[str]  # as clients see them
+    embedder: str | None
+    loading: options.Serving
+    idle_seconds: float | None
+    only: bool
+
+    @property
+    def offered(self) -> list[str]:
+        return [self.names[0], *self.loading.adapters(self.names[0]), *self.names[1:]]
+
+    def check(self) -> None:
+        """What can be found wrong before anything is downloaded."""
+        offered = self.offered
+        if twice := next((name for name in offered if offered.count(name) > 1), None):
+            raise GemletError(f"Two models are called {twice!r:.80}; give the first another name with --name.")
+        self.loading.load_options().checked()
+        for folder in self.loading.adapters().values():
+            adapter_path(folder)
+
+    def app(self, settings: Settings) -> FastAPI:
+        named_seconds = math.inf if self.idle_seconds is None else self.idle_seconds
+        on_demand_seconds = IDLE_SECONDS if self.idle_seconds is None else self.idle_seconds
+        searcher = _embedder(self.embedder, self.loading.threads)
+        adapters, load_options = self.loading.adapters(), self.loading.load_options()
+        files = [self._fetch(model) for model in self.models]
+        first = Source(self.names[0], files[0], load_options, adapters=[*adapters.values()], keep_alive=named_seconds)
+        named, sources = offers_of(first, adapters), {first.path: first}
+        for name, own in zip(self.names[1:], files[1:], strict=True):
+            source = first.beside(name, own, named_seconds, download=True)
+            named.append(Offer(name, sources.setdefault(source.path, source)))
+        return loading_app(named, settings, searcher, None if self.only else on_demand_seconds)
+
+    def _fetch(self, model: str) -> hub.LocalModel:
+        self.loading.fetch(model)
+        files = hub.model_at(hub.resolve(model))
+        if files.problem:
+            raise GemletError(files.problem)
+        return files
+
+
+def _explain(service: Service) -> None:
+    named = service.catalog.named
+    if waiting := [offer.name for offer in named if not service.pool.resident(offer.source)]:
+        notice(f"Left to load when asked for: {', '.join(waiting)}.")
+    if others := len(service.catalog.offers()) - len(named):
+        notice(f"Clients can also ask for the other models on disk ({others}), unless you give --only.")
 
 
 def _serve_replicas(
-    model: str | None,
-    embedder: str | None,
-    loading: options.Serving,
-    ray_options: RayOptions,
-    settings: Settings,
-    by_prefix: bool,
-    listener: socket.socket,
+    lineup: _Lineup, ray_options: RayOptions, settings: Settings, by_prefix: bool, listener: socket.socket
 ) -> None:
     assert ray_options.replicas
-    folders = {name: absolute(folder) for name, folder in loading.adapters(settings.name).items()}
-    loading = replace(loading, adapter=[f"{name}={folder}" for name, folder in folders.items()])
-    embedder = embedder and absolute(embedder)
-    if embedder not in (None, NONE) and ray_options.ray_address is None:  # downloaded once, where the progress shows
-        hub.resolve(embedder or "", role="embedder")
-    with ray_options.connect(model, loading, list(folders.values())) as remote:
+    folders = {name: absolute(folder) for name, folder in lineup.loading.adapters().items()}
+    loading = replace(lineup.loading, adapter=[f"{name}={folder}" for name, folder in folders.items()])
+    first, *others = map(absolute, lineup.models)
+    embedder = lineup.embedder and absolute(lineup.embedder)
+    if ray_options.ray_address is None:  # downloaded once, where the progress shows
+        for model in others:
+            loading.fetch(model)
+        if embedder and embedder != NONE:
+            hub.resolve(embedder, role="embedder")
+    with ray_options.connect(first, loading, [*folders.values(), *others, *settings.libraries]) as remote:
         from gemlet.cluster.front import Front, FrontServer
         from gemlet.cluster.pool import deployed
 
         def build(threads: int) -> FastAPI:
-            loaded, adapted = replace(remote.loading, threads=threads).load(remote.model, settings.name)
-            own = replace(settings, origins=())  # the front answers browsers
-            return create_app(loaded, own, adapted, _embedder(embedder, threads))
+            running = replace(remote.loading, threads=threads)
+            own = replace(lineup, models=[remote.model, *others], embedder=embedder, loading=running)
+            return own.app(replace(settings, origins=()))  # the front answers browsers
 
         def announce(description: str) -> None:
-            names = ", ".join([settings.name, *folders])
+            names = ", ".join(lineup.offered)
             notice(f"Serving {names} ({ray_options.replicas} × {description}) at {url_of(listener)}")
+            request_log.show()
 
         with deployed(ray_options.replicas, remote.share, build) as pool:
-            FrontServer(Front(pool, settings, folders.keys(), by_prefix), announce).run([listener])
+            FrontServer(Front(pool, settings, lineup.offered[1:], by_prefix), announce).run([listener])
 
 
 def _embedder(name: str | None, threads: int | None) -> EmbedderChoice:

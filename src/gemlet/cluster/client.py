@@ -5,8 +5,11 @@ from types import SimpleNamespace
 
 from starlette.types import Receive, Scope, Send
 
+from gemlet.server import request_log
 from gemlet.server.errors import ApiError, Json
 from gemlet.server.protocols import protocol_of
+
+_STREAM_TYPES = (b"text/event-stream", b"application/x-ndjson")
 
 
 class Client:
@@ -25,14 +28,14 @@ class Client:
         """Unless it is a stream's, the head is held until the body comes, so that another replica can still answer."""
         if message["type"] == "http.response.start":
             self._scope["route"], self._head = SimpleNamespace(path=message.pop("route")), message
-            if (b"content-type", b"text/event-stream") not in message["headers"]:
+            if dict(message["headers"]).get(b"content-type") not in _STREAM_TYPES:
                 return
         else:
             self.answered = not message.get("more_body")
             self._last = message.get("body") or self._last
             self._first = self._first or self._last
         if not self.started and self._head:
-            self.started = True
+            self.started = request_log.current().relayed = True
             await self._send(self._head)
         if message is not self._head:
             await self._send(message)
@@ -41,5 +44,8 @@ class Client:
         error = ApiError(503, reason)
         if not self.started:
             raise error
+        entry = request_log.current()
+        entry.relayed = False  # the replica will write no line
+        entry.failed(error)
         text = protocol_of(self._scope["path"]).cut_stream(error, self._first, self._last)
         await self._send({"type": "http.response.body", "body": text.encode()})

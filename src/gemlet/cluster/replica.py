@@ -44,6 +44,7 @@ class Replica:
         """
         reports: asyncio.Queue[Report] = asyncio.Queue()
         log.handlers, log.propagate = [_LogForwarder(reports)], False
+        log.setLevel(logging.INFO)
         warnings.showwarning = lambda message, *where, **more: log.warning("Warning: %s", message)
         try:
             if (app := self._app) is None:
@@ -52,7 +53,7 @@ class Replica:
             yield "failed", str(error) or "Out of memory."
             return
         self._app = app
-        yield "ready", app.state.service.find(None)[1].description
+        yield "ready", app.state.description
         while True:
             yield await reports.get()
 

@@ -1,6 +1,7 @@
 """The ASGI application: its routes, and the guards before them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -10,16 +11,28 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from gemlet.api import Model
+from gemlet import hub
+from gemlet.api import Embedder, Model
 from gemlet.documents.retrieval.corpus import EmbedderChoice
-from gemlet.server import documents, embeddings, information, page_files
+from gemlet.server import documents, embeddings, information, ollama_models, page_files
+from gemlet.server.catalog import Catalog, Offer, offers_of
 from gemlet.server.errors import ApiError
 from gemlet.server.guards import Guards
+from gemlet.server.model_pool import ModelPool
+from gemlet.server.model_source import Source
 from gemlet.server.protocols import PROTOCOLS, error_response
+from gemlet.server.request_log import RequestLog
 from gemlet.server.service import Service
 from gemlet.server.settings import Settings
 
-_ROUTERS = (*(protocol.router for protocol in PROTOCOLS), embeddings.router, information.router, documents.router)
+_ROUTERS = (
+    *(protocol.router for protocol in PROTOCOLS),
+    ollama_models.router,
+    embeddings.router,
+    information.router,
+    documents.router,
+    page_files.router,
+)
 
 
 def create_app(
@@ -28,13 +41,41 @@ def create_app(
     adapted: Mapping[str, Model] | None = None,
     embedder: EmbedderChoice = None,
 ) -> FastAPI:
-    """`adapted` has further models, by name, that share the engine of `model`."""
-    service = Service(model, settings or Settings(), adapted or {}, embedder)
-    app = guarded_app(service.settings, service.metrics.requests)
+    """Serves models that are already loaded, and no others. Those in `adapted` share the engine of `model`."""
+    settings, adapted, pool = settings or Settings(), adapted or {}, ModelPool()
+    source = Source(settings.name, hub.model_at(model.checkpoint.path), pinned=True)
+    pool.adopt(source, [model, *adapted.values()])
+    return _app(settings, offers_of(source, adapted), pool, embedder, None)
+
+
+def loading_app(
+    named: Sequence[Offer], settings: Settings, embedder: EmbedderChoice, on_demand: float | None
+) -> FastAPI:
+    """Loads the first of `named`, and as many of the others as fit. `on_demand` is that of `Catalog`."""
+    pool = ModelPool()
+    app = _app(settings, named, pool, embedder, on_demand)
+    hold = pool.acquire(named[0].source)
+    app.state.description = cast(Model, hold.models[0]).description
+    pool.release(hold)
+    for offer in named[1:]:
+        if pool.has_room(offer.source):
+            pool.release(pool.acquire(offer.source))
+    return app
+
+
+def _app(
+    settings: Settings, named: Sequence[Offer], pool: ModelPool, embedder: EmbedderChoice, on_demand: float | None
+) -> FastAPI:
+    if isinstance(embedder, Embedder):  # searches use it without a hold, so it stays
+        name = settings.embedder_name or embedder.name
+        source = Source(name, hub.model_at(embedder.checkpoint.path), is_embedder=True, pinned=True)
+        pool.adopt(source, [embedder])
+        named = [*named, Offer(name, source)]
+    service = Service(settings, Catalog(named, on_demand), pool, embedder)
+    app = guarded_app(settings, service.metrics.requests)
     app.state.service = service
     for router in _ROUTERS:
         app.include_router(router)
-    app.include_router(page_files.router)
     return app
 
 
@@ -49,6 +90,8 @@ def guarded_app(settings: Settings, requests: Counter) -> FastAPI:
     app.add_middleware(Guards, settings=settings, requests=requests)
     if settings.origins:
         app.add_middleware(CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"])
+    if settings.log_requests:
+        app.add_middleware(RequestLog)
     return app
 
 

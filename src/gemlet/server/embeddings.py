@@ -3,7 +3,7 @@
 import asyncio
 import base64
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 from fastapi import APIRouter, Request
@@ -13,6 +13,7 @@ from starlette.responses import Response
 from gemlet.api import Embedder
 from gemlet.documents.document import Passage
 from gemlet.documents.retrieval.statements import statements
+from gemlet.server import request_log
 from gemlet.server.errors import ApiError, Json, json_response
 from gemlet.server.events import new_id, watch_disconnect
 from gemlet.server.protocols.payloads import Payload
@@ -20,8 +21,8 @@ from gemlet.server.service import CurrentService, Service
 from gemlet.server.settings import MOST_TEXTS
 from gemlet.tokenizer.tokenizer import check_text
 
-T = TypeVar("T")
-Check = Callable[[int, int], None]
+Check = Callable[[int, int], None]  # for `on_progress`: it raises once the work is no longer wanted
+Work = Callable[[str, Embedder, Check], tuple[Json, int]]  # from the model's name; gives the answer and the tokens read
 
 router = APIRouter()
 
@@ -62,19 +63,20 @@ async def embeddings(body: EmbeddingRequest, request: Request, service: CurrentS
         )
     if not texts:
         raise ApiError(400, "`input` has no text.", param="input")
-    kind = _KINDS.get(name := body.input_type or "document", name)
+    input_type = body.input_type or "document"
+    kind = _KINDS.get(input_type, input_type)
 
-    def work(embedder: Embedder, check: Check) -> Response:
+    def work(name: str, embedder: Embedder, check: Check) -> tuple[Json, int]:
         vectors = embedder.embed(texts, kind, body.dimensions, check)
         encoded = (
             base64.b64encode(vector.astype("<f4")).decode() if body.encoding_format == "base64" else vector.tolist()
             for vector in vectors
         )
         data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(encoded)]
-        usage = _usage(sum(embedder.count_tokens(text, kind) for text in texts))
-        return json_response({"object": "list", "data": data, "model": service.settings.embedder_name, "usage": usage})
+        tokens = sum(embedder.count_tokens(text, kind) for text in texts)
+        return {"object": "list", "data": data, "model": name, "usage": _usage(tokens)}, tokens
 
-    return await _embedding(service, request, len(texts), work)
+    return await embedding_response(service, request, body.model, len(texts), work)
 
 
 @router.post("/v1/rerank")
@@ -83,7 +85,7 @@ async def rerank(body: RerankRequest, request: Request, service: CurrentService)
     """As in a search, a document is as near to the query as its nearest sentence."""
     texts = [check_text(one if isinstance(one, str) else one.text) for one in body.documents]
 
-    def work(embedder: Embedder, check: Check) -> Response:
+    def work(name: str, embedder: Embedder, check: Check) -> tuple[Json, int]:
         pairs = [(index, one) for index, text in enumerate(texts) for one in statements(Passage(text, None, ""))]
         query, scores = embedder.embed(body.query, "query"), np.full(len(texts), -1.0)
         for first in range(0, len(pairs), MOST_TEXTS):
@@ -97,28 +99,31 @@ async def rerank(body: RerankRequest, request: Request, service: CurrentService)
             for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
         ]
         tokens = embedder.count_tokens(body.query, "query") + sum(embedder.count_tokens(one) for _, one in pairs)
-        name = service.settings.embedder_name
-        return json_response({"id": new_id("rerank-"), "model": name, "results": results, "usage": _usage(tokens)})
+        return {"id": new_id("rerank-"), "model": name, "results": results, "usage": _usage(tokens)}, tokens
 
-    return await _embedding(service, request, len(texts), work)
+    return await embedding_response(service, request, body.model, len(texts), work)
 
 
 def _usage(tokens: int) -> Json:
     return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
-async def _embedding(service: Service, request: Request, texts: int, work: Callable[[Embedder, Check], T]) -> T:
-    """Only a named embedder serves, since clients keep its vectors and a stand-in's would not compare with them."""
-    if not (embedder := service.embedder):
-        raise ApiError(404, "This server has no embedding model; start it with --embedder MODEL.", "model_not_found")
+async def embedding_response(
+    service: Service, request: Request, name: str | None, texts: int, work: Work, keep_alive: float | None = None
+) -> Response:
+    """Loads the embedder that `name` means, and answers with what `work` makes with it on a thread."""
+    offer = await asyncio.to_thread(service.catalog.embedder, name)
     if texts > MOST_TEXTS:
         raise ApiError(413, f"The request has {texts:,} texts, and the limit is {MOST_TEXTS:,}.")
+    entry = request_log.current()
+    entry.fields["model"] = offer.name
     with service.admit(), watch_disconnect(request.receive) as disconnect:
 
-        def check(done: int, total: int) -> None:
-            if service.stopping:
-                raise ApiError(503, "The server is stopping.")
-            if disconnect.done():
-                raise ApiError(499, "The client has left.")
+        def respond(embedder: Embedder) -> Response:
+            body, tokens = work(offer.name, embedder, lambda done, total: service.check_wanted(disconnect.done))
+            entry.count(prompt_tokens=tokens)
+            return json_response(body)
 
-        return await asyncio.get_running_loop().run_in_executor(service.embedding, work, embedder, check)
+        async with service.loaded(offer, disconnect.done, keep_alive) as embedder:
+            assert isinstance(embedder, Embedder)
+            return await asyncio.get_running_loop().run_in_executor(service.embedding, respond, embedder)

@@ -3,11 +3,14 @@
 import asyncio
 from datetime import UTC, datetime
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import Response
 
+from gemlet.server import request_log
+from gemlet.server.catalog import Offer
 from gemlet.server.errors import Json, json_response
+from gemlet.server.events import watch_disconnect
 from gemlet.server.protocols.payloads import Payload
 from gemlet.server.service import CurrentService, Service
 
@@ -36,42 +39,41 @@ async def metrics(service: CurrentService) -> Response:
 
 
 @router.get("/v1/models")
-async def models(service: CurrentService) -> Response:
-    names = [*service.models, *([service.settings.embedder_name] if service.embedder else [])]
-    paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-    return json_response({"object": "list", "data": [_card(service, name) for name in names]} | paging)
+def models(service: CurrentService) -> Response:
+    cards = [_card(service, offer) for offer in service.catalog.offers()]
+    paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return json_response({"object": "list", "data": cards} | paging)
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, service: CurrentService) -> Response:
-    """Any name finds a model, as it does in a request for a reply."""
-    return json_response(_card(service, name))
+def model(name: str, service: CurrentService) -> Response:
+    """A name finds the same model as in a request for a reply."""
+    return json_response(_card(service, service.catalog.find(name)))
 
 
 @router.post("/tokenize")
 @router.post("/v1/tokenize")
-async def tokenize(body: TokenizeRequest, service: CurrentService) -> Response:
-    _, model = service.find(body.model)
-    encode = model.tokenizer.encode_prompt if body.add_special_tokens else model.tokenizer.encode
-    with service.admit():
-        tokens = await asyncio.to_thread(encode, body.prompt)
+async def tokenize(body: TokenizeRequest, request: Request, service: CurrentService) -> Response:
+    with service.admit(), watch_disconnect(request.receive) as disconnect:
+        async with service.holding(body.model, disconnect.done) as (_, model):
+            encode = model.tokenizer.encode_prompt if body.add_special_tokens else model.tokenizer.encode
+            tokens = await asyncio.to_thread(encode, body.prompt)
+    request_log.current().count(prompt_tokens=len(tokens))
     return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.context})
 
 
 @router.post("/detokenize")
 @router.post("/v1/detokenize")
-async def detokenize(body: DetokenizeRequest, service: CurrentService) -> Response:
-    _, model = service.find(body.model)
-    with service.admit():
-        return json_response({"prompt": await asyncio.to_thread(model.detokenize, body.tokens)})
+async def detokenize(body: DetokenizeRequest, request: Request, service: CurrentService) -> Response:
+    with service.admit(), watch_disconnect(request.receive) as disconnect:
+        async with service.holding(body.model, disconnect.done) as (_, model):
+            return json_response({"prompt": await asyncio.to_thread(model.detokenize, body.tokens)})
 
 
-def _card(service: Service, requested: str) -> Json:
+def _card(service: Service, offer: Offer) -> Json:
     """OpenAI's fields and Anthropic's do not clash, so one answer suits both."""
-    (name, _), context = service.find(requested), service.engine.context
-    task = "generation"
-    if service.embedder and requested == service.settings.embedder_name:
-        name, context, task = requested, service.embedder.max_tokens, "embedding"
+    name, resident = offer.name, service.pool.resident(offer.source)
+    context = resident.context if resident else offer.source.context
     created = datetime.fromtimestamp(service.started, UTC).isoformat()
     openai = {"id": name, "object": "model", "created": service.started, "owned_by": "gemlet", "max_model_len": context}
     return openai | {
@@ -80,5 +82,6 @@ def _card(service: Service, requested: str) -> Json:
         "created_at": created,
         "max_input_tokens": context,
         "lifecycle": "active",
-        "task": task,
+        "task": "embedding" if offer.source.is_embedder else "generation",
+        "loaded": resident is not None,
     }

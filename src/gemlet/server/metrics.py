@@ -3,7 +3,8 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from gemlet.api import Reply
-from gemlet.engine import Engine, Stats
+from gemlet.engine import Stats
+from gemlet.server.model_pool import ModelPool
 
 _WAITS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _GAPS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
@@ -14,7 +15,7 @@ def request_counter(registry: CollectorRegistry) -> Counter:
 
 
 class Metrics:
-    def __init__(self, engine: Engine, most_requests: int) -> None:
+    def __init__(self, pool: ModelPool, most_requests: int) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -39,11 +40,12 @@ class Metrics:
         self.waiting = gauge("requests_waiting", "Replies that have not started.")
         gauge("requests_limit", "Running and waiting replies beyond which the answer is 429.").set(most_requests)
         gauge("kv_bytes", "KV pages held by replies or the prefix store.").set_function(
-            lambda: sum(engine.pages.live_bytes)
+            lambda: sum(sum(engine.pages.live_bytes) for engine in pool.engines())
         )
         gauge("prefix_store_bytes", "KV pages held by the prefix store.").set_function(
-            lambda: engine.store.page_bytes if engine.store else 0
+            lambda: sum(store.page_bytes for engine in pool.engines() if (store := engine.store))
         )
+        gauge("models_loaded", "Models in memory, embedders included.").set_function(lambda: len(pool.residents()))
 
     def ended(self, stats: Stats, reply: Reply, *, failed: bool) -> None:
         self._replies.labels("error" if failed else reply.finish_reason).inc()

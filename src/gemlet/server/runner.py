@@ -1,4 +1,4 @@
-"""One thread drives the engine for every request, and hands each step's chunks to the event loop at once."""
+"""One thread drives each engine for every request, and hands each step's chunks to the event loop at once."""
 
 import asyncio
 import threading
@@ -37,28 +37,29 @@ class Run:
 class _Followed:
     run: Run
     index: int
+    engine: Engine
     stream: Stream
     last_token_at: float = 0.0
 
 
 class Runner:
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics = engine, metrics
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
         self._lock = threading.Lock()
         self._followed: Sequence[_Followed] = ()  # replaced and never changed, so that it can be read unlocked
-        self._driving = False
+        self._driven: set[Engine] = set()
         self.stopping: ApiError | None = None
         metrics.running.set_function(lambda: sum(bool(one.stream.stats.started_at) for one in self._followed))
         metrics.waiting.set_function(lambda: sum(not one.stream.stats.started_at for one in self._followed))
 
-    def follow(self, run: Run, stream: Stream) -> None:
+    def follow(self, run: Run, engine: Engine, stream: Stream) -> None:
         run.streams.append(stream)
         with self._lock:
-            self._followed = [*self._followed, _Followed(run, len(run.streams) - 1, stream)]
-            if not self._driving:
+            self._followed = [*self._followed, _Followed(run, len(run.streams) - 1, engine, stream)]
+            if engine not in self._driven:
                 # It lives only while there is work, so an app needs no start or stop of its own.
-                threading.Thread(target=self._drive, name="gemlet-driver", daemon=False).start()
-                self._driving = True
+                threading.Thread(target=self._drive, args=(engine,), name="gemlet-driver", daemon=False).start()
+                self._driven.add(engine)
         if self.stopping or run.cancelled:
             stream.cancel(self.stopping)
 
@@ -68,22 +69,25 @@ class Runner:
         for one in self._followed:
             one.stream.cancel(self.stopping)
 
-    def _drive(self) -> None:
+    def _drive(self, engine: Engine) -> None:
         while True:
             with self._lock:
-                if not self._followed:
-                    self._driving = False
+                if not self._on(engine):
+                    self._driven.remove(engine)
                     return
             try:
-                self._engine.run_until(lambda: any(one.stream.ready for one in self._followed))
+                engine.run_until(lambda: any(one.stream.ready for one in self._on(engine)))
             except Exception as error:  # the clients must hear of it, or they would wait for ever
-                for one in self._followed:
+                for one in self._on(engine):
                     one.stream.cancel(error)
-            self._deliver()
+            self._deliver(engine)
 
-    def _deliver(self) -> None:
+    def _on(self, engine: Engine) -> list[_Followed]:
+        return [one for one in self._followed if one.engine is engine]
+
+    def _deliver(self, engine: Engine) -> None:
         by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Run, RunEvent]]] = {}
-        for one in self._followed:
+        for one in self._on(engine):
             for item in self._collect(one):
                 by_loop.setdefault(one.run.loop, []).append((one.run, (one.index, item)))
         for loop, batch in by_loop.items():

@@ -2,22 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, NamedTuple
+from functools import partial
+from typing import Annotated, Any, NamedTuple, cast
 
 from fastapi import Depends, Request
 
 from gemlet.api import Embedder, Model, Stream
 from gemlet.documents.retrieval.corpus import EmbedderChoice
+from gemlet.errors import GemletError
+from gemlet.server.catalog import Catalog, Offer
 from gemlet.server.errors import ApiError, Json
 from gemlet.server.files import Parser, file_text
 from gemlet.server.metrics import Metrics
+from gemlet.server.model_pool import GiveWay, Hold, ModelPool
 from gemlet.server.read_ahead import ReadAhead
 from gemlet.server.runner import Run, Runner
 from gemlet.server.settings import Settings
+
+Left = Callable[[], bool]  # whether the client has left
 
 
 @dataclass(frozen=True)
@@ -65,17 +71,14 @@ class BaseService:
 
 
 class Service(BaseService):
-    def __init__(
-        self, model: Model, settings: Settings, adapted: Mapping[str, Model], embedder: EmbedderChoice
-    ) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, pool: ModelPool, embedder: EmbedderChoice) -> None:
         super().__init__(settings)
-        self.embedder = embedder if isinstance(embedder, Embedder) else None
-        self.embedder_choice = embedder  # for the documents' routes, which fall back on the default
-        self.engine, self.started = model.engine, int(time.time())
-        self.models = {settings.name: model, **adapted}
-        self.metrics = Metrics(self.engine, settings.most_requests)
-        self.runner = Runner(self.engine, self.metrics)
-        # Scoring a prompt is slow, and must leave free the loop's few threads, which every request needs to start.
+        self.catalog, self.pool, self.started = catalog, pool, int(time.time())
+        self.embedder_choice = partial(self._searcher, embedder) if callable(embedder) else embedder  # for documents
+        self.metrics = Metrics(pool, settings.most_requests)
+        self.runner = Runner(self.metrics)
+        # Each of these kinds of work is slow, and must leave free the loop's few threads, which all requests need.
+        self.waiting = ThreadPoolExecutor(settings.most_requests, "gemlet-waiting")  # for a model to load or download
         self.scoring = ThreadPoolExecutor(2, "gemlet-scoring")
         # Their steps take turns, so a short request need not wait for a few long ones to end.
         self.embedding = ThreadPoolExecutor(8, "gemlet-embedding")
@@ -84,26 +87,62 @@ class Service(BaseService):
         super().stop()
         self.runner.stop()
 
-    def find(self, name: str | None) -> tuple[str, Model]:
-        """Any name but an adapter's gets the model itself, since many clients insist on names of their own."""
-        name = name if name is not None and name in self.models else self.settings.name
-        return name, self.models[name]
+    def find(self, name: str | None) -> Served:
+        with self.hold(name) as served:
+            return served
 
     def check(self, name: str | None) -> str:
-        """The name that `hold` would give, or its 404. Nothing is loaded."""
-        return self.find(name)[0]
+        """The name that `hold` would give, or its error. Nothing is loaded."""
+        return self.catalog.generator(name).name
 
     @contextmanager
-    def hold(
-        self, name: str | None, left: Callable[[], bool] = lambda: False, give_way: Callable[[], None] | None = None
-    ) -> Iterator[Served]:
-        yield Served(*self.find(name))
+    def hold(self, name: str | None, left: Left = lambda: False, give_way: GiveWay = None) -> Iterator[Served]:
+        """Keeps a model loaded, on a worker thread. Holds must not nest, since each may wait for all others to end."""
+        offer = self.catalog.generator(name)
+        hold = self._acquire(offer, left, None, give_way)
+        try:
+            yield Served(offer.name, cast(Model, hold.models[offer.variant]))
+        finally:
+            self.pool.release(hold)
 
     @asynccontextmanager
     async def holding(
-        self, name: str | None, left: Callable[[], bool] = lambda: False, keep_alive: float | None = None
+        self, name: str | None, left: Left = lambda: False, keep_alive: float | None = None
     ) -> AsyncIterator[Served]:
-        yield Served(*self.find(name))
+        """`hold` for the event loop. `keep_alive` is for how many seconds the model then stays loaded while idle."""
+        offer = await asyncio.to_thread(self.catalog.generator, name)
+        async with self.loaded(offer, left, keep_alive) as model:
+            yield Served(offer.name, cast(Model, model))
+
+    @asynccontextmanager
+    async def loaded(self, offer: Offer, left: Left, keep_alive: float | None) -> AsyncIterator[Model | Embedder]:
+        acquiring = self.waiting.submit(self._acquire, offer, left, keep_alive, None)
+        try:
+            yield (await asyncio.wrap_future(acquiring)).models[offer.variant]
+        finally:
+            acquiring.add_done_callback(self._release)  # at once, unless this task was cancelled while it waited
+
+    def check_wanted(self, left: Left) -> None:
+        if self.stopping:
+            raise ApiError(503, "The server is stopping.")
+        if left():
+            raise ApiError(499, "The client has left.")
+
+    def _acquire(self, offer: Offer, left: Left, keep_alive: float | None, give_way: GiveWay) -> Hold:
+        try:
+            return self.pool.acquire(offer.source, partial(self.check_wanted, left), keep_alive, give_way)
+        except (GemletError, OSError) as error:
+            reason = str(error).replace(f"{offer.source.path.parent}/", "")  # clients are not told where files lie
+            raise ApiError(503, f"{offer.name} could not be loaded: {reason}", "model_not_loaded") from None
+
+    def _release(self, acquiring: Future[Hold]) -> None:
+        if not acquiring.cancelled() and not acquiring.exception():
+            self.pool.release(acquiring.result())
+
+    def _searcher(self, choose: Callable[[], Embedder | None]) -> Embedder | None:
+        if embedder := choose():
+            embedder.step_lock = self.pool.step_lock
+        return embedder
 
     async def start(self, run: Run, model: Model, tasks: Sequence[Task], scope: str) -> None:
         """On a worker thread, since templates, images and grammars take time."""
@@ -112,17 +151,18 @@ class Service(BaseService):
         def work() -> None:
             for task in tasks:
                 if not run.cancelled:
-                    self.runner.follow(run, self._open(model, task, scope))
+                    self.runner.follow(run, model.engine, self._open(model, task, scope))
 
         await asyncio.to_thread(work)
 
-    async def count_tokens(self, model: Model | str | None, task: Task, left: Callable[[], bool]) -> int:
-        model = model if isinstance(model, Model) else self.find(model)[1]
+    async def count_tokens(self, name: str | None, task: Task, left: Left) -> int:
         with self.admit():
             (task,) = await self._read_files([task], left)
-            return await asyncio.to_thread(lambda: model.count_tokens(self._messages(task), **_options(model, task)))
+            async with self.holding(name, left) as (_, model):
+                messages, options = self._messages(task), _options(model, task)
+                return await asyncio.to_thread(model.count_tokens, messages, **options)
 
-    async def _read_files(self, tasks: Sequence[Task], left: Callable[[], bool]) -> list[Task]:
+    async def _read_files(self, tasks: Sequence[Task], left: Left) -> list[Task]:
         texts: dict[int, Json] = {}  # by the identity of the file's part, which the replies to a request share
         read = []
         for task in tasks:
@@ -143,10 +183,14 @@ class Service(BaseService):
 
     def _open(self, model: Model, task: Task, scope: str) -> Stream:
         model = model.scoped(tenant=scope, on_disk=not task.had_files)
-        if task.messages is None:
-            suffix: Json = {} if task.suffix is None else {"suffix": task.suffix}
-            return model.generate_stream(task.prompt, **_options(model, task), **suffix)
-        return model.chat_stream(self._messages(task), **_options(model, task))
+        options = _options(model, task)
+        if task.messages is not None:
+            return model.chat_stream(self._messages(task), **options)
+        if task.suffix is not None:
+            options["suffix"] = task.suffix
+        elif self.settings.control_tokens and isinstance(task.prompt, str):
+            options["control_tokens"] = True
+        return model.generate_stream(task.prompt, **options)
 
     def _messages(self, task: Task) -> list[Json]:
         messages, images = [], 0
