@@ -4,7 +4,7 @@ Codex talks to a model with Gemma 4's vocabulary and template whose replies are 
 sure to be cut off. LangChain talks to `gemlet serve` with the tests' chat model and embedder. This needs Linux, the
 tests' packages, and the clients, installed beforehand in places of their own:
     npm install --prefix FOLDER @openai/codex
-    pip install langchain-openai langchain-ollama
+    pip install langchain-openai langchain-ollama numpy
 """
 
 import argparse
