@@ -33,6 +33,7 @@ pytestmark = pytest.mark.usefixtures("server", "ollama")
         ("gemma4:26b", "gemma-4-26b-a4b"),
         ("gemma4:26b-a4b-it-q8_0", "gemma-4-26b-a4b:Q8_0"),
         ("gemma:2b-instruct", "gemma-1-2b"),
+        ("codegemma:2b", "codegemma-2b"),
         ("embeddinggemma:latest", "embeddinggemma-300m"),
         ("ggml-org/GEMMA-3-1b-it-gguf", "gemma-3-1b"),
         ("HF.co/owner/name:Q8_0", "hf.co/owner/name:Q8_0"),
@@ -88,9 +89,10 @@ def test_every_owner_is_listed_and_each_name_finds_its_model(server, ollama, fil
     assert server.requests == []
 
 
-def test_an_embedder_is_listed_as_one(ollama, tiny_embedder):
+def test_an_embedder_is_told_from_a_chat_model(tiny_embedder):
     embedder = tiny_embedder("embeddinggemma")
-    assert hub.model_at(embedder.folder).role == "embedder"
+    model = hub.model_at(embedder.folder)
+    assert (model.role, model.owner, model.width) == ("embedder", "user", len(embedder.vector([2, 1])))
 
 
 def test_ollamas_model_is_used_where_it_lies_under_any_of_its_names(server, ollama, tiny, run):
@@ -110,7 +112,9 @@ def test_ollamas_model_is_used_where_it_lies_under_any_of_its_names(server, olla
 
 
 def test_a_modelfiles_additions_are_never_dropped_in_silence(ollama, tiny):
-    add(ollama, "gemma3:1b", tiny.gguf("gemma3"), system=b"You are Mario.")
+    add(ollama, "gemma3:1b", tiny.gguf("gemma3"), system=b"You are Mario.", params=b'{"top_k":1}')
+    mario = hub.find_model("gemma3:1b").local
+    assert (mario.system, mario.defaults) == ("You are Mario.", '{"top_k":1}')
     add(ollama, "gemma3:4b", tiny.gguf("gemma3"), adapter=b"a LoRA")
     with pytest.warns(UserWarning, match="without the SYSTEM"):
         hub.resolve("gemma3:1b")
@@ -148,7 +152,8 @@ def test_a_download_reports_its_bytes_and_can_be_stopped(files):  # noqa: F811
         hub.pull(REPO, stop)
     reports = []
     model = hub.pull(REPO, lambda *report: reports.append(report))
-    assert model.path.read_bytes() == files["m-Q4_K_M.gguf"] and reports[-1] == (model.size, model.size)
+    sizes = [len(files[name]) for name in ("m-Q4_K_M.gguf", "mmproj-m-F16.gguf")]
+    assert [done for done, total in reports if done == total] == sizes and model.size == sum(sizes)
 
 
 class TestDefault:

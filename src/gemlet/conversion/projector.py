@@ -12,6 +12,7 @@ from gemlet.formats.checkpoint import Checkpoint
 from gemlet.formats.file_names import projector_name
 from gemlet.formats.files import names_in
 from gemlet.formats.gguf.container import write_gguf
+from gemlet.formats.gguf.ollama import has_encoder
 from gemlet.formats.tensors import byte_count
 from gemlet.formats.vision import has_vision_weights, open_projector, projector_contents
 from gemlet.hub import projector_for, stored_at
@@ -34,11 +35,14 @@ def plan_projector(checkpoint: Checkpoint, out: Path, *, gguf: bool) -> Projecto
     if checkpoint.spec.family.images is None:
         return None
     try:
-        if checkpoint.is_gguf:
+        inside = checkpoint.is_gguf and has_encoder(checkpoint.raw_tensors)  # as in Ollama's files
+        if checkpoint.is_gguf and not inside:
             return _copied(checkpoint, out, gguf)
-        if gguf and any("audio" in name for name in checkpoint.raw_tensors):
+        if inside and not gguf:
+            raise GemletError("gemlet cannot turn an encoder in a GGUF file into safetensors.")
+        if gguf and any("audio" in name or name.startswith("a.") for name in checkpoint.raw_tensors):
             warnings.warn(f"The audio encoder is left out of {out}.", stacklevel=2)
-        if gguf and has_vision_weights(checkpoint.raw_tensors):
+        if gguf and (inside or has_vision_weights(checkpoint.raw_tensors)):
             entries, keys = projector_contents(open_vision(checkpoint, progress=False))
             size = sum(byte_count(kind, shape) for _, kind, shape, _ in entries)
             return Projector(size, partial(write_gguf, projector_path(out), entries, keys))

@@ -9,8 +9,8 @@ from gemlet.errors import CheckpointError, join_some
 from gemlet.formats import file_names
 from gemlet.formats.fields import Fields
 from gemlet.formats.files import names_in, read_json
-from gemlet.formats.gguf.container import read_gguf
 from gemlet.formats.gguf.metadata import SAMPLING_KEYS, SUPPRESS_KEY, spec_from_gguf
+from gemlet.formats.gguf.ollama import read_model_gguf
 from gemlet.formats.hf.config import spec_from_config, text_config
 from gemlet.formats.hf.safetensors import read_safetensors
 from gemlet.formats.tensors import StoredTensor
@@ -32,7 +32,7 @@ class Checkpoint:
     path: Path  # the GGUF file (its first part, if it is split), or the folder of safetensors
     spec: ModelSpec = field(repr=False)
     tensors: dict[str, StoredTensor] = field(repr=False)  # exactly the names and shapes of `spec.shapes()`
-    raw_tensors: dict[str, StoredTensor] = field(repr=False)  # all that are floats or quantised, by the files' names
+    raw_tensors: dict[str, StoredTensor] = field(repr=False)  # all that are floats or quantised, by name in the format
     metadata: Mapping[str, Any] = field(repr=False)  # GGUF's, or config.json
     is_gguf: bool
     sampling: dict[str, float]  # those of temperature, top_k (an int), top_p, min_p and repetition_penalty it gives
@@ -80,7 +80,7 @@ def model_path(path: Path) -> Path:
 
 
 def _open_gguf(path: Path) -> Checkpoint:
-    file = read_gguf(path)
+    file = read_model_gguf(path)
     if "split.count" in file.metadata:
         path = path.with_name(file_names.split_parts(path.name)[0])
     spec = spec_from_gguf(file, str(path))

@@ -11,8 +11,9 @@ from gemlet.formats.checkpoint import model_path
 from gemlet.formats.fields import Fields
 from gemlet.formats.file_names import MODULES
 from gemlet.formats.files import parse_json, quoted, read_json, read_small
-from gemlet.formats.gguf.container import GgufFile, read_gguf
+from gemlet.formats.gguf.container import GgufFile
 from gemlet.formats.gguf.metadata import spec_from_gguf
+from gemlet.formats.gguf.ollama import read_model_gguf
 from gemlet.formats.hf.config import is_bidirectional, spec_from_config, text_config
 from gemlet.formats.hf.safetensors import read_safetensors
 from gemlet.formats.spec_rules import BERT_TYPES
@@ -60,7 +61,7 @@ def open_embedder_checkpoint(path: Path) -> EmbedderCheckpoint:
 def is_embedder(path: Path) -> bool:
     """Whether the files say how to pool the model's states. A causal model that does could also write text."""
     path = model_path(Path(path))
-    return (path / MODULES).exists() if path.is_dir() else _gguf_keys(read_gguf(path), path).has("pooling_type")
+    return (path / MODULES).exists() if path.is_dir() else _gguf_keys(read_model_gguf(path), path).has("pooling_type")
 
 
 def _gguf_keys(file: GgufFile, path: Path) -> Fields:
@@ -68,7 +69,7 @@ def _gguf_keys(file: GgufFile, path: Path) -> Fields:
 
 
 def _open_gguf(path: Path) -> EmbedderCheckpoint:
-    file = read_gguf(path)
+    file = read_model_gguf(path)
     keys, stored = _gguf_keys(file, path), dict(file.tensors)
     families = {family.gguf.architecture + ".": family for family in (EMBEDDING_GEMMA, EMBEDDING_GEMMA2)}
     family = families.get(keys.prefix)

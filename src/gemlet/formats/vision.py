@@ -1,4 +1,4 @@
-"""A checkpoint's image encoder: among its safetensors, or in the projector (mmproj) file that goes with its GGUF.
+"""A checkpoint's image encoder: among its safetensors, in its GGUF file, or in the projector (mmproj) for that.
 
 This module also gives the contents of such a projector file, for writing one.
 """
@@ -18,7 +18,8 @@ from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats.checkpoint import Checkpoint
 from gemlet.formats.fields import Fields
 from gemlet.formats.files import quoted
-from gemlet.formats.gguf.container import GgufFile, read_gguf
+from gemlet.formats.gguf.container import GgufFile
+from gemlet.formats.gguf.ollama import has_encoder, read_model_gguf
 from gemlet.formats.spec_rules import MAX_HEAD_DIM, MAX_LAYERS
 from gemlet.formats.tensors import FLOAT_TYPES, Entry, StoredTensor
 from gemlet.formats.weights import Shape, name_in_format
@@ -126,6 +127,8 @@ def read_vision(checkpoint: Checkpoint, find_projector: Callable[[Path], Path | 
         return _open_safetensors(checkpoint)
     if text.width in images.text_only_widths:
         raise GemletError(_TEXT_ONLY)
+    if has_encoder(checkpoint.raw_tensors):
+        return open_projector(checkpoint.path, text)
     if (path := find_projector(checkpoint.path)) is None:
         raise CheckpointError(
             f"Images need the model's projector, a GGUF file with mmproj in its name, beside {checkpoint.path}."
@@ -134,7 +137,7 @@ def read_vision(checkpoint: Checkpoint, find_projector: Callable[[Path], Path | 
 
 
 def open_projector(path: Path, text: ModelSpec) -> VisionCheckpoint:
-    file = read_gguf(path)
+    file = read_model_gguf(path)
     spec = _spec_from_gguf(file, text, str(path))
     return VisionCheckpoint(spec, _vision_weights(spec, file.tensors, str(path), is_gguf=True))
 

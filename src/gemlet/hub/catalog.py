@@ -48,6 +48,9 @@ class LocalModel(_Contents):
     digest: str  # changes when the files do; it is no checksum of theirs
     modified: datetime
     owner: Owner
+    # From the Modelfile of one of Ollama's: its system prompt, and its options as JSON.
+    system: str = ""
+    defaults: str = ""
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,8 @@ def describe(model: StoredModel | OllamaModel) -> LocalModel:
     local = _of_files(model.name, model.path, [model.path], "ollama")
     if model.problem:
         local = replace(local, role=None, problem=model.problem)
-    return replace(local, size=model.size, digest=model.digest)
+    system, defaults = (file.read_text("utf-8", "replace") if file else "" for file in (model.system, model.parameters))
+    return replace(local, size=model.size, digest=model.digest, system=system, defaults=defaults)
 
 
 def _of_files(name: str, path: Path, files: list[Path], owner: Owner) -> LocalModel:

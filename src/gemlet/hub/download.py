@@ -50,7 +50,7 @@ def download_model(repository: Repository, choice: Choice, *, progress: Reportin
     return _download(repository, files, choice, progress) / choice.gguf
 
 
-def download_projector(repository: Repository, name: str, *, progress: bool) -> Path:
+def download_projector(repository: Repository, name: str, *, progress: Reporting) -> Path:
     return _download(repository, [repository.describe(name)], None, progress) / name
 
 

@@ -27,6 +27,8 @@ class OllamaModel:
     projector: Path | None  # if it is a file of its own
     digest: str  # of the manifest, which is what Ollama calls the model's ID
     has_messages: bool  # its Modelfile starts every conversation with some
+    system: Path | None  # the text of its SYSTEM line
+    parameters: Path | None  # its PARAMETER lines, as JSON
     problem: str  # why its layers are more than gemlet can run, or empty
 
     @property
@@ -78,11 +80,14 @@ def _read(folder: Path, manifest: Path) -> OllamaModel | None:
         weights = layers["model"]  # cloud models and those for MLX have none
         if not weights[0].is_file():
             return None
-        projector = next(filter(Path.is_file, layers.get("projector", [])), None)
+        projector, system, parameters = (
+            next(filter(Path.is_file, layers.get(kind, [])), None) for kind in ("projector", "system", "params")
+        )
     except (CheckpointError, OSError, AttributeError, KeyError, TypeError):
         return None
     problem = ""
     if "adapter" in layers or len(weights) > 1:
         problem = f"{name} has an adapter or a second model file in Ollama's folder, which gemlet does not read."
     has_messages = "system" in layers or "messages" in layers
-    return OllamaModel(name, weights[0], projector, hashlib.sha256(data).hexdigest(), has_messages, problem)
+    digest = hashlib.sha256(data).hexdigest()
+    return OllamaModel(name, weights[0], projector, digest, has_messages, system, parameters, problem)

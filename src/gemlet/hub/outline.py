@@ -10,8 +10,8 @@ from gemlet.errors import CheckpointError
 from gemlet.formats.checkpoint import open_checkpoint
 from gemlet.formats.file_names import gguf_models, safetensors_files
 from gemlet.formats.files import MAX_JSON_BYTES, names_in, parse_json, read_json
-from gemlet.formats.gguf.container import read_gguf
 from gemlet.formats.gguf.metadata import spec_from_gguf
+from gemlet.formats.gguf.ollama import read_model_gguf
 from gemlet.formats.hf.config import spec_from_config
 from gemlet.formats.tensors import OpenFile, StoredTensor
 from gemlet.formats.weights import gguf_weights
@@ -47,7 +47,7 @@ def local_outline(path: Path) -> Outline:
 def remote_outline(repository: "Repository", choice: Choice) -> Outline:
     source = f"{repository.name}/{choice.gguf or 'config.json'}"
     if choice.gguf:
-        file = read_gguf(Path(source), lambda path: _RemoteBytes(repository, path))
+        file = read_model_gguf(Path(source), lambda path: _RemoteBytes(repository, path))
         spec = spec_from_gguf(file, source)
         return _from_tensors(spec, gguf_weights(spec, file.tensors, source), is_gguf=True)
     config = _RemoteBytes(repository, Path(source))

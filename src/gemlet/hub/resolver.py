@@ -4,11 +4,11 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gemlet.errors import CheckpointError, HubError, UnreachableError
+from gemlet.errors import CheckpointError, GemletError, HubError, UnreachableError
 from gemlet.formats.checkpoint import model_path
 from gemlet.formats.files import names_in, quoted
 from gemlet.hub import catalog, ollama, selection, store
@@ -41,16 +41,19 @@ def resolve(
 
 
 def pull(text: str, progress: "Reporting" = False) -> catalog.LocalModel:
-    """Download or update a model or an embedder. `text` is never taken for a path, so it may come from anyone."""
+    """Download or update a model with its projector and assistant. `text` is never taken for a path."""
     found = catalog.locate(text)
     if isinstance(found, OllamaModel) and found.is_called(text):
         return catalog.describe(found)
     if not (wanted := hub_name(text)):
         raise _unknown(text)
     path = _download(wanted, progress, "any")
-    if not (stored := store.stored_at(path)):
-        raise CheckpointError(f"{wanted} was deleted as soon as it had arrived.")
-    return catalog.describe(stored)
+    if catalog.model_at(path).role == "chat":
+        projector_for(path, progress=progress, refresh=True)
+        if assistant := assistant_repository(wanted.repository):
+            with suppress(GemletError):  # the model runs without it
+                _download(HubName(assistant), progress, "draft")
+    return catalog.model_at(path)
 
 
 def _download(wanted: HubName, progress: "Reporting", role: selection.Role) -> Path:
@@ -61,7 +64,7 @@ def _download(wanted: HubName, progress: "Reporting", role: selection.Role) -> P
     return download_model(repository, choice, progress=progress, role=role)
 
 
-def projector_for(checkpoint_path: Path, *, progress: bool = True, refresh: bool = False) -> Path | None:
+def projector_for(checkpoint_path: Path, *, progress: "Reporting" = True, refresh: bool = False) -> Path | None:
     """The `mmproj` file of a GGUF model: the one beside it, or that of its repository, downloaded if need be."""
     path = model_path(Path(checkpoint_path))
     if path.is_dir():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemlet.errors import CheckpointError
 from gemlet.formats import Checkpoint
@@ -57,6 +58,8 @@ def gguf_vocabulary(path: Path, metadata: Mapping[str, Any], *, gemma: bool) -> 
         if kinds.shape != (len(names),):
             raise ValueError(f"{len(names)} tokens have {kinds.size} types")
         rules = _gguf_rules(path, metadata, model, names, gemma)
+        if gemma and isinstance(rules, Scores):
+            _restore_kinds(names, kinds, rules.values)
         pre_tokenizer = rules.pre_tokenizer if isinstance(rules, Merges) else None
         if pre_tokenizer is None:
             # The converter writes the runs of spaces among user-defined tokens as plain spaces.
@@ -77,6 +80,21 @@ def gguf_vocabulary(path: Path, metadata: Mapping[str, Any], *, gemma: bool) -> 
             template=default_template(metadata.get("tokenizer.chat_template")),
         )
         return settle_kinds(vocabulary, gemma)
+
+
+def _restore_kinds(names: TokenNames, kinds: NDArray[np.uint8], scores: NDArray[np.float32]) -> None:
+    """Ollama's converter labels sentencepiece's user-defined tokens, such as <table> and runs of spaces, as normal.
+
+    They are still known by their score of 0. The tokens of merges count down from -0, so only the first has that too.
+    """
+    unscored = (kinds == NORMAL) & (scores == 0) & ~np.signbit(scores)
+    unscored[:-1] &= scores[1:] != -1
+    if np.count_nonzero(unscored) > 1 and scores.min() < 0:
+        kinds[unscored] = USER_DEFINED
+    # It also fills the rows that have no token with [PAD0] and so on, labelled as text.
+    for token in np.flatnonzero((kinds == USER_DEFINED) & (scores == -1)).tolist():
+        if names[token].startswith(b"[PAD"):
+            kinds[token] = UNUSED
 
 
 def _strings(metadata: Mapping[str, Any], key: str) -> StringArray:
