@@ -36,8 +36,8 @@ class ClosedError(GemletError):
 
 def needs_extra(subject: str, extra: str) -> str:
     """The sentence for `subject`, such as "Training", when the packages of an optional extra are missing."""
-    library = {"cuda": "Triton 3.6 or later", "ocr": "RapidOCR", "ray": "Ray", "torch": "PyTorch"}[extra]
-    return f'{subject} needs {library}: pip install "gemlet[{extra}]".'
+    names = {"cuda": "Triton 3.6 or later", "mcp": "the MCP SDK", "ocr": "RapidOCR", "ray": "Ray", "torch": "PyTorch"}
+    return f'{subject} needs {names[extra]}: pip install "gemlet[{extra}]".'
 
 
 def join_some(names: Iterable[str], most: int = 12) -> str:

@@ -11,7 +11,9 @@ import pytest
 
 import gemlet
 from gemlet import hub
+from gemlet.cli import main
 from gemlet.cli.stdin import Decoder, lines
+from tests.cli.screen import Screen
 from tests.cli.scripted import CONCLUSION, GREETING, THOUGHT
 from tests.media.models import GEMMA3, GEMMA3_TOKENS, part, picture
 
@@ -55,6 +57,26 @@ def test_thinking_is_kept_apart_from_the_answer(cli, talker):
     # The channel's name is the first token of the budget.
     report = cli.json("run", "-m", talker, "Hi", "--think-budget", 2)
     assert (report["reasoning"], report["text"]) == ("Let", CONCLUSION)
+
+
+def test_control_tokens_and_a_suffix_need_their_switches(cli, talker):
+    def prompt_tokens(*arguments: str) -> int:
+        return cli.json("run", "-m", talker, "--raw", ":", *arguments, given="<turn|>")["usage"]["prompt_tokens"]
+
+    assert prompt_tokens() - prompt_tokens("--control-tokens") == len("<turn|>") - 1
+    assert "needs --raw" in cli.error("run", "-m", talker, "Hi", "--control-tokens")
+    assert "--suffix uses no chat template" in cli.error("run", "-m", talker, "Hi", "--suffix", "", "--think")
+    assert "middle" in cli.error("run", "-m", talker, "Hi", "--suffix", "")
+
+
+def test_only_a_chat_reply_is_rendered_on_a_terminal(talker, on_screens, monkeypatch):
+    def rendered(*arguments: str) -> bool:
+        monkeypatch.setattr(sys, "stdout", screen := Screen(12))
+        assert main(["run", "-m", str(talker), "--max-tokens", "4", *arguments]) == 0
+        return len(screen.lines()) > 2
+
+    monkeypatch.setattr(sys, "stdin", None)
+    assert rendered("@") and not rendered("--raw", "@")
 
 
 def test_a_base_model_or_raw_continues_the_text(cli, talker, base):
@@ -167,6 +189,12 @@ class TestTheDefaultModel:
         server.repositories[self.DEFAULT] = files
         out, err = cli("run", "Hi")
         assert out == f"{GREETING}\n" and "SmolLM2" not in err + str(server.requests)
+
+    def test_one_that_the_user_chose_is_used_and_nothing_stands_in_for_it(self, cli, talker):
+        hub.set_default_model(str(talker))
+        assert cli("run", "Hi") == (f"{GREETING}\n", "")
+        hub.set_default_model("gemma-3-1b")
+        assert hub.ALIASES["gemma-3-1b"] in cli.error("run", "Hi")
 
     @pytest.mark.parametrize("command", [["run", "Hi", "-m", "gemma-4-e2b"], ["chat", "-m", DEFAULT], ["bench"]])
     def test_is_never_replaced_when_named_or_in_other_commands(self, cli, server, files, command):

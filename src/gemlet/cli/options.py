@@ -96,16 +96,17 @@ def one_model(argument: str | None, option: str | None) -> str:
     if argument is not None and option is not None:
         raise GemletError("Name the model once: as an argument or with --model.")
 
-    from gemlet.hub import DEFAULT_MODEL
+    from gemlet.hub import default_model
 
-    return next(name for name in (argument, option, DEFAULT_MODEL) if name is not None)
+    named = option if argument is None else argument
+    return default_model() if named is None else named
 
 
 def model_names() -> dict[str, str]:
     """For completion, each with a few words about it."""
     from gemlet import hub
 
-    return dict.fromkeys(hub.ALIASES, "")
+    return dict.fromkeys(hub.ALIASES, "to download") | {model.name: "on disk" for model in hub.local_models()}
 
 
 def model_for(named: str | None, adapters: Iterable[str | None]) -> str | None:
@@ -127,10 +128,11 @@ def model_for(named: str | None, adapters: Iterable[str | None]) -> str | None:
 
 def stand_in_note(named: str | None, model: "Model") -> str:
     """For the end of a line that goes with each result. Empty unless the model stands in for the default one."""
-    from gemlet.hub import FALLBACK_MODEL
+    from gemlet.hub import DEFAULT_MODEL, FALLBACK_MODEL, default_model
 
-    stands_in = named is None and model.adapter is None and model.name.lower() == FALLBACK_MODEL.lower()
-    return f"Answered by {model.name}, in place of the default model." if stands_in else ""
+    if named is not None or model.adapter is not None or model.name.lower() != FALLBACK_MODEL.lower():
+        return ""
+    return f"Answered by {model.name}, in place of the default model." if default_model() == DEFAULT_MODEL else ""
 
 
 @dataclass(frozen=True)
@@ -182,8 +184,8 @@ class _Running:
         from gemlet.api.loader import load_each
 
         if model is None:
-            model = hub.DEFAULT_MODEL
-            if fallback:
+            model = hub.default_model()
+            if fallback and model == hub.DEFAULT_MODEL:  # nothing stands in for one that the user chose
                 # Resolved apart from loading, so that a refused draft model is not mistaken for a refused default.
                 try:
                     self.fetch(model)
