@@ -145,7 +145,7 @@ def codex(program: Path, home: Path, folder: Path) -> dict[str, bool]:
         after_cut = turn("Multiply.", "resume", "--last")
         history = dictated.prompts[-1]
         full = turn("Count.", "resume", "--last")
-        # This stands for /compact, which drops the oldest items for as long as the server reports an overflow.
+        # The setting stands for /compact, which only the interactive program has.
         after_full = turn("Go on.", "-c", "model_auto_compact_token_limit=1", "resume", "--last")
     return {
         "Codex gets half of a call": "failed to parse function arguments" in cut[1],

@@ -18,7 +18,7 @@ from gemlet.chat import ReplyParser
 from gemlet.chat.tools import find_markers, read_tools
 from gemlet.grammar.strings import FORMATS, text_patterns
 from gemlet.grammar.tool_calls import call_grammar
-from gemlet.grammar.values import schema_rule
+from gemlet.grammar.values import closed, schema_rule
 from tests.grammar.accepting import BYTES, acceptor
 from tests.grammar.wishful import HELLO, tool
 
@@ -67,6 +67,14 @@ def test_a_class_with_paths_bytes_and_sets(prompted):
     assert (parsed.path, parsed.data, parsed.encoded, parsed.colours) == (Path("a/b"), b"x", b"hi", set(Colour))
     twice = prompted.says('["red", "red"]').chat(HELLO, schema=pydantic.RootModel[set[Colour]], temperature=0)
     assert twice.text == '["red", "蓝"]'
+
+
+def test_objects_are_closed_unless_they_are_open_or_combined():
+    one, more = {"properties": {"a": {"const": 1}}}, '{"a": 1, "b": 2}'
+    assert not acceptor(schema_rule(closed({"items": {"$ref": "#/$defs/x"}, "$defs": {"x": one}})))(f"[{more}]")
+    other = {"properties": {"b": {"const": 2}}}
+    for schema in (one | {"additionalProperties": True}, {"allOf": [one, other]}, one | {"anyOf": [other]}, {}):
+        assert acceptor(schema_rule(closed(schema)))(more)
 
 
 def test_the_largest_set():

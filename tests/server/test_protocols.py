@@ -126,7 +126,7 @@ PATHS = ["chat/completions", "completions", "responses", "messages"]
     ("fields", "wish", "text"),
     [
         ({"grammar": 'root ::= "Good " ("day" | "night")'}, "Good night, you", "Good night"),
-        ({"json_schema": {"type": "array", "maxItems": 1}}, "[true, true]", "[true]"),
+        ({"json_schema": {"properties": {"a": {"const": True}}}}, '{"a": true, "b": 1}', '{"a": true}'),
         ({"n_predict": 2}, "one two three", "one two"),
         ({"n_predict": -1, "top_k": -1, "seed": -1, "grammar": ""}, " go" * 20, " go" * 20),
     ],

@@ -5,7 +5,7 @@ from typing import Any
 
 from gemlet.chat.tools import CLOSING, TRIGGER, Markers, Tool
 from gemlet.grammar.schemas import lenient_schema, literal
-from gemlet.grammar.values import ASSERTIONS, GemmaNotation, Rules, are_names, json_value
+from gemlet.grammar.values import GemmaNotation, Rules, json_value, only_lists_members
 
 
 def call_grammar(
@@ -40,8 +40,6 @@ def call_grammar(
 def _object(tool: Tool) -> dict[str, Any]:
     """The schema of the arguments. A tool gets only those that it lists, unless it says that it takes others."""
     schema = {"type": "object"} | (tool.parameters if tool.strict else lenient_schema(tool.parameters))
-    listed, required = schema.get("properties", {}), schema.get("required", [])
-    plain = ASSERTIONS & schema.keys() <= {"type", "properties", "required"}
-    if plain and are_names(required) and isinstance(listed, dict) and listed.keys() >= set(required):
+    if only_lists_members(schema):
         schema["additionalProperties"] = False
     return schema

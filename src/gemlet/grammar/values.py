@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any
 
-from gemlet.chat.json_values import resolve, standalone
+from gemlet.chat.json_values import map_inner, resolve, standalone
 from gemlet.errors import GemletError
 from gemlet.grammar.schemas import json_rule, literal, refusal, simplified
 from gemlet.grammar.strings import FORMATS, text_patterns
@@ -25,7 +25,7 @@ _UNENFORCED = {"not", "if", "contains", "propertyNames", "unevaluatedItems", "un
     "dependentSchemas",
 }
 # The keywords that restrict a value. Any other is an annotation.
-ASSERTIONS = frozenset(
+_ASSERTIONS = frozenset(
     {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "$dynamicRef", "$recursiveRef"}
     | {"patternProperties", "minProperties", "maxProperties"}
 ).union(_RANGES, _UNENFORCED, *_KEYWORDS_BY_TYPE.values())
@@ -71,6 +71,38 @@ def json_value(rules: Rules, schema: dict[str, Any], *, strict: bool) -> str:
     return rules.add(json_rule(schema, strict=strict))
 
 
+def closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """As llama.cpp reads a schema: an object that lists members gets no others, unless it says that it takes them.
+
+    Where several schemas may describe one object, closing each would contradict the rest, so nothing is closed.
+    """
+    combined = False
+
+    def visit(node: Any) -> Any:
+        nonlocal combined
+        if isinstance(node, list):
+            return [visit(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        keywords = node.keys() & _ASSERTIONS
+        if "allOf" in keywords or (keywords & {"$ref", "anyOf", "oneOf"} and len(keywords - {"type"}) > 1):
+            combined = True
+        new = map_inner(node, visit)
+        if node.get("properties") and only_lists_members(node):
+            new["additionalProperties"] = False
+        return new
+
+    narrowed: dict[str, Any] = visit(schema)
+    return schema if combined else narrowed
+
+
+def only_lists_members(schema: dict[str, Any]) -> bool:
+    """Whether it says no more of an object than what its members are, and which of those are required."""
+    listed, required = schema.get("properties", {}), schema.get("required", [])
+    plain = _ASSERTIONS & schema.keys() <= {"type", "properties", "required"}
+    return plain and _are_names(required) and isinstance(listed, dict) and listed.keys() >= set(required)
+
+
 class _Notation(ABC):
     """A value whose schema needs more than these rules can say is written as JSON, which llguidance enforces."""
 
@@ -113,7 +145,7 @@ class _Notation(ABC):
         return self._named[key]
 
     def _keywords(self, schema: dict[str, Any]) -> set[str]:
-        found = schema.keys() & ASSERTIONS
+        found = schema.keys() & _ASSERTIONS
         return found if self._strict else found - _UNENFORCED
 
     def _options(self, schema: dict[str, Any]) -> list[Any] | None:
@@ -126,7 +158,7 @@ class _Notation(ABC):
             options = schema[min(keywords)]
         elif keywords == {"allOf"} and isinstance(schema["allOf"], list) and len(schema["allOf"]) == 1:
             options = schema["allOf"]
-        elif isinstance(kind, list) and are_names(kind) and not keywords & {"enum", "const"}:
+        elif isinstance(kind, list) and _are_names(kind) and not keywords & {"enum", "const"}:
             options = [_for_type(schema, one) for one in kind]
         return options if isinstance(options, list) else None
 
@@ -208,7 +240,7 @@ class _Notation(ABC):
 
     def _object(self, schema: dict[str, Any]) -> str | None:
         listed, required = schema.get("properties", {}), schema.get("required", [])
-        if not isinstance(listed, dict) or not are_names(required):
+        if not isinstance(listed, dict) or not _are_names(required):
             return None
         # An object gets only the members that it lists, if it lists any and does not ask for others.
         extra = schema.get("additionalProperties", not listed or not listed.keys() >= set(required))
@@ -295,7 +327,7 @@ class GemmaNotation(_Notation):
         return sorted(names, key=str.lower)
 
 
-def are_names(value: object) -> bool:
+def _are_names(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 

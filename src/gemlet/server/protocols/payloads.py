@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from gemlet.api import Reply
+from gemlet.grammar.values import closed
 from gemlet.server import request_log
 from gemlet.server.errors import ApiError, Json
 from gemlet.server.settings import MOST_CHOICES
@@ -62,7 +63,7 @@ class GenerationRequest(SamplingOptions):
         limit = max_tokens if self.n_predict is None else self.n_predict
         return self.sampling() | {
             "max_tokens": None if limit in _UNLIMITED else limit,
-            "schema": self.json_schema if schema is None else schema,
+            "schema": schema if self.json_schema is None else closed(self.json_schema),
         }
 
 
