@@ -11,9 +11,9 @@ import pytest
 
 import gemlet
 from gemlet.documents import Document, Passage, Reader, read_bytes
-from gemlet.server.documents import Uploads
 from gemlet.server.errors import ApiError
 from gemlet.server.files import Parser, file_text
+from gemlet.server.uploads import Uploads
 from tests.homes import stored_files
 from tests.server.serving import in_process, in_thread, wait_for
 

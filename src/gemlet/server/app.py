@@ -18,12 +18,14 @@ from gemlet.server import documents, embeddings, information, ollama_models, pag
 from gemlet.server.catalog import Catalog, Offer, offers_of
 from gemlet.server.errors import ApiError
 from gemlet.server.guards import Guards
+from gemlet.server.libraries import Libraries
 from gemlet.server.model_pool import ModelPool
 from gemlet.server.model_source import Source
 from gemlet.server.protocols import PROTOCOLS, error_response
 from gemlet.server.request_log import RequestLog
 from gemlet.server.service import Service
 from gemlet.server.settings import Settings
+from gemlet.server.uploads import Uploads
 
 _ROUTERS = (
     *(protocol.router for protocol in PROTOCOLS),
@@ -84,7 +86,8 @@ def guarded_app(settings: Settings, requests: Counter) -> FastAPI:
     # FastAPI's own pages of documentation load scripts from other hosts, and its telemetry can record requests.
     silent: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
     app = FastAPI(title="gemlet", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=silent)
-    app.state.uploads = documents.Uploads()
+    app.state.uploads = Uploads()
+    app.state.libraries = Libraries(settings.libraries)
     app.exception_handler(RequestValidationError)(_invalid)
     app.exception_handler(HTTPException)(_unroutable)
     app.add_middleware(Guards, settings=settings, requests=requests)

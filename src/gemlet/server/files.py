@@ -6,14 +6,19 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePath
+from typing import TypeVar
 
 from gemlet.documents.document import Document
 from gemlet.documents.loader import read_bytes
-from gemlet.documents.parse_pool import Cancelled, Pool
+from gemlet.documents.parse_pool import Cancelled, Pool, Run
+from gemlet.documents.readers import LockedError
 from gemlet.errors import GemletError
 from gemlet.server.errors import ApiError, Json
 from gemlet.tokenizer.tokenizer import check_text
+
+T = TypeVar("T")
 
 # More than most machines have cores, so that a short file need not wait for a few long ones.
 MOST_PARSES = 8
@@ -40,22 +45,34 @@ class Parser:
         self._pool, self._threads = Pool(1, _NICENESS), ThreadPoolExecutor(MOST_PARSES, "gemlet-parsing")
         self._stopped = False
 
-    async def read(self, file: Json, left: Callable[[], bool]) -> Document:
-        """From OpenAI's fields: `file_data`, as base64 or a data: URL, and `filename`. It ends once `left()`."""
+    async def read(self, file: Json, left: Callable[[], bool], password: str | None = None) -> Document:
+        """From OpenAI's fields: `file_data`, as base64 or a data: URL, and `filename`."""
+
+        def work(run: Run) -> Document:
+            data, name = contents(file)
+            try:
+                document = run(partial(read_bytes, password=password) if password else read_bytes, data, name)
+            except LockedError:
+                if password:
+                    raise ApiError(400, f"{name} does not open with that password.", "wrong_password") from None
+                raise ApiError(400, f"{name} is encrypted, and needs its password.", "password_required") from None
+            if not document.passages:
+                raise GemletError(" ".join(document.warnings))
+            return document
+
+        return await self.call(work, left)
+
+    async def call(self, work: Callable[[Run], T], left: Callable[[], bool]) -> T:
+        """`work` is given the means to run a function in a worker. It ends once `left()`."""
         ended = False
-
-        def work() -> Document:
-            return self._pool.run(read_bytes, *_contents(file), cancelled=lambda: ended)
-
-        parse = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        run = partial(self._pool.run, cancelled=lambda: ended)
+        parse = asyncio.get_running_loop().run_in_executor(self._threads, work, run)
         try:
             while not (parse.done() or left() or self._stopped):
                 await asyncio.wait([parse], timeout=_POLL_SECONDS)
             if parse.done():
                 with suppress(Cancelled):
-                    if not (document := parse.result()).passages:
-                        raise GemletError(" ".join(document.warnings))
-                    return document
+                    return parse.result()
         finally:
             ended = True
             parse.cancel()
@@ -81,7 +98,8 @@ def file_text(document: Document) -> str:
     return "\n\n".join([*map("\n".join, blocks), *notes, "[End of document]", ""])
 
 
-def _contents(file: Json) -> tuple[bytes, str]:
+def contents(file: Json) -> tuple[bytes, str]:
+    """A file's bytes and its name."""
     encoded, name = file.get("file_data"), _name(file.get("filename") or "")
     if not isinstance(encoded, str):
         raise GemletError("gemlet takes no file by id or URL; send the file itself, as base64 in file_data.")

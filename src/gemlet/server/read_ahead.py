@@ -1,10 +1,11 @@
 """Reading long documents in the background after a first answer, so that later questions see all of them."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
-from gemlet.documents.qa.reader import Reader
 from gemlet.errors import GemletError
+from gemlet.server.errors import ApiError
 
 Key = tuple[object, ...]  # a set of documents' ids, and all else that their prompt depends on
 
@@ -20,14 +21,16 @@ class ReadAhead:
         self._done: dict[Key, None] = {}  # even if the store has since let go of them, which it would do again
         self._stopped = False
 
-    def start(self, key: Key, reader: Reader) -> None:
+    def start(self, key: Key, warm: Callable[[threading.Event], bool]) -> None:
+        """`warm` reads until it has finished, which it then returns, or until its event is set."""
+
         def read() -> None:
             finished = True
-            with suppress(GemletError, MemoryError):  # questions go on being answered from a search
-                finished = reader.warm(stop=stop)
+            with suppress(ApiError, GemletError, MemoryError):  # questions go on being answered from a search
+                finished = warm(stop)
             with self._lock:
                 self._running = None
-                if finished:
+                if finished and not stop.is_set():
                     self._done = dict.fromkeys([*self._done, key][-_REMEMBERED:])
 
         stop = threading.Event()
