@@ -111,13 +111,20 @@ def test_streamed_arguments_join_to_json(four, shortest):
         ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, ["{v:null}"], {"v": None}),
         ({"type": "array", "prefixItems": [{"$ref": "#"}]}, ['[{"v": []}]'], [{"v": []}]),
         ({"type": "array", "uniqueItems": True}, ["[1]"], [1]),
-        ({"$id": "urn:v", "type": "array", "prefixItems": [{"$ref": "#"}]}, ["[]"], []),
     ],
 )
 def test_values_of_every_kind(four, schema, script, value):
     model = four.says(OPEN, "call:g{v:", *script, "}", CLOSE, END)
     reply = model.chat(HELLO, tools=[tool("g", {"v": schema}, ["v"])], max_tokens=40)
     assert calls(reply) == [("g", {"v": value})]
+
+
+def test_a_schema_with_an_id_keeps_its_references(four):
+    declared = tool("g", {"v": {"$ref": "#/$defs/v"}}, ["v"])
+    more = {"$id": "https://example.org/g", "$defs": {"v": {"const": 1}}, "minProperties": 1}
+    declared["function"]["parameters"] |= more
+    reply = four.says(OPEN, 'call:g{"v": 1}', CLOSE, END).chat(HELLO, tools=[declared])
+    assert calls(reply) == [("g", {"v": 1})]
 
 
 UNENFORCEABLE = [
