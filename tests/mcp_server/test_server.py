@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -89,7 +90,8 @@ def test_over_stdio_it_searches_and_reads_without_a_model(folder, tmp_path):
     anyio.run(talk)
 
 
-def test_stdout_holds_only_the_protocol_and_the_end_of_input_ends_it(folder):
+@pytest.mark.parametrize("status", [0, -signal.SIGINT])
+def test_stdout_holds_only_the_protocol_until_the_end_of_input_or_ctrl_c(folder, status):
     noisy = (
         "import os, gemlet.mcp.library as m, gemlet.__main__ as g; check = m.check_query; "
         "m.check_query = lambda query: (print('stray'), os.write(1, b'raw'), check(query)); exit(g.main())"
@@ -106,8 +108,11 @@ def test_stdout_holds_only_the_protocol_and_the_end_of_input_ends_it(folder):
             print(json.dumps({"jsonrpc": "2.0"} | message), file=process.stdin, flush=True)
             if "id" in message:
                 assert json.loads(process.stdout.readline())["id"] == message["id"]
+        if status:
+            process.send_signal(signal.SIGINT)
+            process.wait(60)
         rest, errors = process.communicate(timeout=60)
-    assert (rest, process.returncode) == ("", 0) and "stray" in errors and "raw" in errors
+    assert (rest, process.returncode) == ("", status) and "stray" in errors and "raw" in errors
 
 
 def test_nothing_outside_the_paths_is_reached(session, folder, tmp_path):
@@ -230,6 +235,7 @@ def test_long_work_reports_progress_lets_other_calls_by_and_is_cancelled(session
     stopped, reports = threading.Event(), []
 
     def endless(reader, question, on_progress):
+        assert not threading.current_thread().daemon  # the process must wait for it to leave the kernels
         try:
             while not stopped.wait(0.01):
                 on_progress("prompt", 5, 9)

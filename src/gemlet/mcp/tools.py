@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import signal
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -9,7 +10,6 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Annotated, Any, TypeVar
 
-import anyio
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp_types import ToolAnnotations
@@ -27,6 +27,7 @@ _PROGRESS_SECONDS = 1.0
 _STAGES = {
     "parsing": "Taking the text out of the documents",
     "embedding": "Indexing passages by meaning",
+    "calibration": "Calibrating the model's judgement of evidence, once",
     "model": "Loading the model",
     "prompt": "The model is reading",
     "answer": "The model is answering",
@@ -107,7 +108,12 @@ def serve(library: Library) -> None:
 
     with warnings.catch_warnings(action="always", category=UserWarning):
         warnings.showwarning = collect
-        build(library).run()
+        # KeyboardInterrupt would wait for the SDK's thread that reads stdin. All that is stored is written atomically.
+        interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
+        try:
+            build(library).run()
+        finally:
+            signal.signal(signal.SIGINT, interrupt)
 
 
 class _Cancelled(Exception):
@@ -132,12 +138,13 @@ async def _call(context: Context, work: Callable[[Report], _Result]) -> _Result:
     async def keep_reporting() -> None:
         # The number must only rise, and the stages have no common total.
         for count in itertools.count(1):
-            await anyio.sleep(_PROGRESS_SECONDS)
+            await asyncio.sleep(_PROGRESS_SECONDS)
             await context.report_progress(count, message=status)
 
     reporting = asyncio.create_task(keep_reporting())
     try:
-        result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+        # Not anyio's threads, which are daemons: one that is in a kernel when Python ends aborts the process.
+        result = await asyncio.to_thread(run)
     except (GemletError, OSError, MemoryError) as error:
         raise ToolError(" ".join(_shown([str(error) or "Out of memory.", *warned]))) from None
     finally:
