@@ -39,8 +39,12 @@ COMMON = "--replicas", 2, "--no-cache", "--exact-head"
 
 
 @pytest.fixture(scope="module")
-def server():
+def server(tmp_path_factory):
     options = "--api-key", "second-key", "--adapter", ADAPTER, "--allow-origin", ORIGIN, "--max-body", "1M"
+    (library := tmp_path_factory.mktemp("files") / "fees").mkdir()
+    (library / "fee.txt").write_text("The fee is 5 dollars.")
+    other = shutil.copytree(MODEL, library.with_name("other"))
+    options += "--documents", library, "-m", os.path.relpath(other), "--embedder", "none"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", TOKEN)
         with in_process(os.path.relpath(MODEL), *COMMON, *options) as served:
@@ -164,6 +168,21 @@ def test_a_prefix_goes_to_its_replica_and_keys_share_none(server):
     assert [cached(other, prose(seed, 600), "Who?") < 64 for seed in range(3)] == [True] * 3
 
 
+def test_each_replica_has_every_model_and_library_and_a_request_is_logged_once(server):
+    body = {"model": "other", "messages": ASK, "options": {"num_predict": 2}}
+    for _ in range(2):
+        last = json.loads(server.http.post("/api/chat", json=body).text.splitlines()[-1])
+        assert (last["model"], last["eval_count"]) == ("other:latest", 2)
+        question = {"library": "fees", "question": "What fee?", "max_tokens": 2}
+        assert '"result"' in server.http.post("/documents/ask", json=question).text
+    assert "`gemlet pull" in server.http.post("/api/chat", json=body | {"model": "gemma4:31b"}).json()["error"]
+    assert server.http.post("/api/chat", json=body, headers={"x-api-key": "wrong"}).status_code == 401
+    upload = server.http.post("/documents", json={"file_data": base64.b64encode(b"Mine.").decode(), "filename": "a"})
+    assert "Mine." in server.http.post("/documents/text", json={"document": upload.json()["id"]}).text
+    assert "5 dollars" in server.http.post("/documents/text", json={"library": "fees", "file": "fees/fee.txt"}).text
+    wait_for(lambda: sorted(re.findall(r"POST /api/chat (\d+)", server.log())) == ["200", "200", "401", "404"])
+
+
 def test_a_client_that_leaves_ends_its_work(server):
     with server.openai.chat.completions.create(stream=True, **ENDLESS):
         wait_for(lambda: busy(server))
@@ -173,7 +192,7 @@ def test_a_client_that_leaves_ends_its_work(server):
 
 def test_another_server_joins_without_routing_and_leaves_nothing(server, address):
     before = set(started(server.process, "ray::Serve"))
-    with in_process(MODEL, *COMMON, "--ray-address", address, "--no-prefix-routing") as joined:
+    with in_process(MODEL, *COMMON, "--ray-address", address, "--no-prefix-routing", "--quiet") as joined:
         assert len(started(server.process, "ServeReplica")) == 4
         assert hits(joined) == 0
         joined.process.send_signal(signal.SIGINT)

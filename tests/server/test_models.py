@@ -5,6 +5,7 @@ import math
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -19,7 +20,6 @@ from gemlet.server.errors import ApiError
 from gemlet.server.model_pool import FairLock
 from gemlet.server.model_source import Claim, Source
 from gemlet.server.settings import parse_keep_alive
-from tests.hub.ollama_folder import add
 from tests.server.downloaded import (
     ASK,
     EMBEDDER,
@@ -63,7 +63,7 @@ def room_for(downloaded, monkeypatch):
     return limit
 
 
-def test_a_known_name_gets_its_model_and_any_other_the_default(downloaded, mock_hub, tiny, tmp_path):
+def test_a_known_name_gets_its_model_and_any_other_the_default(downloaded, mock_hub, tmp_path):
     alone = {name: reply_alone(downloaded[name]) for name in LAYOUTS}
     assert len(set(alone.values())) == 3
     shutil.copytree(downloaded[SECOND], tmp_path / "here")  # in the server's working folder
@@ -116,19 +116,7 @@ def test_an_app_round_a_loaded_model_offers_no_other_and_never_closes_it(downloa
         assert [card.id for card in server.openai.models.list()] == ["gemlet"] and not model.closed
 
 
-def test_ollamas_models_run_where_they_lie(downloaded, ollama_folder, tiny):
-    blob = add(ollama_folder, "helper:latest", tiny.gguf("llama"))
-    add(ollama_folder, "other:7b", None, tensor=b"for MLX")
-    with gemlet.load(blob, threads=1, cache=False) as model:
-        expected = model.generate([5, 6], max_tokens=4, temperature=0, ignore_eos=True)
-    with on_demand(downloaded) as server:
-        body = {"model": "helper", "prompt": [5, 6], "max_tokens": 4, "temperature": 0, "ignore_eos": True}
-        answer = server.http.post("/v1/completions", json=body).json()
-        assert (answer["model"], answer["usage"]["completion_tokens"]) == ("helper:latest", len(expected.token_ids))
-
-
-def test_an_embedder_is_loaded_by_name_and_none_stands_in(downloaded, room_for):
-    room_for(1)
+def test_an_embedder_is_loaded_by_name_and_none_stands_in(downloaded):
     with on_demand(downloaded) as server, gemlet.load_embedder(downloaded[EMBEDDER], 1) as embedder:
         found = server.http.post("/v1/embeddings", json={"model": EMBEDDER, "input": "it"}).json()
         assert np.array_equal(np.float32(found["data"][0]["embedding"]), embedder.embed("it"))
@@ -136,6 +124,16 @@ def test_an_embedder_is_loaded_by_name_and_none_stands_in(downloaded, room_for):
         assert server.http.post("/v1/embeddings", json={"model": FIRST, "input": "it"}).status_code == 400
         with pytest.raises(openai.BadRequestError, match="embedding model"):
             ask(server, EMBEDDER)
+
+
+def test_an_embedder_takes_pages_from_a_lone_model_and_not_its_place(downloaded, monkeypatch):
+    chat = source_of(downloaded[FIRST]).claim(1 << 40)
+    embedder = replace(source_of(downloaded[EMBEDDER]), is_embedder=True).claim(1 << 40)
+    monkeypatch.setenv("GEMLET_MEMORY", f"{(chat.fixed + embedder.fixed + chat.pages // 2) // KIB}K")
+    with on_demand(downloaded) as server:
+        assert server.http.post("/v1/embeddings", json={"model": EMBEDDER, "input": "it"}).status_code == 200
+        assert loaded(server) == {FIRST, EMBEDDER} and ask(server, FIRST)[0] == FIRST
+        assert server.service.pool.engines()[0].page_budget <= chat.pages // 2
 
 
 def test_the_least_recently_used_model_makes_room_and_pages_stay_within_the_budget(downloaded, room_for):

@@ -10,8 +10,10 @@ import pytest
 
 import gemlet
 from gemlet import hub
+from gemlet.cli import main
 from tests.api.test_raw_prompts import coder
 from tests.grammar.wishful import Wishful
+from tests.hub.ollama_folder import add
 from tests.server.downloaded import (
     ASK,
     EMBEDDER,
@@ -89,7 +91,7 @@ def test_chat_and_generate_give_the_reply_that_python_does(server, downloaded):
 
 
 def test_a_format_is_enforced(server):
-    schema = {"type": "object", "properties": {"a": {"enum": ["it"]}}, "required": ["a"], "additionalProperties": False}
+    schema = {"type": "object", "properties": {"a": {"enum": ["it"]}}, "required": ["a"]}
     assert json.loads(client_of(server).chat(FIRST, ASK, format=schema).message.content) == {"a": "it"}
     assert client_of(server).generate(FIRST, "a", format="json", options={"num_predict": 1}).response == "{"
 
@@ -241,15 +243,36 @@ def test_models_are_listed_and_shown_without_being_loaded(server, downloaded, ti
     assert server.http.head("/").status_code == 200
 
 
+def test_ollamas_own_models_run_with_their_modelfiles_and_share_their_memory(
+    server, downloaded, ollama_folder, tmp_path
+):
+    file = tmp_path / "tiny.gguf"
+    assert main(["convert", str(downloaded[SECOND]), str(file), "--type", "f32", "--no-check"]) == 0
+    add(ollama_folder, "plain:latest", file)
+    add(ollama_folder, "mario:latest", file, system=b"be mario", params=b'{"num_predict": 5, "stop": ["!"]}')
+    (tmp_path / "foreign").write_bytes(b"not a model")
+    add(ollama_folder, "llava:7b", tmp_path / "foreign")
+    client, told = client_of(server), [{"role": "system", "content": "be mario"}, *ASK]
+    with gemlet.load(file, threads=1, cache=False) as model:
+        plain, mario = model.chat(ASK, **GREEDY), model.chat(told, max_tokens=5, **GREEDY)
+    assert client.chat("plain", ASK, options=GREEDY).message.content == plain.text
+    for reply in (client.chat("mario", ASK, options=GREEDY), client.chat("mario", told, options=GREEDY)):
+        assert (reply.message.content, reply.prompt_eval_count) == (mario.text, mario.usage.prompt_tokens)
+    longer = client.generate("mario", "hello", options=GREEDY | {"num_predict": 7})
+    assert (longer.model, longer.prompt_eval_count, longer.eval_count) == ("mario:latest", mario.usage.prompt_tokens, 7)
+    assert re.search(r'^stop +"!"$', client.show("mario").parameters, re.MULTILINE)
+    assert {"plain:latest", "mario:latest"} < {one.model for one in client.list().models}
+    assert len(client.ps().models) == 2
+    with refused(404, "cannot run llava:7b"):
+        client.chat("llava:7b", ASK)
+
+
 def test_keep_alive_loads_keeps_and_unloads(server):
     client = client_of(server)
 
     def minutes_left():
-        now = datetime.now(UTC)
-        return {
-            one.name.removesuffix(":latest"): (one.expires_at - now) / timedelta(minutes=1)
-            for one in client.ps().models
-        }
+        models, now = client.ps().models, datetime.now(UTC)
+        return {one.name.removesuffix(":latest"): (one.expires_at - now) / timedelta(minutes=1) for one in models}
 
     assert client.generate(SECOND).done_reason == client.chat(THIRD, keep_alive="2h").done_reason == "load"
     client.chat(THIRD, ASK, options=GREEDY)  # which leaves its time as it is

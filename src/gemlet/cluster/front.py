@@ -26,8 +26,7 @@ from gemlet.server.protocols import PROTOCOLS
 from gemlet.server.service import BaseService
 from gemlet.server.settings import Settings
 
-_DOCUMENT_PATHS = ("/documents/read", "/documents/ask")
-_PROMPT_PATHS = (*(protocol.path for protocol in PROTOCOLS), *_DOCUMENT_PATHS)
+_PROMPT_PATHS = (*(protocol.path for protocol in PROTOCOLS), *documents.FORWARDED_PATHS)
 _FORWARDED_KEYS = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "server")
 _ATTEMPTS = 2  # a request that is itself what kills replicas must not go round them all
 _METRICS_SECONDS = 5
@@ -50,18 +49,19 @@ class FrontServer(Server):
 class Front(BaseService):
     """Takes the place of `Service` in the process that has no model."""
 
-    def __init__(self, pool: Pool, settings: Settings, adapters: Iterable[str], by_prefix: bool) -> None:
+    def __init__(self, pool: Pool, settings: Settings, models: Iterable[str], by_prefix: bool) -> None:
+        """`models` are the names, besides the default, whose prompts the router keeps apart."""
         super().__init__(settings)
         self.pool = pool
-        self._router, self._adapters, self._by_prefix = Router(), list(adapters), by_prefix
+        self._router, self._models, self._by_prefix = Router(), list(models), by_prefix
         self._requests = request_counter(CollectorRegistry())
         self.app: FastAPI = guarded_app(settings, self._requests)
         self.app.state.service = self
         self.app.router.routes.clear()  # /openapi.json must describe the whole app
-        self.app.post("/documents")(documents.upload)
-        self.app.delete("/documents/{upload}")(documents.forget)
+        self.app.include_router(documents.front_router)
         self.app.get("/metrics")(self._metrics)
-        self.app.router.add_route("/{path:path}", self)  # type: ignore[arg-type]
+        for path in (*_PROMPT_PATHS, "/{path:path}"):  # the first are named so that the log can say what was refused
+            self.app.router.add_route(path, self)  # type: ignore[arg-type]
 
     def stop(self) -> None:
         super().stop()
@@ -96,11 +96,11 @@ class Front(BaseService):
             return forwarded, None
         scope["route"] = SimpleNamespace(path=scope["path"])
         fields, tenant = _fields(body), scope["state"]["tenant"]
-        if scope["path"] in _DOCUMENT_PATHS and isinstance(named := fields.get("documents"), list):
+        if scope["path"] in documents.FORWARDED_PATHS and isinstance(named := fields.get("documents"), list):
             uploads = {one: self.app.state.uploads.use(tenant, one) for one in named if isinstance(one, str)}
             forwarded["state"] = {"uploads": ForwardedUploads(uploads)}
-        adapter = fields.get("model") if fields.get("model") in self._adapters else ""
-        return forwarded, blocks_of(fields, f"{tenant} {adapter}") if self._by_prefix else []
+        model = fields.get("model") if fields.get("model") in self._models else ""
+        return forwarded, blocks_of(fields, f"{tenant} {model}") if self._by_prefix else []
 
     async def _relay(self, replica: LiveReplica, scope: Scope, body: bytes, client: Client) -> None:
         """Until the answer is whole, or the client, the replica or the server is gone."""

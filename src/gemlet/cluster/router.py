@@ -16,7 +16,18 @@ _BLOCKS_A_REQUEST = 4  # held blocks that outweigh one request in flight
 _FULL_LEAD = 8  # the most requests in flight that a held prefix can outweigh
 
 # In the order in which templates put them.
-_FIELDS = ("system", "instructions", "tools", "messages", "input", "input_extra", "input_prefix", "prompt", "documents")
+_FIELDS = (
+    "system",
+    "instructions",
+    "tools",
+    "messages",
+    "input",
+    "input_extra",
+    "input_prefix",
+    "prompt",
+    "library",
+    "documents",
+)
 # Clients move these about, or leave them out, as a conversation grows.
 _NOT_READ = ("type", "role", "cache_control", "id", "status")
 _MEDIA = ("url", "image_url", "data")

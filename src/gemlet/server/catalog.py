@@ -66,9 +66,9 @@ class Catalog:
         if not (known := hub.find_model(name)):
             return None
         if known.local and known.local.role is None:
-            raise _not_found(f"gemlet cannot run {known.name}; /v1/models lists the models that it can.")
-        if known.local and (offer := self._named_at(known.local)):
-            return offer
+            raise _not_found(f"gemlet cannot run {known.name}; `gemlet list --all` on the server says why.")
+        if known.local and (named := self._named_at(known.local)):
+            return named
         if self._on_demand is None:
             advice = f"to offer it, run `gemlet pull {known.name}` and start the server with `-m {known.name}`"
             raise _not_found(f"This server does not offer {known.name}; {advice}.")
@@ -77,8 +77,12 @@ class Catalog:
         return self._offer_of(known.local)
 
     def _named_at(self, local: hub.LocalModel) -> Offer | None:
+        """Ollama's Modelfiles can make several models of one file. They keep their names, and share its memory."""
         path = local.path.resolve()
-        return next((offer for offer in self.named if offer.source.path.resolve() == path), None)
+        offer = next((offer for offer in self.named if offer.source.path.resolve() == path), None)
+        if offer and local.owner == "ollama":
+            return Offer(local.name, offer.source)
+        return offer
 
     def _offer_of(self, local: hub.LocalModel) -> Offer:
         assert self._on_demand is not None

@@ -22,7 +22,9 @@ def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)
         if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
-            raise GemletError(f"Other machines can reach {host}, so give --api-key, or --no-key to let anyone in.")
+            raise GemletError(
+                f"Other machines can reach {host}, so give --api-key (or GEMLET_API_KEY), or --no-key to let all in."
+            )
         # asyncio turns off Nagle's delay only on sockets that name their protocol.
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

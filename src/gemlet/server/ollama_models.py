@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -26,7 +27,7 @@ from gemlet.server.embeddings import Check, embedding_response
 from gemlet.server.errors import ApiError, Json, json_response
 from gemlet.server.events import Events, send_events, watch_disconnect
 from gemlet.server.model_pool import Resident
-from gemlet.server.protocols.ollama import JsonLines, ModelRequest, line, nanoseconds, tagged
+from gemlet.server.protocols.ollama import JsonLines, ModelRequest, line, nanoseconds, stored_as, tagged
 from gemlet.server.protocols.payloads import Payload
 from gemlet.server.service import CurrentService, Left, Service
 from gemlet.tokenizer import load_tokenizer
@@ -69,7 +70,7 @@ async def version() -> Response:
 
 @router.get("/api/tags")
 def tags(service: CurrentService) -> Response:
-    return json_response({"models": [_entry(offer.name, offer.source.files) for offer in service.catalog.offers()]})
+    return json_response({"models": [_entry(offer.name, stored_as(offer)) for offer in service.catalog.offers()]})
 
 
 @router.get("/api/ps")
@@ -198,7 +199,7 @@ def _running_entry(resident: Resident) -> Json:
 
 
 def _shown(service: Service, offer: Offer) -> Json:
-    files, resident = offer.source.files, service.pool.resident(offer.source)
+    files, resident = stored_as(offer), service.pool.resident(offer.source)
     information = {
         "general.architecture": files.family,
         "general.basename": offer.name,
@@ -208,7 +209,7 @@ def _shown(service: Service, offer: Offer) -> Json:
     }
     shown = {"modified_at": files.modified.isoformat(), "details": _details(files), "model_info": information}
     abilities = {"capabilities": ["embedding"]} if offer.source.is_embedder else _abilities(files)
-    return {"modelfile": "", "parameters": "", "template": ""} | shown | abilities
+    return {"modelfile": "", "parameters": "", "template": "", "system": files.system} | shown | abilities
 
 
 @lru_cache(64)
@@ -225,10 +226,16 @@ def _abilities(files: hub.LocalModel) -> Json:
         "vision": _sees(checkpoint),
     }
     sampling = sampling_from({}, checkpoint)
+    parameters = {name: getattr(sampling, own) for name, own in _PARAMETERS.items()} | json.loads(
+        files.defaults or "{}"
+    )
+    pairs = [
+        (name, one) for name, value in parameters.items() for one in (value if isinstance(value, list) else [value])
+    ]
     return {
         "capabilities": [name for name, present in has.items() if present],
         "template": chat_format.source if chat_format else "",
-        "parameters": "\n".join(f"{name:<30} {getattr(sampling, own):g}" for name, own in _PARAMETERS.items()),
+        "parameters": "\n".join(f"{name:<30} {json.dumps(value)}" for name, value in pairs),
     }
 
 

@@ -87,10 +87,6 @@ class Service(BaseService):
         super().stop()
         self.runner.stop()
 
-    def find(self, name: str | None) -> Served:
-        with self.hold(name) as served:
-            return served
-
     def check(self, name: str | None) -> str:
         """The name that `hold` would give, or its error. Nothing is loaded."""
         return self.catalog.generator(name).name

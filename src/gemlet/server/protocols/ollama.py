@@ -12,11 +12,13 @@ from typing import Annotated, Literal
 
 import numpy as np
 from fastapi import APIRouter, Request
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError
 from starlette.responses import Response
 
+from gemlet import hub
 from gemlet.api import Chunk, Logprob, Reply, ToolCall
-from gemlet.server.catalog import LATEST
+from gemlet.grammar.values import closed
+from gemlet.server.catalog import LATEST, Offer
 from gemlet.server.errors import ApiError, Json, dump, json_response
 from gemlet.server.events import StreamFormat, watch_disconnect
 from gemlet.server.protocols.base import Protocol, ReplyResponse, Writer
@@ -86,10 +88,13 @@ class ReplyRequest(ModelRequest):
 
     def task_options(self) -> Json:
         options = self.options or Options.model_validate({})
+        schema = {"type": "object"} if self.format == "json" else None
+        if isinstance(self.format, dict) and self.format:
+            schema = closed(self.format)  # Ollama writes only the properties that a schema names
         return options.sampling() | {
             "max_tokens": options.num_predict if options.num_predict and options.num_predict > 0 else None,
             "stop": options.stop,
-            "schema": {"type": "object"} if self.format == "json" else self.format or None,
+            "schema": schema,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
         }
 
@@ -147,6 +152,9 @@ class GenerateRequest(ReplyRequest):
 async def chat(body: ChatRequest, request: Request, service: CurrentService) -> Response:
     if not body.messages:
         return await _load_or_unload(body, request, service, {"message": {"role": "assistant", "content": ""}})
+    system = await _adopt_modelfile(body, service)
+    if system and body.messages[0].role != "system":
+        body.messages.insert(0, Message(role="system", content=system))
     options = body.task_options() | {"thinking": body.thinking, "tools": body.tools or None}
     return body.respond(service, Task(options, _messages(body.messages)), _ChatWriter)
 
@@ -157,12 +165,13 @@ async def generate(body: GenerateRequest, request: Request, service: CurrentServ
         return await _load_or_unload(body, request, service, {"response": ""})
     if body.template:
         raise ApiError(400, "`template` is not supported; leave it out, or send a whole prompt with `raw`.")
-    prompt = body.prompt or ""
+    prompt, system = body.prompt or "", await _adopt_modelfile(body, service)
     if body.raw or body.suffix:
         if body.images or (body.raw and (body.system or body.context)):
             raise ApiError(400, "With `raw` or `suffix` there is no place for `images`, `system` or `context`.")
         task = Task(body.task_options(), prompt=prompt, suffix=body.suffix or None)
         return body.respond(service, task, partial(_GenerateWriter, turns=None, body=body))
+    body.system = body.system or system
     turns = [*_unpack_context(body.context or []), prompt]
     messages = [{"role": "system", "content": body.system}] if body.system else []
     messages += [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns[:-1])]
@@ -171,6 +180,23 @@ async def generate(body: GenerateRequest, request: Request, service: CurrentServ
         [*messages, {"role": "user", "content": _content(prompt, body.images)}],
     )
     return body.respond(service, task, partial(_GenerateWriter, turns=turns, body=body))
+
+
+def stored_as(offer: Offer) -> hub.LocalModel:
+    """The model under its own name, since those that Ollama has made of one file differ in their Modelfiles."""
+    known = hub.find_model(offer.name)
+    return known.local if known and known.local and known.local.path == offer.source.path else offer.source.files
+
+
+async def _adopt_modelfile(body: ReplyRequest, service: Service) -> str:
+    """Completes the request's options with the PARAMETERs of a model in Ollama's folder, and gives its SYSTEM."""
+    stored = await asyncio.to_thread(lambda: stored_as(service.catalog.generator(body.model)))
+    try:
+        defaults = Options.model_validate_json(stored.defaults or "{}")
+    except ValidationError:
+        raise ApiError(400, f"The parameters that Ollama has stored for {stored.name} cannot be read.") from None
+    body.options = defaults.model_copy(update=body.options.model_dump(exclude_none=True) if body.options else {})
+    return stored.system
 
 
 async def _load_or_unload(body: ModelRequest, request: Request, service: Service, empty: Json) -> Response:
