@@ -60,7 +60,9 @@ _PLAIN_WORD = re.compile(r"[\w./:@+=-]+")  # which no shell needs quoted
 
 def command(
     shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(metavar="SHELL", help="bash, zsh or fish.")],
-    words: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="WORD...", help="The script passes these at each press of Tab.")
+    ] = None,
 ) -> None:
     """Print a script with which the Tab key completes commands, options and models' names.
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gemlet.cli.progress import Progress
-from gemlet.cli.terminal import notice, reply_writer
+from gemlet.cli.terminal import is_styled, notice, reply_writer
 from gemlet.cli.wrapping import DIM
 from gemlet.errors import GemletError
 
@@ -119,6 +119,8 @@ def show(stream: "Stream", progress: Progress, *, silently: bool = False, markdo
                 progress.clear()
                 if silently:
                     continue
+                if chunk.reasoning and is_styled(sys.stdout):  # the two would draw over each other
+                    answer.end_line()
                 reasoning.write(chunk.reasoning)
                 if chunk.text:
                     reasoning.end_line()

@@ -30,7 +30,7 @@ class Scope:
         """A relative path may start in a root, or with a root's own name."""
         if "\0" not in path:
             given = _SPELLED_BYTE.sub(lambda found: chr(int(found[1], 16)), path)
-            for base in (*self.roots, *(PurePath(root).parent for root in self.roots)):
+            for base in (*self.roots, *(str(PurePath(root).parent) for root in self.roots)):
                 if self._holds(target := os.path.realpath(PurePath(base, given))):
                     return target
         # The same words whether or not something is there, so that they say nothing about the rest of the disk.

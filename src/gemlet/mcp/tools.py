@@ -144,7 +144,7 @@ async def _call(context: Context, work: Callable[[Report], _Result]) -> _Result:
     reporting = asyncio.create_task(keep_reporting())
     try:
         # Not anyio's threads, which are daemons: one that is in a kernel when Python ends aborts the process.
-        result = await asyncio.to_thread(run)
+        result: _Result = await asyncio.to_thread(run)
     except (GemletError, OSError, MemoryError) as error:
         raise ToolError(" ".join(_shown([str(error) or "Out of memory.", *warned]))) from None
     finally:
