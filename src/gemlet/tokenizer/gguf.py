@@ -89,7 +89,8 @@ def _restore_kinds(names: TokenNames, kinds: NDArray[np.uint8], scores: NDArray[
     """
     unscored = (kinds == NORMAL) & (scores == 0) & ~np.signbit(scores)
     unscored[:-1] &= scores[1:] != -1
-    if np.count_nonzero(unscored) > 1 and scores.min() < 0:
+    # Files that gemlet writes give 0 to single characters, which have at most four bytes, and to one merge.
+    if np.count_nonzero(unscored & (names.lengths > 4)) > 1 and scores.min() < 0:
         kinds[unscored] = USER_DEFINED
     # It also fills the rows that have no token with [PAD0] and so on, labelled as text.
     for token in np.flatnonzero((kinds == USER_DEFINED) & (scores == -1)).tolist():
