@@ -1,110 +1,71 @@
-"""The chat page in headless Chromium, served by a real process. Markdown and hostile output come from scripts."""
+"""Chat on the page, in headless Chromium. The model's replies are known; Markdown and hostile ones come from scripts."""
 
 import base64
 import io
-import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 from PIL import Image
-from playwright.sync_api import Page, expect, sync_playwright
+from playwright.sync_api import Page, expect
 
-from tests.api.adapters.making import random_adapter
-from tests.server.serving import KEY, in_process
+import gemlet
+from gemlet.server import Settings, create_app, page_files
+from tests.cli import scripted
+from tests.server.browsing import (
+    COMPLETIONS,
+    PHONE,
+    chromium,
+    downloaded,
+    drop,
+    ended,
+    give_key,
+    posted,
+    press,
+    reply_to,
+    restore,
+    say,
+    script,
+    second_tab,
+    small_targets,
+    stored,
+    unlock,
+    visit,
+)
+from tests.server.serving import KEY, app_in_thread
 
 pytestmark = pytest.mark.programs
 
-CONTRACT = Path(__file__).parents[2] / "examples" / "contract.md"
-COMPLETIONS = "**/v1/chat/completions"
-
-expect.set_options(timeout=60_000)
+OTHER_KEY = "second-key"
+CONTEXT = 600  # letters, since the model spells its prompts
 
 
 @pytest.fixture(scope="module")
-def server(smollm):
-    with in_process(smollm) as served:
+def server(tmp_path_factory):
+    model = gemlet.load(scripted.write(tmp_path_factory.mktemp("talker")), device="cpu", threads=1, context=CONTEXT)
+    with app_in_thread(create_app(model, Settings(name="own", keys=[KEY, OTHER_KEY]), {"<b>a</b>": model})) as served:
         yield served
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "Chromium is not on PATH; .ci/tools installs it."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
-def locked(browser, server):
-    """The page before a key is given. Every test also shows that it has no script error and calls no other host."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, faults = context.new_page(), []
-        context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.goto(server.url)
+def page(browser, server):
+    with visit(browser, server.url) as page:
         yield page
-    assert faults == []
 
 
-@pytest.fixture
-def page(locked):
-    give_key(locked, KEY)
-    expect(locked.locator("#model")).not_to_be_empty()
-    return locked
+def contents(body: dict) -> list[str]:
+    return [message["content"] for message in body["messages"]]
 
 
-def give_key(page: Page, key: str) -> None:
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def say(page: Page, text: str) -> None:
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press("Enter")
-
-
-def reply_to(page: Page, text: str):
-    reply = page.locator(".reply").nth(page.locator(".reply").count())
-    say(page, text)
-    expect(reply).to_have_attribute("aria-busy", "false")
-    return reply
-
-
-def script(page: Page, *deltas: dict, ending: str = "[DONE]") -> list[dict]:
-    """Answers every request for a reply with `deltas`. The list that it returns collects the requests."""
-    sent, events = [], [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
-
-    def answer(route) -> None:
-        sent.append(route.request.post_data_json)
-        route.fulfill(body=": keep-alive\n\n" + "".join(f"data: {data}\n\n" for data in [*events, ending] if data))
-
-    page.route(COMPLETIONS, answer)
-    return sent
-
-
-def steer(page: Page, **options) -> None:
-    """Requests go on to the real model, with `options` added."""
-    page.route(COMPLETIONS, lambda route: route.continue_(post_data=route.request.post_data_json | options))
-
-
-def hand_over(page: Page, how: str, name: str, media_type: str, data: bytes) -> None:
-    if how == "button":
-        with page.expect_file_chooser() as chooser:
-            page.get_by_label("Attach images").click()
-        return chooser.value.set_files({"name": name, "mimeType": media_type, "buffer": data})
-    page.evaluate(
-        """([how, name, type, data]) => {
-            const files = new DataTransfer();
-            files.items.add(new File([new Uint8Array(data)], name, { type }));
-            const options = { dataTransfer: files, clipboardData: files, bubbles: true };
-            document.body.dispatchEvent(new (how === "drop" ? DragEvent : ClipboardEvent)(how, options));
-        }""",
-        [how, name, media_type, list(data)],
-    )
+def manage(page: Page, title: str) -> None:
+    press(page, f"Rename, export or delete {title}")
 
 
 def png() -> bytes:
@@ -123,36 +84,26 @@ def rendered(page: Page, texts: list[str]) -> list[str]:
     )
 
 
-def test_a_wrong_key_is_asked_for_again_and_the_right_one_survives_a_reload(locked):
-    give_key(locked, "wrong")
-    expect(locked.get_by_text("The server refused that key")).to_be_visible()
-    give_key(locked, KEY)
-    expect(locked.locator("#model")).not_to_be_empty()
-    locked.reload()
-    expect(locked.locator("#model")).not_to_be_empty()
-    expect(locked.get_by_label("API key")).to_be_hidden()
+def test_a_wrong_key_is_asked_for_again_and_the_right_one_survives_a_reload(browser, server):
+    with visit(browser, server.url, key=None) as page:
+        give_key(page, "wrong")
+        expect(page.get_by_text("The server refused that key")).to_be_visible()
+        page.keyboard.press("Escape")
+        expect(page.locator("dialog:modal")).to_have_count(1)
+        unlock(page)
+        page.reload()
+        expect(page.locator("#text")).to_be_enabled()
+        expect(page.locator("#problem")).to_be_empty()
 
 
-def test_a_real_conversation_shows_speed_and_cached_tokens(page):
-    steer(page, temperature=0, max_tokens=10)
+def test_a_conversation_shows_speed_and_cached_tokens(page):
     first = reply_to(page, "What is the capital of France?")
-    expect(first.locator(".answer")).to_contain_text("Paris")
+    expect(first.locator(".answer")).to_have_text(scripted.GREETING)
     expect(first.locator(".notes")).to_contain_text(re.compile(r"\d tokens/s"))
+    expect(page.get_by_role("status").last).to_contain_text(scripted.GREETING)
     read = int(re.search(r"of (\d+) prompt", first.inner_text())[1])
     second = reply_to(page, "And of Italy?")
     assert int(re.search(r"(\d+) of \d+ prompt tokens cached", second.inner_text())[1]) >= read
-
-
-def test_stop_keeps_the_text_so_far_and_ends_the_work(page, server):
-    steer(page, temperature=0, ignore_eos=True)
-    say(page, "Tell a long story.")
-    expect(page.locator(".answer")).to_contain_text(re.compile(r"\w+ \w+"))
-    page.get_by_label("Stop").click()
-    expect(page.locator(".notes")).to_contain_text("Stopped")
-    expect(page.locator(".answer")).not_to_be_empty()
-    expect(page.get_by_label("Send")).to_be_visible()
-    server.wait_until_idle()
-    assert server.metric("gemlet_replies_total", reason="cancelled") == 1
 
 
 MARKDOWN = {
@@ -211,12 +162,16 @@ def test_hostile_output_stays_text(page):
     expect(page.locator("#turns :is(script, img, iframe, svg, [onclick], [onerror])")).to_have_count(0)
     assert answer.locator("a").evaluate_all("links => links.map(link => link.origin)") == ["https://a.test"] * 2
     assert page.title() == "gemlet"
+    manage(page, tags[1])
+    exported = MarkdownIt().render(downloaded(page, "Export").decode())
+    assert not re.search("<(script|img|iframe|svg)", exported)
+    assert exported.count("&lt;script&gt;") > 5
 
 
 def test_enter_sends_neither_during_composition_nor_with_shift(page):
     sent, box, devtools = (
         script(page, {"content": "好"}),
-        page.get_by_label("Message"),
+        page.locator("#text"),
         page.context.new_cdp_session(page),
     )
     box.focus()
@@ -234,9 +189,11 @@ def test_enter_sends_neither_during_composition_nor_with_shift(page):
 
 def test_images_arrive_by_button_paste_and_drop(page):
     sent = script(page, {"content": "Red."})
-    for how in ("button", "paste", "drop"):
-        hand_over(page, how, f"{how}.png", "image/png", png())
-    hand_over(page, "drop", "unwanted.png", "image/png", png())
+    with page.expect_file_chooser() as chooser:
+        page.get_by_label("Attach images").click()
+    chooser.value.set_files({"name": "button.png", "mimeType": "image/png", "buffer": png()})
+    drop(page, {"pasted.png": png()}, "image/png", "paste")
+    drop(page, {"dropped.png": png(), "unwanted.png": png()}, "image/png")
     page.get_by_label("Remove unwanted.png").click()
     reply_to(page, "Colour?")
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + base64.b64encode(png()).decode()}}
@@ -245,24 +202,26 @@ def test_images_arrive_by_button_paste_and_drop(page):
 
 
 def test_a_refused_message_returns_to_the_box(page):
-    hand_over(page, "drop", "red.png", "image/png", png())
-    say(page, "Colour?")  # the real model has no vision tower
+    drop(page, {"red.png": png()}, "image/png")
+    say(page, "Colour?")  # the model has no vision tower
     expect(page.locator("#problem")).to_contain_text("image")
-    expect(page.get_by_label("Message")).to_have_value("Colour?")
+    expect(page.locator("#text")).to_have_value("Colour?")
     expect(page.get_by_label("Remove red.png")).to_be_visible()
     expect(page.locator("article")).to_have_count(0)
 
 
-def test_a_broken_stream_says_so_and_a_new_chat_forgets_it(page):
+def test_a_broken_stream_says_so_and_a_new_chat_starts_afresh(page):
     for ending, message in [("", "connection closed"), ('{"error": {"message": "Out of luck."}}', "Out of luck.")]:
         sent = script(page, {"content": "Half"}, ending=ending)
         expect(reply_to(page, "Hello").get_by_role("alert")).to_contain_text(message)
         assert len(sent[0]["messages"]) == 1
-        page.get_by_text("New chat").click()
+        press(page, "New chat")
+        expect(page.locator("article")).to_have_count(0)
 
 
-def test_wide_replies_fit_a_phone_in_both_themes(page):
+def test_wide_replies_fit_a_narrow_window_in_both_themes(page):
     page.set_viewport_size({"width": 320, "height": 600})
+    expect(page.locator("#chats")).to_be_hidden()
     script(page, {"content": f"{'w' * 200}\n\n```\n{'x' * 200}\n```\n{'|cell' * 30}\n{'|-' * 30}\n" + "\na\n" * 40})
     expect(reply_to(page, "y" * 200).locator(".notes")).to_be_in_viewport()
     assert page.locator("html, main").evaluate_all("all => all.map(box => box.scrollWidth)") == [320, 320]
@@ -272,41 +231,210 @@ def test_wide_replies_fit_a_phone_in_both_themes(page):
         assert (brightness > 128) == (scheme == "light")
 
 
-def test_a_dropped_document_is_read_at_once_and_a_citation_opens_its_passage(page):
-    with page.expect_request("**/documents/read"):
-        hand_over(page, "drop", "<b>contract.md", "", CONTRACT.read_bytes())
-    expect(page.locator("#attachments")).to_contain_text("ready")
-    reply = reply_to(page, "Within how many days must the Buyer pay each invoice?")
-    expect(reply.locator(".notes")).to_contain_text("Read everything")
-    quote = reply.locator("q").first.text_content()
-    assert quote in CONTRACT.read_text(encoding="utf-8")
-    reply.locator(".citations button").first.click()
-    expect(page.locator("#passage-title")).to_contain_text("<b>contract.md")
-    expect(page.locator("#passage mark")).to_be_visible()
-    assert page.locator("#passage mark").text_content() == quote
-    page.keyboard.press("Escape")
-    with page.expect_response(lambda response: response.request.method == "DELETE" and response.ok):
-        page.get_by_label("Remove").click()
+def test_the_model_and_the_system_prompt_belong_to_a_conversation(page):
+    sent, choice = posted(page, "/completions"), page.get_by_role("combobox", name="Model")
+    expect(choice.locator("option")).to_have_text(["own", "<b>a</b>"])
+    reply_to(page, "One")
+    choice.select_option("<b>a</b>")
+    press(page, "System prompt")
+    page.get_by_label("Instructions").fill("Be brief.")
+    press(page, "Save")
+    expect(page.locator("#system")).to_have_class(re.compile("set"))
+    stored(page)
+    page.reload()
+    expect(page.locator(".reply")).to_have_count(1)
+    reply_to(page, "Two")
+    assert [body["model"] for body in sent] == ["own", "<b>a</b>"]
+    assert sent[1]["messages"][0] == {"role": "system", "content": "Be brief."}
 
 
-def test_an_unreadable_document_is_named_and_taken_away(page):
-    hand_over(page, "button", "scan.pdf", "application/pdf", b"not one")
-    expect(page.locator("#problem")).to_contain_text("scan.pdf is not a PDF")
-    expect(page.locator("#attachments li")).to_have_count(0)
+def test_a_reload_back_and_a_new_chat_lose_nothing(page):
+    def is_all_there() -> None:
+        expect(page.locator("article.user, .answer")).to_have_text(["One", scripted.GREETING])
+        expect(page.locator("#text")).to_have_value("A draft")
+        expect(page.locator("#attachments .name")).to_have_text(["note.txt"])
+
+    reply_to(page, "One")
+    drop(page, {"note.txt": b"Blue."})
+    page.locator("#text").fill("A draft")
+    is_all_there()
+    stored(page)
+    page.reload()
+    is_all_there()
+    press(page, "New chat")
+    expect(page.locator("article, #attachments li")).to_have_count(0)
+    expect(page.locator("#text")).to_have_value("")
+    page.go_back()
+    is_all_there()
+    page.go_forward()
+    expect(page.locator("article")).to_have_count(0)
+    page.get_by_role("link", name="One").click()
+    is_all_there()
+    expect(page.locator("#chat-list li")).to_have_count(1)
 
 
-def test_an_adapter_can_be_chosen(browser, smollm, tmp_path):
-    adapter = random_adapter(smollm, tmp_path, 0, only=".0.")
-    with in_process(smollm, "--name", "own", "--adapter", f"<b>a</b>={adapter}") as served, browser.new_page() as page:
-        page.goto(served.url)
-        give_key(page, KEY)
-        choice = page.get_by_role("combobox", name="Model")
-        expect(choice.locator("option")).to_have_text(["own", "<b>a</b>"])
-        sent = script(page, {"content": "Yes"})
-        reply_to(page, "One")
-        choice.select_option("<b>a</b>")
-        reply_to(page, "Two")
-        assert [body["model"] for body in sent] == ["own", "<b>a</b>"]
-        with page.expect_request("**/documents/read") as reading:
-            page.locator("#picker").set_input_files({"name": "a.txt", "mimeType": "text/plain", "buffer": b"Blue."})
-        assert reading.value.post_data_json["model"] == "<b>a</b>"
+def test_a_conversation_is_renamed_exported_and_deleted_by_keyboard(page):
+    reply_to(page, "One *star*")
+    page.get_by_role("link", name="One").focus()
+    for key in ("Tab", "Enter"):
+        page.keyboard.press(key)
+    page.get_by_label("Name", exact=True).fill("Stars")
+    page.keyboard.press("Enter")
+    manage(page, "Stars")
+    wanted = f"# Stars\n\n## You\n\nOne \\*star\\*\n\n## own\n\n{scripted.GREETING}\n"
+    assert downloaded(page, "Export").decode() == wanted
+    manage(page, "Stars")
+    press(page, "Delete")
+    expect(page.get_by_role("button", name="Cancel")).to_be_focused()
+    for key in ("Shift+Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("article, #chat-list li")).to_have_count(0)
+    assert list(stored(page).values()) == [{"attachments": [], "conversations": [], "turns": []}]
+
+
+def test_two_tabs_share_a_conversation_and_lose_none_of_its_turns(page):
+    reply_to(page, "One")
+    other, held = second_tab(page), []
+    page.route(COMPLETIONS, lambda route: held.append(route))
+    say(page, "Two")
+    expect(other.locator(".user")).to_have_text(["One", "Two"])
+    reply_to(other, "Three")
+    expect(page.locator(".user")).to_have_count(3)
+    held[0].continue_()
+    for tab in (page, other):
+        expect(tab.locator(".answer")).to_have_text([scripted.GREETING] * 3)
+    other.reload()
+    expect(other.locator(".user")).to_have_text(["One", "Two", "Three"])
+    manage(other, "One")
+    press(other, "Delete")
+    expect(other.get_by_text("Delete “One”?")).to_be_visible()
+    press(other, "Delete")
+    expect(page.locator("article, #chat-list li")).to_have_count(0)
+
+
+def test_each_key_has_its_own_conversations_and_can_forget_them(page, server):
+    reply_to(page, "Mine")
+    press(page, "Lock")
+    unlock(page, OTHER_KEY)  # at the address of the first key's conversation
+    expect(page.locator("article, #chat-list li")).to_have_count(0)
+    reply_to(page, "Theirs")
+    read = posted(page, "/documents/read")
+    drop(page, {"note.txt": b"Blue."})
+    expect(page.locator("#attachments")).to_contain_text("Ready")
+    assert len(before := stored(page)) == 2
+    assert KEY not in str(before)
+    assert OTHER_KEY not in str(before)
+    press(page, "Forget everything")
+    press(page.locator(".question"), "Forget everything")
+    unlock(page)
+    expect(page.locator("#chat-list a")).to_have_text(["Mine"])
+    assert len(after := stored(page)) == 1
+    assert "Theirs" not in str(after)
+    assert server.http.post("/documents/read", json=read[0], headers={"x-api-key": OTHER_KEY}).status_code == 404
+
+
+def test_a_store_that_fails_is_reported(page):
+    page.evaluate("() => { IDBObjectStore.prototype.put = function () { this.transaction.abort(); }; }")
+    reply_to(page, "One")
+    expect(page.locator("#problem")).to_contain_text("could not keep the conversation")
+    assert not page.evaluate("dispatchEvent(new Event('beforeunload', { cancelable: true }))")
+
+
+def test_a_message_that_was_stopped_before_its_first_token_goes_with_the_next(page):
+    page.route(COMPLETIONS, lambda route: None, times=1)
+    with page.expect_request(COMPLETIONS):
+        say(page, "One")
+    press(page, "Stop")
+    expect(ended(page, 0)).to_contain_text("Stopped")
+    expect(page.get_by_role("button", name="Try again")).to_be_visible()
+    sent = posted(page, "/completions")
+    reply_to(page, "Two")
+    assert contents(sent[0]) == ["One\n\nTwo"]
+
+
+def test_regenerating_and_editing_replace_turns_but_a_refusal_does_not(page):
+    reply_to(page, "One")
+    reply_to(page, "Two")
+    page.route(COMPLETIONS, lambda route: route.abort())
+    press(page, "Regenerate")
+    expect(page.locator("#problem")).to_contain_text("cannot be reached")
+    expect(page.locator(".answer")).to_have_text([scripted.GREETING] * 2)
+    sent = script(page, {"content": "Again"})
+    press(page, "Regenerate")
+    expect(page.locator(".answer")).to_have_text([scripted.GREETING, "Again"])
+    page.get_by_role("button", name="Edit").first.click()
+    expect(page.locator(".question")).to_contain_text("removes your later messages (1)")
+    page.get_by_label("Your message").fill("Uno")
+    press(page, "Send again")
+    expect(page.locator("article.user, .answer")).to_have_text(["Uno", "Again"])
+    assert list(map(contents, sent)) == [["One", scripted.GREETING, "Two"], ["Uno"]]
+
+
+def test_a_full_context_leaves_out_the_oldest_turns_and_says_which(page):
+    sent, texts = posted(page, "/completions"), [letter * (CONTEXT // 4) for letter in "abcd"]
+    for text in texts:
+        reply = reply_to(page, text)
+    expect(reply.locator(".answer")).to_have_text(scripted.GREETING)
+    expect(page.locator("#turns .caution")).to_have_text([re.compile("did not see your first 2 messages")])
+    assert contents(sent[-1]) == [texts[2], scripted.GREETING, texts[3]]
+
+    sent.clear()
+    expect(reply_to(page, "For ever @")).to_contain_text("Cut off")
+    assert [contents(body)[0] for body in sent] == [texts[2]]
+    press(page, "Regenerate")
+    expect(page.locator(".reply").last).to_contain_text("first 3 messages")
+    ended(page, 4)
+
+    say(page, "e" * CONTEXT)
+    expect(page.locator("#problem")).to_contain_text("This message is too long for the model")
+    expect(page.locator("#text")).to_have_value("e" * CONTEXT)
+
+
+def test_a_new_turn_touches_none_of_the_200_before_it(page):
+    reply_to(page, "One")
+    ((name, records),) = stored(page).items()
+    text = "A **long** reply.\n\n- one\n- two\n\n" * 10
+    records["turns"] = [records["turns"][0] | {"id": f"{n:09}", "text": text} for n in range(200)]
+    restore(page, {name: records})
+    page.get_by_role("link", name="One").click()
+    expect(page.locator(".notes").nth(199)).to_be_in_viewport()
+    page.evaluate(
+        """() => {
+            window.work = { touched: 0, written: new Set() };
+            const observer = new MutationObserver((changes) => (work.touched += changes.length));
+            const all = { subtree: true, childList: true, attributes: true, characterData: true };
+            for (const turn of document.querySelectorAll(".turn")) observer.observe(turn, all);
+            const { put } = IDBObjectStore.prototype;
+            IDBObjectStore.prototype.put = function (record) {
+                if (this.name === "turns") work.written.add(record.id);
+                return put.call(this, record);
+            };
+        }"""
+    )
+    expect(reply_to(page, "Last").locator(".notes")).to_be_in_viewport()
+    assert page.evaluate("[work.touched, work.written.size]") == [0, 1]
+
+
+def test_a_phone_in_chinese_has_large_targets_and_no_english(browser, server):
+    with visit(browser, server.url, locale="zh-CN", **PHONE) as page:
+        script(page, {"reasoning_content": "想"}, {"content": "好"})
+        reply_to(page, "你好")
+        assert small_targets(page) == []
+        press(page, "显示或隐藏对话列表")
+        press(page, "重命名、导出或删除“你好”")
+        expect(page.get_by_label("名称")).to_be_visible()
+        assert small_targets(page) == []
+        assert page.locator("html").get_attribute("lang") == "zh-Hans"
+        assert set(re.findall("[a-zA-Z]{2,}", page.locator("body").inner_text())) <= {"gemlet", "own"}
+
+
+def test_every_text_is_translated_with_the_same_values(page):
+    folder = Path(page_files.__file__).parent / "page"
+    scripts = "".join(file.read_text(encoding="utf-8") for file in folder.glob("*.js"))
+    html = re.sub("<noscript>.*</noscript>", "", (folder / "index.html").read_text(encoding="utf-8"))
+    texts = re.findall(r'\bt\("([^"]+)"', scripts) + re.findall(r">([A-Z][^<>]*)<", html)
+    texts += re.findall(r'(?:aria-label|title|placeholder|data-drop)="([^"]+)"', html)
+    chinese = page.evaluate("async () => (await import('./page/chinese.js')).CHINESE")
+    assert set(chinese) == set(texts)
+    for english, translated in chinese.items():
+        assert set(re.findall(r"\{\w+}", english)) == set(re.findall(r"\{\w+}", translated))

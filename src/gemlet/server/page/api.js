@@ -1,5 +1,14 @@
 // Requests to the server. Paths are relative, so the page also works behind a proxy that adds a prefix.
 import { askForKey, storedKey } from "./key.js";
+import { t } from "./language.js";
+
+// What `connect` has learnt: `models`, `libraries`, `most_file_bytes` and the name of this key's `store`.
+export const server = {};
+
+export async function connect() {
+  const [setup, { data }] = await Promise.all([json("documents/setup"), json("v1/models")]);
+  Object.assign(server, setup, { models: data.filter(({ task }) => task !== "embedding").map(({ id }) => id) });
+}
 
 export async function request(path, { body, method = body ? "POST" : "GET", signal } = {}) {
   for (;;) {
@@ -7,31 +16,46 @@ export async function request(path, { body, method = body ? "POST" : "GET", sign
     if (storedKey()) headers.Authorization = `Bearer ${storedKey()}`;
     const options = { method, headers, signal, body: JSON.stringify(body), keepalive: method === "DELETE" };
     const response = await fetch(path, options).catch((error) => {
-      throw signal?.aborted ? error : new Error("The server cannot be reached.");
+      throw signal?.aborted ? error : new Error(t("The server cannot be reached."));
     });
     if (response.ok) return response;
-    if (response.status === 401 && (await askForKey())) continue;
-    const refusal = await response.json().catch(() => null);
-    const message = refusal?.error?.message ?? `The server answered ${response.status}.`;
-    throw Object.assign(new Error(message), { status: response.status });
+    if (response.status !== 401) {
+      const refusal = await response.json().catch(() => null);
+      throw failure(refusal?.error ?? {}, response.status);
+    }
+    await askForKey();
+    // Another key has other conversations, so the page starts again.
+    if (server.store) await new Promise(() => location.reload());
   }
 }
 
+export const json = async (path, options) => (await request(path, options)).json();
+
+// If this fails, the server still drops what it holds when that has been idle for long enough.
+export const release = (path) => request(path, { method: "DELETE" }).catch(() => {});
+
+// The server's messages are written for programmers. These are the ones that a user of the page can meet.
+function failure({ message, code, param }, status) {
+  if (code === "context_length_exceeded") message = t("This message is too long for the model. Shorten it, or add it as a file.");
+  else if (code === "queue_full") message = t("The server is busy. Try again in a moment.");
+  else if (code === "body_too_large" || (status === 413 && !message)) message = t("This is more than the server takes at once.");
+  return Object.assign(new Error(message ?? t("The server answered {status}.", { status })), { status, code, param });
+}
+
 // The JSON of each server-sent event. Comments are keep-alives.
-export async function* events(path, body, signal) {
-  const response = await request(path, { body, signal });
+export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let partial = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection closed before the reply ended.");
+    if (done) throw new Error(t("The connection closed before the reply ended."));
     const lines = (partial + value).split("\n");
     partial = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw failure(event.error);
       yield event;
     }
   }

@@ -1,22 +1,40 @@
 // The only way that this page makes elements: strings become text nodes, and nothing is ever parsed as HTML.
+import { t } from "./language.js";
 
+// Children that are false, null or undefined are left out.
 export function el(tag, properties = {}, children = []) {
   const node = Object.assign(document.createElement(tag), properties);
-  for (const child of children) node.append(child);
+  for (const child of children) if (child) node.append(child);
   return node;
 }
 
 export const byId = (id) => document.getElementById(id);
 
-export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const button = (label, onclick, properties = {}) => el("button", { type: "button", onclick, ...properties }, [label]);
+
+// Makes `nodes` the children of `parent`. Those that stay are not moved, so they keep their focus and selection.
+export function reconcile(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstElementChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextElementSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+export function download(blob, name) {
+  const href = URL.createObjectURL(blob);
+  el("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
 
 export function copyButton(text) {
-  const button = el("button", { type: "button" }, ["Copy"]);
-  button.onclick = async () => {
-    button.textContent = (await copy(text())) ? "Copied" : "Not copied";
-    setTimeout(() => (button.textContent = "Copy"), 1500);
-  };
-  return button;
+  const node = button(t("Copy"), async () => {
+    node.textContent = (await copy(text())) ? t("Copied") : t("Not copied");
+    setTimeout(() => (node.textContent = t("Copy")), 1500);
+  });
+  return node;
 }
 
 async function copy(text) {

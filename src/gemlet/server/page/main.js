@@ -1,150 +1,103 @@
-// The conversation, and the controls that drive it.
-import { events, request } from "./api.js";
-import { Attachments } from "./attachments.js";
-import { byId, el } from "./dom.js";
-import { ReplyTurn, userTurn } from "./turns.js";
+// Starts the page, and draws the conversation that its address names.
+import { connect, server } from "./api.js";
+import { modelOf, readAhead } from "./attachments.js";
+import { renderComposer } from "./composer.js";
+import { newId } from "./conversation.js";
+import { Conversations } from "./conversations.js";
+import { ask, labelled, openPanel, wide } from "./dialogs.js";
+import { byId, el, reconcile } from "./dom.js";
+import { forgetKey, storedKey } from "./key.js";
+import { t, translatePage } from "./language.js";
+import { closeSource } from "./source.js";
+import { TurnView } from "./turns.js";
 
-const input = byId("text");
-const report = (message) => (byId("problem").textContent = message);
-const attachments = new Attachments(report, () => model);
-let history = [];
-let model = null;
-let running = null;
+const [scroller, chats] = [byId("scroller"), byId("chats")];
+const views = new WeakMap(); // by turn. A turn from another tab is a new object, and gets a new view.
+let conversations = null;
+let current = null;
+let watched = null; // the turn that was running when the page was last drawn
+let frame = 0;
 let following = true;
 
-async function findModel() {
-  if (model) return;
-  const { data } = await (await request("v1/models")).json();
-  const names = data.filter(({ task }) => task !== "embedding").map(({ id }) => id);
-  model = names[0];
-  const choice = el("select", { ariaLabel: "Model" }, names.map((name) => el("option", { value: name }, [name])));
-  choice.onchange = () => (model = choice.value);
-  byId("model").replaceChildren(names.length > 1 ? choice : model);
+function renderSoon() {
+  frame ||= requestAnimationFrame(render);
 }
 
-async function send() {
-  if (running) return;
-  setRunning(new AbortController());
-  const { signal } = running;
-  report("");
-  try {
-    await findModel();
-    if ((await attachments.arrived()) && !signal.aborted) await exchange(signal);
-  } catch (error) {
-    report(error.message);
+function render() {
+  cancelAnimationFrame(frame);
+  frame = 0;
+  if (!current) return;
+  if (current.deleted) return void show(newId());
+  for (const turn of current.turns) {
+    if (!views.has(turn)) views.set(turn, new TurnView(current, turn));
+    views.get(turn).update();
   }
-  setRunning(null);
+  reconcile(byId("turns"), current.turns.map((turn) => views.get(turn).node));
+  byId("turns").classList.toggle("running", Boolean(current.running));
+  const running = current.running?.turn ?? null;
+  if (running && running !== watched) following = true;
+  if (!running && current.turns.includes(watched)) byId("announcer").textContent = views.get(watched).summary;
+  watched = running;
+  byId("model").value = modelOf(current) ?? "";
+  byId("system").classList.toggle("set", Boolean(current.fields.system));
+  renderComposer(current);
+  conversations.render(current.id);
 }
 
-async function exchange(signal) {
-  const text = input.value.trim();
-  if (!text && !attachments.images.length) return;
-  if (attachments.images.length && attachments.documents.length) {
-    throw new Error("A message can be about images or about documents: remove one kind.");
-  }
-  const images = attachments.takeImages();
-  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-  const message = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
-  const [asked, reply, earlier] = [userTurn(text, images), new ReplyTurn(), history];
-  byId("turns").append(asked, reply.node);
-  setText("");
+async function show(id) {
+  history.replaceState(null, "", `#${id}`);
+  const next = await conversations.open(id);
+  if (location.hash !== `#${id}`) return; // the user has gone on meanwhile
+  if (next.deleted) return show(newId());
+  if (current && next.empty) Object.assign(next.fields, { model: current.fields.model, thinking: current.fields.thinking });
+  if (!current?.running) current?.reading?.controller.abort();
+  closeSource();
+  if (!wide.matches) chats.close();
+  current = next;
   following = true;
-  let problem = null;
-  try {
-    for await (const chunk of ask(message, signal)) reply.take(chunk);
-  } catch (error) {
-    if (!signal.aborted) problem = error.message;
-  }
-  reply.finish({ stopped: signal.aborted, problem });
-  // Only pairs are kept, because Gemma's templates need the roles to alternate.
-  if (reply.text.trim()) earlier.push(message, { role: "assistant", content: reply.text });
-  else if (problem && !input.value && !signal.aborted) {
-    asked.remove();
-    reply.node.remove();
-    setText(text);
-    attachments.restoreImages(images);
-    report(problem);
-  }
-  byId("announcer").textContent = reply.node.querySelector(".answer").innerText;
+  render();
+  scroller.scrollTop = scroller.scrollHeight;
+  if (matchMedia("(pointer: fine)").matches) byId("text").focus(); // a phone's keyboard would cover the conversation
 }
 
-function ask(message, signal) {
-  if (attachments.documents.length) return attachments.ask(message.content, byId("think").checked, signal);
-  const body = { model, messages: [...history, message], stream: true, stream_options: { include_usage: true } };
-  if (byId("think").checked) body.reasoning_effort = "medium";
-  return events("v1/chat/completions", body, signal);
+const showAddressed = () => show(/^#([\w-]{1,40})$/.exec(location.hash)?.[1] ?? newId());
+
+function configure(fields) {
+  current.change({ fields });
+  readAhead(current);
 }
 
-function setRunning(controller) {
-  running = controller;
-  if (document.activeElement.matches("#send, #stop")) input.focus();
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
+function enableControls() {
+  byId("model").append(...server.models.map((name) => el("option", { value: name }, [name])));
+  byId("model").onchange = ({ target }) => configure({ model: target.value });
+  byId("system").onclick = async () => {
+    const text = el("textarea", { value: current.fields.system, rows: 6, dir: "auto" });
+    const question = { title: t("System prompt"), note: t("The model follows these instructions throughout this conversation.") };
+    if (await ask({ ...question, fields: [labelled(t("Instructions"), text)], actions: { save: t("Save") } })) configure({ system: text.value.trim() });
+  };
+  byId("new").onclick = () => (location.hash = newId());
+  byId("forget").onclick = () => conversations.forgetEverything();
+  byId("lock").hidden = !storedKey();
+  byId("lock").onclick = () => {
+    forgetKey();
+    location.reload();
+  };
+  addEventListener("hashchange", showAddressed);
+  addEventListener("beforeunload", (event) => conversations.atRisk && event.preventDefault());
 }
 
-function setText(text) {
-  input.value = text;
-  fitInput();
-}
-
-function fitInput() {
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight}px`;
-}
-
-const attach = (files) => {
-  report("");
-  for (const file of files) attachments.add(file);
-  input.focus();
+byId("menu").onclick = () => (chats.open ? chats.close() : openPanel(chats));
+byId("chats-close").onclick = () => chats.close();
+chats.onclick = ({ target }) => {
+  if (!wide.matches && (target.matches("a") || target === chats)) chats.close(); // the second is its backdrop
 };
-
-input.oninput = fitInput;
-input.onkeydown = (event) => {
-  // Safari ends a composition before the keydown of the Enter that confirms it, and marks that key only by 229.
-  if (event.isComposing || event.keyCode === 229) return;
-  if (event.key === "Escape") running?.abort();
-  if (event.key !== "Enter" || event.shiftKey) return;
-  event.preventDefault();
-  send();
+wide.onchange = () => {
+  byId("source").close();
+  chats.close();
+  chats.open = wide.matches;
 };
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  send();
-};
-byId("stop").onclick = () => running?.abort();
-byId("new").onclick = () => {
-  running?.abort();
-  history = [];
-  attachments.clear();
-  byId("turns").replaceChildren();
-  report("");
-  input.focus();
-};
-addEventListener("pagehide", () => attachments.clear());
-
-byId("attach").onclick = () => byId("picker").click();
-byId("picker").onchange = ({ target }) => {
-  attach(target.files);
-  target.value = "";
-};
-document.addEventListener("paste", (event) => {
-  // Office programs put a picture of the selection beside its text.
-  const { files, types } = event.clipboardData;
-  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
-  event.preventDefault();
-  attach(files);
-});
-for (const name of ["dragover", "dragleave", "drop"]) {
-  document.addEventListener(name, (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    document.body.classList.toggle("dropping", name === "dragover");
-    if (name === "drop") attach(event.dataTransfer.files);
-  });
-}
 
 // The view follows a growing reply until the user scrolls up, and again once they return to the end.
-const scroller = byId("scroller");
 let lastTop = 0;
 scroller.onscroll = () => {
   const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 24;
@@ -152,8 +105,20 @@ scroller.onscroll = () => {
   lastTop = scroller.scrollTop;
 };
 scroller.onclick = ({ target }) => {
-  if (target.matches("summary")) following = false;
+  if (target.closest("summary, .citation, textarea")) following = false;
 };
-new ResizeObserver(() => following && (scroller.scrollTop = scroller.scrollHeight)).observe(byId("turns"));
+const follower = new ResizeObserver(() => following && (scroller.scrollTop = scroller.scrollHeight));
+for (const node of [byId("turns"), scroller]) follower.observe(node);
 
-findModel().catch((error) => report(error.message));
+translatePage();
+chats.open = wide.matches;
+try {
+  await connect();
+  conversations = new Conversations(renderSoon);
+  const kept = await conversations.load().then(() => true, () => false);
+  enableControls();
+  await showAddressed();
+  if (!kept) current.report(t("The conversations in this browser could not be opened, and new ones will not be kept."));
+} catch (error) {
+  byId("problem").append(el("p", {}, [error.message, " ", t("Reload the page to try again.")]));
+}
