@@ -46,8 +46,7 @@ function unreadable(name) {
 }
 
 export function addLibrary(conversation, name) {
-  const removed = conversation.library ? [conversation.library.id] : [];
-  conversation.change({ attachments: [{ id: newId(), kind: "library", name }], removed });
+  conversation.change({ attachments: [{ id: newId(), kind: "library", name }] });
   readAhead(conversation);
 }
 

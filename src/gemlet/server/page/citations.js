@@ -4,13 +4,16 @@ import { oneLine, place } from "./wording.js";
 
 const PREVIEW = 160; // characters
 
+// The rows of a table stay on lines of their own.
+const tidy = (text) => (text.includes("\t") ? text.replaceAll("\t", " | ") : oneLine(text));
+
 export function citationButton(citation, open) {
-  const label = [el("small", {}, [place(citation)]), el("q", {}, [oneLine(citation.quote)]), ...(citation.cells ?? []).map(cell)];
+  const label = [el("small", {}, [place(citation)]), el("q", {}, [tidy(citation.quote)]), ...(citation.cells ?? []).map(cell)];
   return el("button", { type: "button", className: "citation", onclick: () => open(citation) }, label);
 }
 
 export function passageButton(hit, open) {
-  const letters = [...oneLine(hit.text)];
+  const letters = [...tidy(hit.text)];
   const preview = letters.slice(0, PREVIEW).join("") + (letters.length > PREVIEW ? "…" : "");
   const onclick = () => open({ ...hit, passage: hit.text, quote: "" });
   return el("button", { type: "button", className: "citation passage", onclick }, [el("small", {}, [place(hit)]), preview]);

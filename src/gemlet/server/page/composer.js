@@ -26,7 +26,7 @@ export function renderComposer(conversation) {
   byId("send").hidden = Boolean(running);
   byId("stop").hidden = !running;
   byId("think").checked = fields.thinking;
-  byId("library").hidden = !server.libraries.length;
+  byId("library").hidden = !server.libraries.length || Boolean(conversation.library);
   for (const id of ["scan", "extract"]) Object.assign(byId(id), { hidden: !sources.length, disabled: Boolean(running) });
   reconcile(byId("attachments"), attachments.map((attachment) => chipOf(conversation, attachment)));
   const privacy = conversation.private ? [t("Messages about a file with a password are not kept after you leave the page.")] : [];

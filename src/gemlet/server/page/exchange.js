@@ -97,7 +97,7 @@ async function run(conversation, { task: { crowded, ...task }, undo }, signal) {
   conversation.report(turn.problem);
 }
 
-function take(turn, { choices, usage, timings, text, result, finding, scan, record }) {
+function take(turn, { choices, usage, timings, text, result, finding, scan, record, unread }) {
   const { delta, finish_reason } = choices?.[0] ?? {};
   turn.text += delta?.content ?? text ?? "";
   turn.reasoning += delta?.reasoning_content ?? result?.reasoning ?? "";
@@ -107,6 +107,7 @@ function take(turn, { choices, usage, timings, text, result, finding, scan, reco
   if (finding) (turn.findings ??= []).push(finding);
   if (scan) turn.scan = scan;
   if (record) (turn.records ??= []).push(record);
+  if (unread) (turn.unread ??= []).push(...unread);
   if (result) {
     // If all passages were read, they would be another copy of the documents in every turn.
     const all = result.coverage.passages === result.coverage.total_passages;

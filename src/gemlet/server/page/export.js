@@ -1,7 +1,7 @@
 // A conversation as Markdown. No text in it can become HTML, or an image that a viewer would fetch.
 import { download } from "./dom.js";
 import { t } from "./language.js";
-import { answerOf, cautions, coverageNote, oneLine, place, supportNote, valueText } from "./wording.js";
+import { answerOf, cautions, citationsOf, coverageNote, oneLine, place, supportNote, unreadNotes, valueText } from "./wording.js";
 
 const literal = (text) => text.replace(/[\\`*_[\]<>#|~&]/g, "\\$&");
 
@@ -26,8 +26,8 @@ const quoted = (citation) => `> ${literal(oneLine(citation.quote))}\n>\n> — ${
 function table({ file, fields }) {
   const rows = Object.entries(fields).map(([name, field]) => [
     name,
-    valueText(field.value) + (field.corrected ? ` (${t("Corrected by you")})` : ""),
-    field.citation ? `“${field.citation.quote}” — ${place(field.citation)}` : "",
+    valueText(field.value) + (field.corrected ? [t("Corrected by you")] : field.doubts).map((remark) => ` (${remark})`).join(""),
+    citationsOf(field).map((citation) => `“${citation.quote}” — ${place(citation)}`).join(" "),
   ]);
   const lines = [[t("Field"), t("Value"), t("Source")], ["-", "-", "-"], ...rows];
   return `### ${literal(file)}\n\n${lines.map((cells) => `| ${cells.map((cell) => literal(oneLine(cell))).join(" | ")} |`).join("\n")}`;
@@ -45,7 +45,7 @@ function blocks(turn) {
     ...(result?.citations ?? []).map(quoted),
     ...(turn.findings ?? []).flatMap(({ check, citation }) => [`**${literal(check)}**`, quoted(citation)]),
     scan?.unmet.length && literal(t("Nothing found for: {checks}", { checks: scan.unmet.join(", ") })),
-    ...(turn.records ?? []).map(table),
+    ...(turn.records ?? []).flatMap((record) => [table(record), ...unreadNotes(record.coverage.unread).map(literal)]),
     ...[...cautions(turn), turn.problem].filter(Boolean).map((note) => `*${literal(note)}*`),
     result && `*${[coverageNote(result.coverage), result.found && supportNote(result.support)].filter(Boolean).join(" · ")}*`,
   ];

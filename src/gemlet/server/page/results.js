@@ -1,9 +1,9 @@
 // The findings of a scan and the records of an extraction.
 import { request } from "./api.js";
-import { citationButton } from "./citations.js";
+import { citationButton, list } from "./citations.js";
 import { download, el } from "./dom.js";
 import { t } from "./language.js";
-import { unreadNotes, valueText } from "./wording.js";
+import { cautions, citationsOf, unreadNotes, valueText } from "./wording.js";
 
 export function findingItem({ check, score, citation }, open) {
   const heading = el("h3", {}, [check, el("small", {}, [t("Score {score}", { score: score.toFixed(2) })])]);
@@ -15,8 +15,8 @@ export function recordTable(conversation, turn, record, open) {
     const input = el("textarea", { value: valueText(field.value), rows: 1, ariaLabel: name, placeholder: t("Not found"), dir: "auto" });
     const remarks = el("small");
     const showRemarks = () => {
-      const doubts = [...(field.doubts ?? []), field.cut && t("Cut off at the length limit.")].filter(Boolean);
-      remarks.textContent = field.corrected ? t("Corrected by you") : doubts.join(" ");
+      const doubts = field.doubts.join(" ");
+      remarks.textContent = field.corrected ? t("Corrected by you") : doubts;
       remarks.className = field.corrected ? "" : "caution";
     };
     input.oninput = () => {
@@ -27,10 +27,10 @@ export function recordTable(conversation, turn, record, open) {
       conversation.change({ turns: [turn] });
     };
     showRemarks();
-    const source = field.citation && citationButton(field.citation, open);
+    const source = list(t("Citations"), citationsOf(field).map((citation) => citationButton(citation, open)));
     return el("tr", {}, [el("th", { scope: "row" }, [name]), el("td", {}, [input, remarks]), el("td", {}, [source])]);
   });
-  const notes = unreadNotes(record.coverage).map((note) => el("p", { className: "caution" }, [note]));
+  const notes = unreadNotes(record.coverage.unread).map((note) => el("p", { className: "caution" }, [note]));
   return el("li", { className: "record" }, [el("table", {}, [el("caption", {}, [record.file]), el("tbody", {}, rows)]), ...notes]);
 }
 
@@ -40,17 +40,18 @@ function parsed(text, { type }) {
   if (!text) return null;
   const numeric = types.includes("number") || types.includes("integer");
   if (numeric && /^-?(\d{1,3}(,\d{3}){1,4}|\d{1,15})(\.\d+)?$/.test(text)) return Number(text.replaceAll(",", ""));
+  if (types.includes("array")) return text.split(/\s*[;；\n]\s*/);
   if (types.includes("boolean") && /^(true|false)$/.test(text)) return text === "true";
   return text;
 }
 
 export async function downloadSheet(conversation, turn) {
-  const body = turn.records
-    ? { records: turn.records, schema: turn.options.schema }
-    : { findings: turn.findings ?? [], unmet: turn.scan?.unmet ?? [] };
+  const { records, findings = [], scan, options } = turn;
+  const body = records ? { records, schema: options.schema } : { findings, unmet: scan?.unmet, checks: scan?.checks };
+  body.notes = cautions(turn);
   try {
     const sheet = await (await request("documents/sheet", { body })).blob();
-    download(sheet, `${turn.records ? t("records") : t("findings")}.xlsx`);
+    download(sheet, `${records ? t("records") : t("findings")}.xlsx`);
   } catch (error) {
     conversation.report(error.message);
   }

@@ -32,7 +32,7 @@ export async function startScan(conversation) {
   const choice = el("select", {}, choices.map(([value, label]) => el("option", { value }, [label])));
   const checks = el("textarea", { rows: 6, value: last.checks ?? "", placeholder: t("A clause that renews the contract automatically") });
   let filename = last.filename;
-  const load = fileButton(t("Load a checklist…"), ".txt,.json,.jsonl,.csv,.md", (text, name) => {
+  const load = fileButton(t("Load a checklist…"), ".txt,.md,.json,.toml,.csv,.tsv", (text, name) => {
     checks.value = text;
     filename = name;
   });

@@ -48,7 +48,8 @@ export class TurnView {
     }
     this.#ended = true;
     this.#status.before(...this.#evidence().filter(Boolean));
-    this.#status.replaceChildren(el("span", {}, [this.#facts()]), ...this.#actions().filter(Boolean));
+    const facts = this.#facts().flatMap((fact) => [el("span", {}, [fact]), " "]);
+    this.#status.replaceChildren(el("span", { className: "facts" }, facts), ...this.#actions().filter(Boolean));
     this.#reply.ariaBusy = "false";
   }
 
@@ -56,7 +57,7 @@ export class TurnView {
   get summary() {
     const turn = this.#turn;
     const found = turn.findings && t("Findings: {count}", { count: turn.findings.length });
-    return [this.#body.textContent, found, ...cautions(turn), this.#facts()].filter(Boolean).join(" ");
+    return [this.#body.textContent, found, ...cautions(turn), ...this.#facts()].filter(Boolean).join(" ");
   }
 
   #evidence() {
@@ -92,7 +93,7 @@ export class TurnView {
       timings && t("first after {seconds} s", { seconds: timings.first_token_seconds.toFixed(2) }),
       usage && t("{cached_tokens} of {prompt_tokens} prompt tokens cached", { ...usage, ...usage.prompt_tokens_details }),
     ];
-    return facts.filter(Boolean).join(" · ");
+    return facts.filter(Boolean);
   }
 
   #actions() {

@@ -24,7 +24,7 @@ export function supportNote(support) {
   return support < WEAK_SUPPORT ? t("Weak support ({score}): check the source", { score }) : t("Support {score}", { score });
 }
 
-export const unreadNotes = ({ unread }) => unread.map((note) => t("Not read: {note}", { note: plainWarning(note) }));
+export const unreadNotes = (unread) => unread.map((note) => t("Not read: {note}", { note: plainWarning(note) }));
 
 // All that a reader must know before relying on a turn.
 export function cautions(turn) {
@@ -37,10 +37,9 @@ export function cautions(turn) {
   if (result?.found && result.check.length) notes.push(t("Left out, since no quote supports it: {claims}", { claims: result.check.join("; ") }));
   for (const reference of result?.references ?? []) {
     if (reference.verdict === "missing") notes.push(t("{cited} is not in these documents.", reference));
-    if (reference.verdict === "mismatch") notes.push(t("{cited} does not say what the answer says.", reference));
+    if (reference.verdict === "mismatch") notes.push(t("{cited} does not say what the model cited it for.", reference));
   }
-  const coverage = (result ?? scan)?.coverage;
-  return coverage ? [...notes, ...unreadNotes(coverage)] : notes;
+  return [...notes, ...unreadNotes((result ?? scan)?.coverage.unread ?? turn.unread ?? [])];
 }
 
 export function progressNote({ transfers, progress }) {
@@ -58,6 +57,9 @@ export function progressNote({ transfers, progress }) {
   if (progress.stage === "evidence" || !progress.total) return `${doing}…`;
   return `${doing} ${Math.floor((100 * progress.done) / progress.total)}%`;
 }
+
+// Those of a field's value or of its items, and then those of other values that the document gives for it.
+export const citationsOf = (field) => [...(field.items.length ? field.items : [field]), ...field.conflicts].flatMap(({ citation }) => citation ?? []);
 
 export function valueText(value) {
   if (value === null) return "";
