@@ -29,7 +29,9 @@ async function add(conversation, file) {
   }
   for (const other of conversation.documents.filter((other) => other.blob.size === blob.size)) {
     const theirs = new Uint8Array(await other.blob.arrayBuffer());
-    if (theirs.every((byte, at) => byte === bytes[at])) throw new Error(t("{name} is already in this conversation.", other));
+    if (!theirs.every((byte, at) => byte === bytes[at])) continue;
+    if (other.name === name) return;
+    throw new Error(t("{name} is the same file as {other}, so it was not added.", { name, other: other.name }));
   }
   // Citations name their files, so no two may share a name.
   const [, stem, suffix] = /^(.+?)(\.[^.]*)?$/.exec(name);

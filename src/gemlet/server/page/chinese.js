@@ -66,7 +66,7 @@ export const CHINESE = {
   "Ask about a library": "就文档库提问",
   "A library is a folder of documents on the server.": "文档库是服务器上的一个文档文件夹。",
   "{name} is too large: this server takes files of up to {megabytes} MB.": "{name} 过大：此服务器只接收 {megabytes} MB 以内的文件。",
-  "{name} is already in this conversation.": "{name} 已在此对话中。",
+  "{name} is the same file as {other}, so it was not added.": "{name} 与 {other} 内容相同，因此未添加。",
   "{name} cannot be read.": "无法读取 {name}。",
   "{name} needs a password": "{name} 需要密码",
   "{name} was not opened, since it needs its password.": "{name} 需要密码，未能打开。",

@@ -7,6 +7,7 @@ import { button, byId, el, reconcile } from "./dom.js";
 import { exportMarkdown } from "./export.js";
 import { forgetKey } from "./key.js";
 import { t } from "./language.js";
+import { closeSource } from "./source.js";
 import { Store } from "./store.js";
 
 const titleOf = ({ title, draft }) => title || [...(draft ?? "").trim().slice(0, 200)].slice(0, 60).join("") || t("Untitled");
@@ -93,6 +94,7 @@ export class Conversations {
   async forgetEverything() {
     const note = t("All your conversations and their documents are removed from this browser and from the server's memory.");
     if (!(await confirmed(t("Forget everything?"), note, t("Forget everything")))) return;
+    closeSource();
     const stored = await this.#store.all("attachments").catch(() => []);
     const secrets = [...this.#loaded].flatMap((conversation) => [...conversation.secrets.values()]);
     for (const conversation of this.#loaded) conversation.apply({ emptied: true, deleted: true });

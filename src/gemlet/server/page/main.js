@@ -79,6 +79,7 @@ function enableControls() {
   byId("forget").onclick = () => conversations.forgetEverything();
   byId("lock").hidden = !storedKey();
   byId("lock").onclick = () => {
+    closeSource();
     forgetKey();
     location.reload();
   };
