@@ -73,7 +73,7 @@ def command(
     control_tokens: Annotated[
         bool, typer.Option("--control-tokens", help="Let a raw prompt spell control tokens, as some editors do.")
     ] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Log no line for each request.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Log no requests, only what goes wrong.")] = False,
     max_requests: Annotated[
         int, typer.Option(min=1, metavar="N", help="Replies that may be running or waiting.")
     ] = Settings.most_requests,
@@ -122,7 +122,8 @@ def command(
         app = lineup.app(settings)
         _explain(app.state.service)
         notice(f"Serving {', '.join(lineup.offered)} ({app.state.description}) at {url_of(listener)}")
-        request_log.show()
+        if not quiet:
+            request_log.show()
         Server(app).run([listener])
 
 
@@ -204,7 +205,8 @@ def _serve_replicas(
         def announce(description: str) -> None:
             names = ", ".join(lineup.offered)
             notice(f"Serving {names} ({ray_options.replicas} × {description}) at {url_of(listener)}")
-            request_log.show()
+            if settings.log_requests:
+                request_log.show()
 
         with deployed(ray_options.replicas, remote.share, build) as pool:
             FrontServer(Front(pool, settings, lineup.offered[1:], by_prefix), announce).run([listener])

@@ -44,7 +44,6 @@ class Replica:
         """
         reports: asyncio.Queue[Report] = asyncio.Queue()
         log.handlers, log.propagate = [_LogForwarder(reports)], False
-        log.setLevel(logging.INFO)
         warnings.showwarning = lambda message, *where, **more: log.warning("Warning: %s", message)
         try:
             if (app := self._app) is None:
@@ -53,6 +52,8 @@ class Replica:
             yield "failed", str(error) or "Out of memory."
             return
         self._app = app
+        if app.state.service.settings.log_requests:
+            log.setLevel(logging.INFO)
         yield "ready", app.state.description
         while True:
             yield await reports.get()

@@ -140,7 +140,7 @@ class ModelPool:
                 self._changed.wait(_CHECK_SECONDS)
             if slot is None:
                 slot = self._slots[source.path] = _Slot(source, source.keep_alive)
-                # A thread's allocations of weights share stretches of memory, so each model needs a thread of its own.
+                # On a thread of its own, since this request may leave while others still want the model.
                 threading.Thread(target=self._load, args=(slot,), name="gemlet-loader", daemon=True).start()
             slot.holds.append(hold := Hold(slot, give_way))
             if keep_alive is not None and not source.pinned:

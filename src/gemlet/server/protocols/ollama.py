@@ -168,7 +168,7 @@ async def generate(body: GenerateRequest, request: Request, service: CurrentServ
     prompt, system = body.prompt or "", await _adopt_modelfile(body, service)
     if body.raw or body.suffix:
         if body.images or (body.raw and (body.system or body.context)):
-            raise ApiError(400, "With `raw` or `suffix` there is no place for `images`, `system` or `context`.")
+            raise ApiError(400, "A raw prompt has no place for `images`, `system` or `context`, nor a gap for images.")
         task = Task(body.task_options(), prompt=prompt, suffix=body.suffix or None)
         return body.respond(service, task, partial(_GenerateWriter, turns=None, body=body))
     body.system = body.system or system
