@@ -15,12 +15,14 @@ _LABELS = {
     "grid": "Looking for a quantisation grid",
     "image": "Reading the image",
     "prompt": "Reading",
+    "scan": "Scanning",
     "shortlist": "Building the shortlisted head",
     "teacher": "Running the teacher",
     "train": "Training",
+    "verify": "Checking citations",
     "write": "Writing",
 }
-_UNITS = {"embedding": "passages", "prompt": "tokens"}
+_UNITS = {"embedding": "passages", "prompt": "tokens", "scan": "clauses"}
 _BAR = 20  # characters
 _RECENT = 20.0  # seconds over which speed is taken, since reading slows as the context grows
 

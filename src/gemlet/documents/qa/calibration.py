@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gemlet.api import Model
 from gemlet.documents.qa.questions import Language, subject_terms
 from gemlet.documents.qa.signals import Signals, shared
 from gemlet.documents.retrieval.corpus import OnProgress
@@ -92,8 +93,7 @@ def calibrate(signals: Signals, asked: Language, written: Language, on_progress:
                 on_progress("calibration", len(found), len(pairs))
         return found
 
-    identity = fingerprint(model.checkpoint), model.adapter and model.adapter.fingerprint
-    explained = _stored(identity, pairs, measure_model)
+    explained = stored(identity_of(model), pairs, measure_model)
     words = [shared(subject_terms(question), subject_terms(sentence)) for question, sentence in pairs]
     cases = np.array([explained, _cosines(signals, pairs), words]).T
     right, wrong = cases[::2], cases[1::2]
@@ -115,7 +115,7 @@ def cosine_range(signals: Signals, asked: Language, written: Language) -> tuple[
 def _cosines(signals: Signals, pairs: Sequence[tuple[str, str]]) -> list[float]:
     if not signals.embedder:
         return [0.0] * len(pairs)
-    return _stored(
+    return stored(
         signals.embedder.fingerprint, pairs, lambda: [signals.cosines(one, [text])[0] for one, text in pairs]
     )
 
@@ -136,7 +136,11 @@ def _pairs(asked: Language, written: Language) -> list[tuple[str, str]]:
     return pairs
 
 
-def _stored(identity: object, pairs: Sequence[object], measure: Callable[[], list[float]]) -> list[float]:
+def identity_of(model: Model) -> object:
+    return fingerprint(model.checkpoint), model.adapter and model.adapter.fingerprint
+
+
+def stored(identity: object, pairs: Sequence[object], measure: Callable[[], list[float]]) -> list[float]:
     """The file holds nothing of the user's. One that is damaged or of another version is measured again."""
     path = folder() / f"{hashlib.sha256(json.dumps([identity, pairs]).encode()).hexdigest()[:32]}.json"
     if path.name not in _measured:

@@ -66,6 +66,12 @@ def format_statements(statements: Iterable[Statement]) -> str:
     return "\n\n".join("\n\n".join([title_of(file), *texts]) for file, texts in by_file.items())
 
 
+def yes_or_no_prompt(text: str, description: str) -> list[dict[str, str]]:
+    """The description comes last, so that the text is read once for many."""
+    asking = f'Text: "{text}"\n\nDoes the text state or describe the following: "{description}"?'
+    return [{"role": "system", "content": "You review documents. Answer Yes or No."}, {"role": "user", "content": asking}]
+
+
 def says_not_found(answer: str) -> bool:
     words = " ".join(re.findall(r"\w+", answer.casefold()))
     return not answer.strip() or words.startswith(("not in these documents", "not in the document"))

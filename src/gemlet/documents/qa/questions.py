@@ -1,4 +1,4 @@
-"""What a question's wording says: which words carry its subject, its language, and whether it asks for a summary."""
+"""What a question's wording says: which words carry its subject, its language, and what kind of answer it asks for."""
 
 import re
 from typing import Literal
@@ -49,6 +49,41 @@ _WHOLE = re.compile(
     re.VERBOSE,
 )
 
+_CLAUSES = r"(?:clauses|sections|articles|provisions|paragraphs)"
+_OCCASIONS = r"(?:ways|cases|grounds|situations|circumstances|rights|obligations|duties|deadlines|risks)"
+# The words that ask for all of something. What is left of the question is the something.
+_ALL = re.compile(
+    rf"""^\W*(?:(?:please|can|could|would|you)\s+)*
+      (?: (?:list|find|show|give|name|identify|enumerate|quote|tell|what\s+are)(?:\s+(?:me|us|out))?
+          \s+(?:all|every|each)(?:\s+of)?(?:\s+the)?
+        | (?:which|what|list(?:\s+the)?|find(?:\s+the)?)(?=\s+{_CLAUSES}\b)
+        | (?:in\s+)?how\s+many(?=\s+(?:\w+\s+){{0,2}}?(?:{_CLAUSES}|{_OCCASIONS})\b) )\s
+    | 请?(?:帮我)?(?:列出|列举|找出|罗列)(?:一下)?(?=.*(?:所有|全部)) | 有?哪[些几]个?(?:条款|条文|条) 
+    | (?:一共|总共|共)?有?(?:多少|几)[个条处种项]?(?=.{{0,10}}(?:条款|情形|情况|方式)\W*$|条款)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_AROUND_TOPIC = re.compile(
+    rf"""^\s*(?:{_CLAUSES}|clause|provision)\s+(?:that\s+|which\s+)?
+        (?:are\s+about|about|on|concern|mention|deal\s+with|cover|are)?\b
+    | \b(?:(?:are|is)\s+there|(?:does|do)\s+(?:it|th\w+\s+\w+)\s+(?:have|contain|give|set))\b
+    | \b(?:in|under|of)\s+(?:this|these|the)\s+(?:contract|agreement|document|lease|file|text)s?\W*$
+    | (?:这份|这个|本|该)?(?:合同|协议|文档|文件)(?:中|里|内)的? | (?:所有|全部)的? | ^\W*(?:涉及|关于|规定了|约定了)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_SEVERAL = re.compile(
+    r"""^\W*(?:please\s+)?(?:list|enumerate)\b | \bwhat\s+are\s+(?:the|its|their|my|our)\b
+    | \bhow\s+many\b.*\b(?:are\s+(?:there|listed|mentioned|named)|contains?|lists?|mentions?)\b
+    | 哪些 | 哪几 | 列[出举]""",
+    re.VERBOSE,
+)
+_HOW_MANY = re.compile(r"\bhow\s+many\b|多少|(?<!哪)几")
+_RISK = re.compile(
+    r"\b(?:risk[sy]?|unfair|unfavou?rable|onerous|dangerous|problematic|red\s+flags?)\b|风险|不利|不公平|霸王|陷阱|坑"
+)
+_BESIDE_RISK = re.compile(
+    rf"\b(?:{_CLAUSES}|clause|terms|contract|agreement|legal|potential|main|all|find)\b|条款|合同|协议|法律|存在|潜在|对?我[方们]?|点"
+)
+
 
 def subject_terms(text: str) -> set[str]:
     """The terms of `text` without those that only make it a question or a sentence."""
@@ -76,6 +111,29 @@ def summary_topic(question: str) -> str | None:
         return None
     topic = " ".join(_WHOLE.sub(" ", rest).split()).strip(" .,?!。")
     return topic if subject_terms(topic) else ""
+
+
+def listed_topic(question: str) -> str | None:
+    """What is wanted, if the question asks for all of it or for how many clauses there are of it."""
+    rest, found = _ALL.subn(" ", question)
+    if not found:
+        return None
+    topic = " ".join(_AROUND_TOPIC.sub(" ", rest).split()).strip(" .,:?!。，：？！")
+    return topic if subject_terms(topic) else None
+
+
+def asks_for_several(question: str) -> bool:
+    return bool(_SEVERAL.search(fold(question)) or _ALL.search(question))
+
+
+def asks_how_many(question: str) -> bool:
+    return bool(_HOW_MANY.search(fold(question)))
+
+
+def asks_for_risks(question: str) -> bool:
+    """In general, unlike a question about the risk of loss."""
+    rest, found = _RISK.subn(" ", fold(listed_topic(question) or _AROUND_TOPIC.sub(" ", question)))
+    return bool(found) and not subject_terms(_BESIDE_RISK.sub(" ", rest))
 
 
 def as_question(topic: str) -> str:

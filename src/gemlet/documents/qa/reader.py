@@ -10,8 +10,10 @@ from gemlet.api import Model
 from gemlet.api.options import whole_number
 from gemlet.documents.document import Document
 from gemlet.documents.qa.answerer import Answerer, Turn, is_stored
+from gemlet.documents.qa.checklists import Checks, checks_of
 from gemlet.documents.qa.prompts import Manner, OnProgress, Prompter, format_excerpts
-from gemlet.documents.qa.results import Answer
+from gemlet.documents.qa.results import Answer, Finding, Scan
+from gemlet.documents.qa.scanner import Scanner
 from gemlet.documents.qa.sources import Sources
 from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice, Source
 from gemlet.errors import GemletError
@@ -98,6 +100,19 @@ class Reader(_Asking):
     def conversation(self, turns: Sequence[Turn] = ()) -> Conversation:
         """Its questions see the earlier ones, starting with `turns`, which are pairs of a question and its answer."""
         return Conversation(self._sources, self._manner, turns)
+
+    def scan(self, checks: Checks, *, on_progress: OnProgress | None = None) -> Scan:
+        """Every clause that meets a check. `checks` may be one description, or map names to descriptions."""
+        (scan,) = deque(self.scan_stream(checks, on_progress=on_progress), maxlen=1)
+        assert isinstance(scan, Scan)
+        return scan
+
+    def scan_stream(
+        self, checks: Checks, *, on_progress: OnProgress | None = None
+    ) -> Generator[Finding | Scan, None, None]:
+        """Each `Finding` as soon as its clause has been read, and then the `Scan`."""
+        sources = self._sources
+        return Scanner(sources.model, sources.corpus.embedder, checks_of(checks), on_progress).run(sources)
 
     def warm(
         self, *, stop: threading.Event | None = None, on_progress: OnProgress | None = None, ahead: bool = True

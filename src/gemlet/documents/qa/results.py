@@ -1,4 +1,4 @@
-"""What asking and extracting return."""
+"""What asking, scanning, verifying and extracting return."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -52,6 +52,37 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A clause that meets a check."""
+
+    check: str  # its name
+    score: float  # from 0.5 to 1
+    citation: Citation
+
+
+@dataclass(frozen=True)
+class Scan:
+    findings: list[Finding]  # in reading order
+    unmet: list[str]  # the names of the checks that no clause met
+    coverage: Coverage
+    model: str = ""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An article or clause that a text cites, held against its source."""
+
+    cited: str
+    sentence: str  # that cites it
+    verdict: Literal["found", "mismatch", "missing"]
+    reason: str  # for people; empty if it was found
+    support: float  # from 0 to 1: how well the cited clause supports the sentence
+    citation: Citation | None  # the cited clause's words; None if it is missing
+    fits: str = ""  # the clause that does say it, if the cited one does not and another does
+    fitting: Citation | None = None  # that one's words
+
+
+@dataclass(frozen=True)
 class Answer:
     answer: str
     citations: list[Citation]
@@ -65,11 +96,8 @@ class Answer:
     working: str = ""  # if the answer was computed
     reasoning: str = ""
     model: str = ""
-
-
-def answer_json(answer: Answer) -> dict[str, Any]:
-    citations = [asdict(one) | {"boxes": [box._asdict() for box in one.boxes]} for one in answer.citations]
-    return asdict(answer) | {"citations": citations}
+    references: list[Reference] = field(default_factory=list)  # the clauses that the model cited, left out or not
+    partial: bool = False  # it is a list or a count that may not be complete, and says so
 
 
 @dataclass(frozen=True)
@@ -79,6 +107,9 @@ class Field:
     check: list[str]
     cut: bool
     support: float = 0.0  # as in `Answer`
+    doubts: list[str] = field(default_factory=list)  # why a person should look at it
+    items: list["Field"] = field(default_factory=list)  # of a list, each with its own quote
+    conflicts: list["Field"] = field(default_factory=list)  # other values that the documents give for it
 
 
 @dataclass(frozen=True)
@@ -88,3 +119,26 @@ class Record:
     coverage: Coverage
     warnings: list[str]
     model: str = ""
+
+
+def citation_json(citation: Citation) -> dict[str, Any]:
+    return asdict(citation) | {"boxes": [box._asdict() for box in citation.boxes]}
+
+
+def place_json(citation: Citation | None) -> dict[str, Any]:
+    return {key: getattr(citation, key, None) for key in ("file", "page", "location", "quote")}
+
+
+def finding_json(finding: Finding) -> dict[str, Any]:
+    return place_json(finding.citation) | {"check": finding.check, "score": finding.score}
+
+
+def reference_json(reference: Reference) -> dict[str, Any]:
+    own = {key: getattr(reference, key) for key in ("cited", "verdict", "sentence", "reason", "support")}
+    fits = {"cited": reference.fits, **place_json(reference.fitting)} if reference.fitting else None
+    return own | place_json(reference.citation) | {"fits": fits}
+
+
+def answer_json(answer: Answer) -> dict[str, Any]:
+    lists = {"citations": map(citation_json, answer.citations), "references": map(reference_json, answer.references)}
+    return asdict(answer) | {name: list(items) for name, items in lists.items()}

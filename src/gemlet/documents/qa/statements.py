@@ -12,7 +12,7 @@ from gemlet.documents.retrieval.statements import tidy
 from gemlet.documents.sentences import ROW, bounds
 
 _CONTEXT_CHARACTERS = 200
-_NUMBERING = re.compile(
+NUMBERING = re.compile(
     r"[#*\s]*(?:(?:\d+\.)+\d*|\d+[、)]|[一二三四五六七八九十]+、|第.{1,8}?[条章节]|(?i:article|section)\s\S+)?\s*"
 )
 _HEADING = re.compile(r"[^\d:：.。;；!?！？\n]{1,60}")
@@ -20,7 +20,7 @@ _REFERS_BACK = re.compile(
     r"(?:(?:[\w ]{1,25}, )?(?i:he|she|it|they|his|her|its|their|this|these|such)\b(?! (?i:agreement|contract|lease)))"
     r"|(?:.{1,10}，)?(?:[他她它该其这此]|上述|前款)"
 )
-_ITEM = re.compile(r"[-*•]\s|[(（]?(?:[a-z]|\d\d?|[ivx]+|[一二三四五六七八九十]+)[.)）、]")
+ITEM = re.compile(r"[-*•]\s|[(（]?(?:[a-z]|\d\d?|[ivx]+|[一二三四五六七八九十]+)[.)）、]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ def statements_of(excerpt: Excerpt) -> list[Statement]:
     heading = lead = before = ""
     for start, end in spans:
         quote, line = text[start:end], text.rfind("\n", 0, start) + 1
-        bare = _NUMBERING.sub("", quote, count=1).strip("* ")
+        bare = NUMBERING.sub("", quote, count=1).strip("* ")
         if line in rows:
             found.append(Statement(excerpt, start, end, row=rows[line]))
         elif ROW.match(text, line) and rows:
@@ -66,7 +66,7 @@ def statements_of(excerpt: Excerpt) -> list[Statement]:
         elif quote.startswith("#") or (start == offset and text[end : end + 1] == "\n" and _HEADING.fullmatch(bare)):
             heading, lead = f"{bare}:", ""
         elif any(map(str.isalnum, quote)):
-            lead = lead if _ITEM.match(quote) else ""
+            lead = lead if ITEM.match(quote) else ""
             context = f"{heading} {lead or (before if _REFERS_BACK.match(quote) else '')}"
             found.append(Statement(excerpt, start, end, context.strip()))
             before = quote[:_CONTEXT_CHARACTERS]

@@ -85,6 +85,14 @@ def key(number: str) -> str:
     return re.sub(r"\d+", lambda digits: str(int(digits[0])), head + dot + rest)
 
 
+def written(number: str, kind: str, *, chinese: bool) -> str:
+    """A clause's key and kind as people would cite it."""
+    number = number.removeprefix(f"{CHAPTER} ")
+    if chinese:
+        return f"第{number}{'章' if kind == CHAPTER else '条'}"
+    return f"{kind.capitalize() if kind in _SPELLINGS else 'Clause'} {number}"
+
+
 def mentions(text: str) -> Iterator[Mention]:
     at = 0
     while found := LABEL.search(text, at):
