@@ -1,7 +1,7 @@
 """Recall and precision of `gemlet scan` on contracts with planted clauses, and what a checklist costs.
 
-    python benchmarks/scan.py quality MODEL --language en [--bare]
-    python benchmarks/scan.py cost MODEL CONTRACT
+python benchmarks/scan.py quality MODEL --language en [--bare]
+python benchmarks/scan.py cost MODEL CONTRACT
 """
 
 import argparse

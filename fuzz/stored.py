@@ -21,7 +21,7 @@ from fuzz.models import MARKERS, read_folder, tokenizer_files, use_model, write_
 from gemlet.cli import cache as cache_command
 from gemlet.cli.terminal import json_text, printable
 from gemlet.documents import search
-from gemlet.documents.qa import batch
+from gemlet.documents.qa import record_rows
 from gemlet.documents.qa.journal import Journal
 from gemlet.documents.retrieval import index
 from gemlet.documents.retrieval.database import NAME
@@ -143,7 +143,7 @@ def _run_journal(case: Case, files: Path, scratch: Path) -> None:
         check = hashlib.sha256(json.dumps(case.value.get("record")).encode()).hexdigest()[:32]
     (path := home() / "journal").write_bytes(_json(case, case.value).replace(b'"sound"', f'"{check}"'.encode()))
     if row := Journal(path).find("a.txt", "ab" * 32):
-        batch.csv_record(row)
+        record_rows.csv_record(row)
         json_text([row, row["coverage"]["method"]])
 
 

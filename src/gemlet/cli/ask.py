@@ -14,12 +14,21 @@ import typer
 from gemlet.cli import options, replies
 from gemlet.cli.progress import Progress
 from gemlet.cli.read import failure
-from gemlet.cli.stdin import is_interactive, piped_lines, typed_lines
-from gemlet.cli.terminal import describe, explained_if_slow, json_text, notice, printable, unwrapped
-from gemlet.documents.document import Document, Hit
+from gemlet.cli.stdin import is_interactive, piped_lines, typed_lines, unquoted
+from gemlet.cli.terminal import (
+    describe,
+    explained_if_slow,
+    json_text,
+    laid_out,
+    notice,
+    reply_writer,
+    shortened,
+    unwrapped,
+)
+from gemlet.documents.document import Document
 from gemlet.documents.formats import SUFFIXES
 from gemlet.documents.qa.reader import Conversation, Reader
-from gemlet.documents.qa.results import Answer, Citation, answer_json
+from gemlet.documents.qa.results import Answer, Reference, answer_json, place_of
 from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval.corpus import Corpus
 from gemlet.errors import ContextError, GemletError
@@ -62,7 +71,7 @@ def command(
     reading = partial(Corpus, password=password, encoding=encoding, on_disk=loading.uses_disk)
     with explained_if_slow("Taking the text out of the documents..."):
         # Before a model is downloaded for them.
-        corpus = _open(paths, partial(reading, embedder=embedder, threads=loading.threads))
+        corpus = open_corpus(paths, partial(reading, embedder=embedder, threads=loading.threads))
 
     loaded = loading.load(model, fallback=True)
     if not loaded.is_chat:
@@ -96,7 +105,7 @@ def _split(arguments: list[str]) -> tuple[str | None, list[str]]:
     return question, others
 
 
-def _open(paths: list[str], open_corpus: Callable[..., Corpus]) -> Corpus:
+def open_corpus(paths: list[str], opening: Callable[..., Corpus]) -> Corpus:
     """A bad file among good ones is named, here and with each answer."""
     errors: list[Exception] = []
 
@@ -104,7 +113,7 @@ def _open(paths: list[str], open_corpus: Callable[..., Corpus]) -> Corpus:
         errors.append(error)
         return failure(file, error)
 
-    corpus = open_corpus(paths, on_unreadable=left_out)
+    corpus = opening(paths, on_unreadable=left_out)
     if errors and len(corpus.summaries) == 1:
         raise errors[0]
     reasons = [describe(error) for error in errors]
@@ -152,7 +161,7 @@ def _converse(reader: Reader, show: Callable[[Reader | Conversation, str], None]
             asked = reader.conversation()
         elif line:
             try:
-                show(asked, line)
+                show(asked, unquoted(line))
             except (KeyboardInterrupt, ContextError) as error:
                 if not typing:
                     raise
@@ -160,7 +169,7 @@ def _converse(reader: Reader, show: Callable[[Reader | Conversation, str], None]
 
 
 def _answer(asked: Reader | Conversation, question: str, *, limit: dict[str, int], as_json: bool, note: str) -> None:
-    progress, line_open = Progress(sys.stderr), False
+    progress, out, line_open = Progress(sys.stderr), reply_writer(sys.stdout), False
 
     def report(stage: str, done: int, total: int | None) -> None:
         if not line_open:  # a bar would be drawn over the answer's last line
@@ -173,12 +182,11 @@ def _answer(asked: Reader | Conversation, question: str, *, limit: dict[str, int
                 if not isinstance(item, str):
                     answer = item
                 elif not as_json:
-                    print(printable(item), end="", flush=True)
+                    out.write(item)
                     line_open = True
     finally:
         progress.clear()
-        if line_open:
-            print(flush=True)
+        out.end_line()
     print(json_text(answer_json(answer)) + "\n" if as_json else _evidence(answer), end="", flush=True)
     if answer.reasoning and not as_json:
         notice(f"Reasoning: {answer.reasoning.strip()}")
@@ -192,19 +200,23 @@ def _evidence(answer: Answer) -> str:
     lines = ["", f"  {answer.working}"] if answer.working else []
     for citation in answer.citations:
         cells = (f"{cell.heading}{': ' * bool(cell.heading)}{cell.text} ({cell.place})" for cell in citation.cells)
-        lines += ["", f'  "{unwrapped(citation.quote)}"', *(f"  {cell}" for cell in cells), f"  {_place(citation)}"]
+        lines += ["", f'  "{unwrapped(citation.quote)}"', *(f"  {cell}" for cell in cells), f"  {citation.place}"]
     lines += ["", "The nearest passages:"] if answer.nearest else []
     for hit in answer.nearest:
-        lines += ["", f"  {_shortened(unwrapped(STRUCK.sub('~~…~~', hit.text)), 200)}", f"  {_place(hit)}"]
+        lines += [
+            "",
+            f"  {shortened(unwrapped(STRUCK.sub('~~…~~', hit.text)), 200)}",
+            f"  {place_of(hit.file, hit.page, hit.location)}",
+        ]
     if answer.check and answer.found:
-        lines += ["", f"Left out, since no quote supports it: {'; '.join(_shortened(one, 60) for one in answer.check)}"]
-    return printable("".join(f"{line}\n" for line in lines))
+        lines += ["", f"Left out, since no quote supports it: {'; '.join(shortened(one, 60) for one in answer.check)}"]
+    for reference in answer.references:
+        lines += ["", *reference_lines(reference)] if reference.verdict != "found" else []
+    return laid_out("".join(f"{line}\n" for line in lines), sys.stdout)
 
 
-def _place(found: Citation | Hit) -> str:
-    page = f"page {found.page}" if found.page else ""
-    return " ".join(", ".join(dict.fromkeys(filter(None, (found.file, page, found.location)))).split())
-
-
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+def reference_lines(reference: Reference) -> list[str]:
+    lines = [f"{reference.verdict}: {reference.cited}. {reference.reason}".rstrip()]
+    for label, words in (("It reads", reference.citation), (f"{reference.fits} fits", reference.fitting)):
+        lines += [f'  {label}: "{unwrapped(words.quote)}"', f"    {words.place}"] if words else []
+    return lines

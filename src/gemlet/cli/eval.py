@@ -11,14 +11,17 @@ from typing import Annotated, Any, Literal
 import typer
 
 from gemlet.api.loader import LoadOptions
-from gemlet.cli import options
+from gemlet.cli import options, replies
+from gemlet.cli.ask import Whole
 from gemlet.cli.progress import Progress
 from gemlet.cli.terminal import check_output, describe, json_text, notice, open_output, printable
 from gemlet.datasets.records import read_text
 from gemlet.datasets.rows import Columns
+from gemlet.documents.review.corrections import read_sheet
 from gemlet.errors import GemletError
 from gemlet.evaluation import worker
 from gemlet.evaluation.display import answers_table, needle_plot, needle_tables, perplexity_table
+from gemlet.evaluation.extraction import Extraction
 from gemlet.evaluation.haystack import language_of
 from gemlet.evaluation.needle import Needle
 from gemlet.evaluation.perplexity import Perplexity
@@ -170,7 +173,7 @@ class QuestionOptions:
 def _kinds(context: typer.Context) -> None:
     """Measure one model, or several side by side."""
     if context.invoked_subcommand is None:
-        context.fail("Say what to measure: perplexity, needle, qa or task.")
+        context.fail("Say what to measure: perplexity, needle, qa, task or extract.")
 
 
 @command.command(short_help="How well a text is predicted.")
@@ -265,6 +268,31 @@ def task(
     comparison.check_files(file, flags.predictions)
     columns = {"prompt_column": prompt, "response_column": response, "system_column": system}
     _answer("task", file, read_tasks(file, Columns(prompt, response, system)), flags, comparison, columns)
+
+
+@command.command(short_help="Extracted fields, against a sheet that you have corrected.")
+@options.with_groups
+def extract(
+    *,
+    file: Annotated[Path, typer.Argument(metavar="SHEET")],
+    schema_file: Annotated[
+        Path | None, typer.Option("--schema", metavar="FILE", help="[default: the one that a workbook was made with]")
+    ] = None,
+    whole: Whole = False,
+    embedder: options.EmbedderOption = None,
+    predictions: Predictions = None,
+    comparison: Comparison,
+) -> None:
+    """Extract again from the files that a corrected sheet names, and score each field against the sheet.
+
+    \b
+        gemlet eval extract review.xlsx -m gemma-3-4b -m gemma-4-e2b
+    """
+    comparison.check_files(file, predictions)
+    schema, records = read_sheet(file).records(replies.read_schema(schema_file) if schema_file else None)
+    results = comparison.run(Extraction(schema, records, embedder, whole), answers_table)
+    results.save_predictions(predictions)
+    results.report("extract", file, {"schema": schema, "whole": whole, "embedder": embedder})
 
 
 def _answer(

@@ -15,17 +15,20 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 import typer
 
 from gemlet.api import Model
-from gemlet.cli import options, replies
+from gemlet.cli import options, replies, review
 from gemlet.cli.ask import Budget, Whole
 from gemlet.cli.progress import Progress
 from gemlet.cli.ray_options import RayOptions, absolute
-from gemlet.cli.terminal import check_output, describe, json_text, notice, open_output
+from gemlet.cli.terminal import describe, json_text, notice, open_output
 from gemlet.documents.document import Document, on_disk
-from gemlet.documents.loader import find_files, label, read_bytes
+from gemlet.documents.loader import label, read_bytes
 from gemlet.documents.parse_pool import Run, each_file
-from gemlet.documents.qa.batch import ExtractedRow, Extractor, contents, csv_header, csv_record
-from gemlet.documents.qa.extraction import field_specs
+from gemlet.documents.qa.batch import ExtractedRow, Extractor, contents
+from gemlet.documents.qa.fields import FieldSpec, Schema, field_specs
 from gemlet.documents.qa.journal import Journal, Row
+from gemlet.documents.qa.record_rows import csv_header, csv_record, record_of, row_of
+from gemlet.documents.qa.records import joined
+from gemlet.documents.qa.results import Record
 from gemlet.documents.qa.sources import BUDGET
 from gemlet.documents.stored import forget_deleted, is_gone
 from gemlet.errors import GemletError
@@ -39,12 +42,16 @@ def command(
     *,
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders.")],
     schema_file: Annotated[Path, typer.Option("--schema", metavar="FILE", help="A JSON Schema of the record.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Instead of stdout.")] = None,
+    output: review.Output = None,
     form: Annotated[
         Literal["jsonl", "csv"] | None,
-        typer.Option("--format", help="Of the records.  [default: csv for a .csv output, else jsonl]"),
+        typer.Option("--format", help="Of the records.  [default: by the name of the output, else jsonl]"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
+    together: Annotated[
+        bool, typer.Option("--together", help="One record from all the files: a contract and its amendments.")
+    ] = False,
+    by_folder: Annotated[bool, typer.Option("--by-folder", help="One record from the files of each folder.")] = False,
     model: options.ModelOption = None,
     budget: Budget = None,
     whole: Whole = False,
@@ -58,19 +65,21 @@ def command(
     """Extract a record from each file. After an interruption, the same command goes on where it stopped.
 
     \b
-        gemlet extract --schema examples/risk-clauses.json examples/contracts/ -o risks.csv
+        gemlet extract --schema examples/risk-clauses.json examples/contracts/ -o risks.xlsx
     """
     if as_json and form == "csv":
         raise GemletError("Give either --json or --format csv, not both.")
-    as_csv = form == "csv" or bool(not form and not as_json and output and output.suffix.lower() == ".csv")
+    if together and by_folder:
+        raise GemletError("Give either --together or --by-folder, not both.")
     schema = replies.read_schema(schema_file)
     fields = field_specs(schema)
+    named = review.form_of(output, [schema_file, *map(Path, paths)])
+    if named == "xlsx" and (form or as_json):
+        raise GemletError(f"{output} would be a workbook, so leave out --format and --json.")
+    chosen = form or ("jsonl" if as_json else named)
     forget_deleted()
-    files = find_files(paths)
-    if output:
-        check_output(output, [schema_file, *map(Path, paths)])
-        files = [file for file in files if file.resolve() != output.resolve()]  # an earlier run's, in a folder
-
+    groups = _groups(review.files_in(paths, output), together, by_folder)
+    files = [file for group in groups for file in group]
     searcher = embedder and absolute(embedder)
 
     def extractor(loaded: Model) -> Extractor:
@@ -78,29 +87,70 @@ def command(
 
     with ExitStack() as stack:
         runner = stack.enter_context(_open_extractor(model, loading, ray_options, extractor))
-        write, identity, failures = stack.enter_context(open_output(output, as_csv)), runner.identity(), 0
+        identity, failures = runner.identity(), list[str]()
         settings: list[object] = [budget or BUDGET, whole, max_tokens, loading.context, loading.kv_type, loading.dtype]
         settings += filter(None, [identity.adapter, encoding, searcher])
         journal = Journal.of([identity.weights, schema, settings, [str(Path(p).resolve()) for p in paths]])
         journal.drop(is_gone)  # version 1 has relative names, which only this batch can resolve
         run = _Batch(files, journal, loading.uses_disk, password, encoding)
         rows = run.in_process(runner) if isinstance(runner, Extractor) else run.on_workers(runner)
-        if as_csv:
-            write(csv_header([field.name for field in fields]))
-        for file, row in zip(files, stack.enter_context(closing(rows)), strict=True):
-            if isinstance(row, Exception):
-                notice(f"No record for {file}: {describe(row)}")
-                failures += 1
-                continue
-            for warning in row["warnings"]:
-                notice(f"Warning: {warning}")
-            if row["coverage"]["method"] == "search":
-                subject = file if ray_options.replicas else "It"
-                notice(f"{subject} is over the budget, so it was searched for each field; --whole reads everything.")
-            write(csv_record(row) if as_csv else json_text(row) + "\n")
+        records = _records(
+            groups, stack.enter_context(closing(rows)), fields, failures, named=bool(ray_options.replicas)
+        )
+        _write(records, output, chosen, schema, failures)
     if failures:
-        raise GemletError(f"{failures} of {len(files)} files gave no record.")
+        raise GemletError(f"{len(failures)} of {len(files)} files gave no record.")
     journal.remove()
+
+
+def _groups(files: list[Path], together: bool, by_folder: bool) -> list[list[Path]]:
+    groups: dict[Path | None, list[Path]] = {}
+    for file in files:
+        groups.setdefault(None if together else file.parent if by_folder else file, []).append(file)
+    return list(groups.values())
+
+
+def _records(
+    groups: list[list[Path]],
+    rows: Iterator[Row | Exception],
+    fields: list[FieldSpec],
+    failures: list[str],
+    *,
+    named: bool,
+) -> Iterator[Record]:
+    """A group with a file that gave no record gives none, since that file may be what changes the others."""
+    for group in groups:
+        records = []
+        for file, row in zip(group, rows, strict=False):
+            if isinstance(row, Exception):
+                failures.append(f"No record for {file}: {describe(row)}")
+                notice(failures[-1])
+                continue
+            records.append(record := record_of(row))
+            for warning in record.warnings:
+                notice(f"Warning: {warning}")
+            if record.coverage.method == "search":
+                subject = file if named else "It"
+                notice(f"{subject} is over the budget, so it was searched for each field; --whole reads everything.")
+        if len(records) == len(group):
+            yield joined(records, fields) if len(group) > 1 else records[0]
+
+
+def _write(records: Iterator[Record], output: Path | None, form: str, schema: Schema, failures: list[str]) -> None:
+    """`failures` is complete once `records` has ended."""
+    if output and form == "xlsx":
+        from gemlet.documents.review.sheets import records_sheet
+
+        return review.save(output, records_sheet(list(map(row_of, records)), schema, failures))
+    if output and form == "html":
+        from gemlet.documents.review.report import records_report
+
+        return review.save(output, records_report(list(records), failures))
+    with open_output(output, form == "csv") as write:
+        if form == "csv":
+            write(csv_header(list(schema["properties"])))
+        for row in map(row_of, records):
+            write(csv_record(row) if form == "csv" else json_text(row) + "\n")
 
 
 @contextmanager

@@ -143,13 +143,13 @@ def describe(error: BaseException) -> str:
     return str(error)
 
 
-def check_output(output: Path, inputs: list[Path]) -> None:
+def check_output(output: Path, inputs: list[Path], *, workbook: bool = False) -> None:
     if output.is_dir() or not output.parent.is_dir():
         raise GemletError(f"{output} must be a file in a folder that exists.")
     if output.exists() and not output.is_file():
         raise GemletError(f"{output} is not an ordinary file; leave --output out to write to stdout.")
-    if output.suffix.lower() == ".xlsx":
-        raise GemletError(f"gemlet writes no Excel workbooks; Excel opens {output.with_suffix('.csv')} too.")
+    if output.suffix.lower() == ".xlsx" and not workbook:
+        raise GemletError(f"This command writes no Excel workbooks; Excel opens {output.with_suffix('.csv')} too.")
     if any(output.resolve() == path.resolve() for path in inputs):
         raise GemletError(f"{output} is also an input, so it will not be overwritten.")
 

@@ -110,7 +110,9 @@ class _MachineOptions:
 
 @options.with_groups
 def command(
-    data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="Examples as JSON, JSON Lines, CSV or text.")],
+    data: Annotated[
+        list[Path], typer.Argument(metavar="DATA...", help="JSON, JSON Lines, CSV, text or a corrected sheet.")
+    ],
     *,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the result.")],
     model: options.ModelOption = None,

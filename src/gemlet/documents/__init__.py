@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gemlet.documents.qa.extraction import extract
     from gemlet.documents.qa.reader import Conversation, Reader
     from gemlet.documents.qa.results import Answer, Cell, Citation, Coverage, Field, Finding, Record, Reference, Scan
+    from gemlet.documents.qa.verification import verify
     from gemlet.documents.retrieval.retriever import search
 
 __all__ = [
@@ -33,8 +34,18 @@ __all__ = [
     "read_bytes",
     "read_checklist",
     "search",
+    "verify",
 ]
-_MODULES = ("document", "loader", "retrieval.retriever", "qa.results", "qa.checklists", "qa.reader", "qa.extraction")
+_MODULES = (
+    "document",
+    "loader",
+    "retrieval.retriever",
+    "qa.results",
+    "qa.checklists",
+    "qa.verification",
+    "qa.reader",
+    "qa.extraction",
+)
 
 
 def __getattr__(name: str) -> object:

@@ -33,6 +33,7 @@ def answers_table(results: Sequence[Result]) -> str:
         for part in ("with_image", "without_image"):
             if part in scores:
                 rows.append([f"  {part.replace('_', ' the ')}", *cells(scores[part]), "", "", ""])
+        rows += [[f"  {name}", *cells(own), "", "", ""] for name, own in scores.get("fields", {}).items()]
     return _table(rows)
 
 
@@ -62,6 +63,7 @@ def _cells(result: Result) -> dict[tuple[int, int], Mapping[str, int]]:
 def _costs(result: Result) -> list[str]:
     times = result.outcome.first_token_seconds or 0.0, result.outcome.seconds_per_item
     shown = [f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.0f} ms" for seconds in times]
+    shown[0] = "-" if result.outcome.first_token_seconds is None else shown[0]
     return [*shown, format_size(result.peak_memory_bytes)]
 
 

@@ -100,7 +100,7 @@ class Answering:
         report(total, total)
 
         marked = [self._mark(one, replies.get(row)) for row, one in enumerate(asked)]
-        scores = _summary(marked)
+        scores = summary_of(marked)
         if scores["cut"]:
             warnings.warn(
                 f"{scores['cut']:,} of {len(asked):,} replies had not ended after {limit:,} tokens (--max-tokens) "
@@ -109,7 +109,7 @@ class Answering:
             )
         unseen = [self._mark(one, blind_replies.get(row)) for row, one in zip(seeing, blind, strict=True)]
         if unseen:
-            scores |= {"with_image": _summary([marked[row] for row in seeing]), "without_image": _summary(unseen)}
+            scores |= {"with_image": summary_of([marked[row] for row in seeing]), "without_image": summary_of(unseen)}
         return Outcome(
             scores=scores,
             lengths={"longest_prompt": max(one.length for one in asked), "max_tokens": limit},
@@ -217,7 +217,7 @@ def _report_long_rows(asked: Sequence[_Asked], context: int) -> None:
         warnings.warn(f"Too long for the context of {context:,} tokens, and counted as wrong: {named}.", stacklevel=1)
 
 
-def _summary(marked: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def summary_of(marked: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     summary: dict[str, Any] = {"rows": len(marked)}
     for name in ("exact_match", "f1"):
         summary[name], summary[f"{name}_error"] = mean_and_error([row[name] for row in marked])

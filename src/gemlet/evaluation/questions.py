@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from gemlet.chat.messages import Turn, read_turns
-from gemlet.datasets import Columns, Row, read_rows
+from gemlet.datasets import Columns, Row
 from gemlet.datasets.conversations import as_text, reply_weights
 from gemlet.datasets.reader import place_images
 from gemlet.datasets.records import read_records, read_text
+from gemlet.documents.review.corrections import is_workbook
+from gemlet.documents.review.examples import read_examples
 from gemlet.errors import GemletError
 from gemlet.evaluation.haystack import language_of
 from gemlet.evaluation.qa import Question, answer_text
@@ -34,6 +36,8 @@ _WORDING = {
 
 
 def read_questions(path: Path) -> list[Question]:
+    if is_workbook(path):
+        raise GemletError(f"{path} is a workbook; score a corrected sheet with `gemlet eval extract` or `task`.")
     questions, unanswerable = [], []
     document = cache(lambda name: read_text(path.parent / name))
     for place, fields in _unfolded(path):
@@ -58,7 +62,7 @@ def read_questions(path: Path) -> list[Question]:
 
 
 def read_tasks(path: Path, columns: Columns) -> list[Question]:
-    return list(map(_task, read_rows(path, columns)))
+    return list(map(_task, read_examples(path, columns)))
 
 
 def sample(questions: Sequence[Question], limit: int | None, seed: int) -> list[Question]:

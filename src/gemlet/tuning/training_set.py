@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from gemlet import hub
-from gemlet.datasets import Example, Row, encode_rows, read_rows, tuning_template
+from gemlet.datasets import Example, Row, encode_rows, tuning_template
 from gemlet.datasets.records import read_text
+from gemlet.documents.review.examples import read_examples
 from gemlet.errors import CheckpointError, GemletError
 from gemlet.formats import Checkpoint, open_checkpoint
 from gemlet.model.adapter import Adapter
@@ -44,8 +45,8 @@ class TrainingSet:
 
 def load_training_set(job: Job, recipe: Recipe, *, progress: bool) -> TrainingSet:
     """Every file is read and checked before the model is downloaded."""
-    files = [read_rows(path, job.columns) for path in job.data]
-    given = read_rows(job.validation, job.columns) if job.validation else None
+    files = [read_examples(path, job.columns) for path in job.data]
+    given = read_examples(job.validation, job.columns) if job.validation else None
     terms = _read_terms(job.terms) if job.terms else []
 
     checkpoint = open_checkpoint(hub.resolve(job.model, progress=progress))

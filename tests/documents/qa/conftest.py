@@ -71,3 +71,8 @@ def unsupported(answer: str, sources: list[str]) -> list[str]:
 
 def codes_in(prompt: str) -> str:
     return ", ".join(re.findall(r"code \d+", prompt.partition("Question:")[0])) or "Not in these documents."
+
+
+@pytest.fixture(scope="package")
+def embedder(minilm):
+    return gemlet.load_embedder(minilm, 1)

@@ -55,7 +55,8 @@ def test_a_search_that_finds_nothing_says_so(cli, random_folder, monkeypatch):
     assert "Not in these documents" in out and "found no evidence" in err
 
 
-def test_records_are_not_written_under_a_workbooks_name(cli, tmp_path):
-    schema, output = EXAMPLES / "risk-clauses.json", tmp_path / "records.xlsx"
-    assert "records.csv" in cli.error("extract", "--schema", schema, EXAMPLES / "contract.md", "-o", output)
+@pytest.mark.parametrize(("name", "more"), [("records.xls", []), ("records.xlsx", ["--format", "csv"])])
+def test_text_is_not_written_under_a_workbooks_name(cli, tmp_path, name, more):
+    schema, output = EXAMPLES / "risk-clauses.json", tmp_path / name
+    assert ".xlsx" in cli.error("extract", "--schema", schema, EXAMPLES / "contract.md", "-o", output, *more)
     assert not output.exists()

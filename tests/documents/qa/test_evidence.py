@@ -26,11 +26,6 @@ def gemma(gemma_270m):
     return gemlet.load(gemma_270m, device="cpu", cache="memory")
 
 
-@pytest.fixture(scope="module")
-def embedder(minilm):
-    return gemlet.load_embedder(minilm)
-
-
 @pytest.mark.parametrize(
     ("question", "words", "quote"),
     [

@@ -11,7 +11,7 @@ import pytest
 from gemlet import GemletError
 from gemlet.cli import extract as extract_command
 from gemlet.documents import extract
-from gemlet.documents.qa import batch
+from gemlet.documents.qa import record_rows
 from gemlet.documents.qa.journal import Journal
 from gemlet.documents.qa.quotes import Segment, span_grammar
 from tests.documents.qa.conftest import EXAMPLES, paged
@@ -75,7 +75,15 @@ def test_absent_fields_are_null_and_a_later_part_is_reached(noise, told):
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"a": 1}, {"a": {"type": "integer", "x-verbatim": True}}, {"a": {"items": {"x-verbatim": True}}}]
+    "fields",
+    [
+        {},
+        {"a": 1},
+        {"a": {"type": "integer", "x-verbatim": True}},
+        {"a": {"items": {"x-verbatim": True}}},
+        {"a": {"type": "array", "items": {"type": "integer", "x-verbatim": True}}},
+        {"a": {"type": "object", "properties": {"b": {"x-verbatim": True}}}},
+    ],
 )
 def test_bad_schemas_are_refused(noise, fields):
     with pytest.raises(GemletError, match=r"schema|verbatim"):
@@ -86,23 +94,26 @@ def test_cells_cannot_become_formulas():
     texts = ["=1+1", "+1", "-A1", "@SUM(A1)", "\t=1", "\r\n =1", "＝1", "\u200b=1"]
     for text in texts:
         field = {"value": text, "quote": text, "page": 1, "location": text, "check": [text], "cut": False}
-        lines = batch.csv_header([text]) + batch.csv_record({"file": text, "fields": {text: field}, "warnings": [text]})
+        lines = record_rows.csv_header([text]) + record_rows.csv_record(
+            {"file": text, "fields": {text: field}, "warnings": [text]}
+        )
         header, row = csv.reader(io.StringIO(lines, newline=""))
         assert header[1] == f"'{text}" and row == [f"'{text}"] * 3 + ["1"] + [f"'{text}"] * 3 + [""]
     field |= {"value": -5, "quote": 'a "b", c'}
-    assert next(csv.reader([batch.csv_record({"file": "", "fields": {"": field}, "warnings": []})]))[1:3] == [
+    assert next(csv.reader([record_rows.csv_record({"file": "", "fields": {"": field}, "warnings": []})]))[1:3] == [
         "-5",
         'a "b", c',
     ]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_journal_of_each_version_is_read_and_damage_costs_only_its_line(tmp_path, version):
     path = Path(shutil.copy(Path(__file__).with_name(f"journal-v{version}.jsonl"), tmp_path))
-    assert Journal(path).is_current("a.txt", "ab" * 32) == (version == 3)
+    assert Journal(path).is_current("a.txt", "ab" * 32) == (version == 4)
     assert Journal(path).files == ["a.txt" if version == 1 else "/papers/a.txt"]
     row = Journal(path).find("a.txt", "ab" * 32)
     assert row["fields"]["penalty"]["value"] == "5000元" and Journal(path).find("a.txt", "cd" * 32) is None
+    assert record_rows.record_of(row).fields["penalty"].citation.quote == row["fields"]["penalty"]["quote"]
     path.write_bytes(path.read_bytes().replace(b"5000", b"6000") + b'\n[]\n\xff\n{"version": 1, "rec')
     Journal(path).add("cd" * 32, row, Path("a.txt"))
     assert Journal(path).find("a.txt", "ab" * 32) is None and Journal(path).find("a.txt", "cd" * 32) == row

@@ -37,7 +37,8 @@ def test_whole_reads_every_page_and_says_so(noise, told):
     prompts = told(codes_in)
     answer = Reader(noise, forty_pages(), budget=200, whole=True).ask("List the codes.")
     assert all(any(f"day {page} of" in prompt for prompt in prompts) for page in range(1, 41))
-    assert answer.answer == "code 4711, code 9032, code 5568" and answer.check == []
+    assert answer.answer == "code 4711, code 9032, code 5568\n\n(This list may be partial.)" and answer.partial
+    assert answer.check == []
     assert [(one.page, one.quote) for one in answer.citations] == list(FACTS.items())
     assert (answer.coverage.method, answer.coverage.passages, answer.coverage.total_passages) == ("parts", 40, 40)
     assert str(answer.coverage).startswith("Read everything in parts")

@@ -8,7 +8,7 @@ import pytest
 
 from gemlet.documents import Document, Passage, Reader, extract
 from gemlet.documents.document import Box
-from gemlet.documents.qa import batch, quotes
+from gemlet.documents.qa import quotes, record_rows
 from gemlet.documents.qa.prompts import NOT_FOUND, format_excerpts
 from gemlet.documents.qa.sources import Sources, fitting
 from gemlet.documents.retrieval.corpus import Corpus
@@ -109,8 +109,8 @@ def test_answers_and_records_name_what_was_not_read(noise, told):
         answer = Reader(noise, document, budget=budget).ask(question)
         assert not answer.found and answer.coverage.unread == [note]
         assert note in str(answer.coverage) and "everything" not in str(answer.coverage)
-    row = batch.row_of(extract(noise, {"properties": {"fee": {"x-verbatim": True}}}, document))
-    assert row["coverage"]["unread"] == [note] and note in batch.csv_record(row)
+    row = record_rows.row_of(extract(noise, {"properties": {"fee": {"x-verbatim": True}}}, document))
+    assert row["coverage"]["unread"] == [note] and note in record_rows.csv_record(row)
 
 
 def test_an_answer_names_the_files_that_failed(cli, random_folder, tmp_path):

@@ -7,9 +7,11 @@ from itertools import chain
 from gemlet.api import Stream
 from gemlet.documents.qa.aggregates import aggregate, asks_for_count
 from gemlet.documents.qa.arithmetic import work_out
-from gemlet.documents.qa.claims import Checker, cite, merged
+from gemlet.documents.qa.claims import Checker, Verdict, cite, merged
 from gemlet.documents.qa.evidence import Evidence, Inquiry
 from gemlet.documents.qa.excerpts import Excerpt
+from gemlet.documents.qa.figures import facts_in, figures_in
+from gemlet.documents.qa.listing import PARTIAL, list_all
 from gemlet.documents.qa.operations import Worked
 from gemlet.documents.qa.prompts import (
     NOT_FOUND,
@@ -21,10 +23,11 @@ from gemlet.documents.qa.prompts import (
     format_statements,
     says_not_found,
 )
-from gemlet.documents.qa.questions import as_question, language_of, subject_terms, summary_topic
-from gemlet.documents.qa.results import Answer, Citation, Method
+from gemlet.documents.qa.questions import as_question, asks_for_several, language_of, subject_terms, summary_topic
+from gemlet.documents.qa.results import Answer, Citation, Method, Reference
 from gemlet.documents.qa.sources import BUDGET, Sources, cost_of, fitting, hits_of, pack
-from gemlet.documents.qa.statements import Statement
+from gemlet.documents.qa.statements import NUMBERING, Statement
+from gemlet.documents.qa.verification import Verifier, articles_in, referred_to
 from gemlet.documents.sentences import bounds
 
 MOST_TURNS = 8  # of a conversation, that a question sees
@@ -49,6 +52,7 @@ class _Draft:
     reasoning: str = ""
     claims: int = 0
     quoted_claims: int = 0
+    partial: bool = False
 
 
 class Answerer:
@@ -66,12 +70,16 @@ class Answerer:
         self._topic = summary_topic(question)  # None unless a summary is asked for
         earlier = next((asked for asked, _ in reversed(self._history) if subject_terms(asked)), "")
         self._inquiry = Inquiry(sources, as_question(self._topic) if self._topic else question, earlier, on_progress)
+        self._verifier, self._references = Verifier(sources.corpus, None), list[Reference]()
 
     def run(self) -> Generator[str | Answer, None, None]:
         sources, inquiry = self._sources, self._inquiry
         if self._topic is None and (worked := aggregate(sources, inquiry) or work_out(inquiry, self._prompter_on)):
             yield worked.text
             yield self._computed(worked)
+            return
+        if self._topic is None and (listed := (yield from list_all(sources, inquiry))):
+            yield listed
             return
         if self._topic != "" and not inquiry.evidence:
             yield NOT_FOUND
@@ -92,8 +100,17 @@ class Answerer:
         if not draft.text and (self._topic is not None or inquiry.asks_for_clause):
             draft = self._in_own_words(seen)
             yield draft.text
+        elif inquiry.asks_for_clause and (omitted := self._omitted(draft.text)):
+            draft.text += (words := "".join(f" {' '.join(one.quote.split())}" for one in omitted))
+            draft.citations += map(cite, omitted)
+            yield words
         if draft.text and self._counts_part_of_a_table(evidence, seen):
             draft.text += (note := _SOME_ROWS[language_of(self._question)])
+            draft.partial = True
+            yield note
+        elif draft.text and self._topic is None and not inquiry.asks_for_clause and asks_for_several(self._question):
+            draft.text += (note := f"\n\n{PARTIAL[language_of(self._question)]}")
+            draft.partial = True
             yield note
         if not draft.text:
             yield NOT_FOUND
@@ -138,6 +155,7 @@ class Answerer:
                 if says_not_found(claim):
                     break
                 verdict = checker.check(claim, first=not draft.text)
+                verdict = self._with_references(claim, verdict)
                 if verdict.faults:
                     draft.left_out += [] if verdict.refuses else verdict.faults
                     if evidence and not draft.text:
@@ -153,6 +171,20 @@ class Answerer:
                     held = ""
         draft.cut, draft.reasoning = stream.reply.finish_reason == "length", stream.reply.reasoning or ""
         return draft
+
+    def _with_references(self, claim: str, verdict: Verdict) -> Verdict:
+        """A clause's number must be that of the clause that says it, unless the quote itself gives that number."""
+        if verdict.refuses:
+            return verdict
+        repeated = referred_to(verdict.citations[0].quote) if verdict.citations else set()
+        found = [
+            one
+            for one in self._verifier.references(claim)
+            if not articles_in(one.cited) <= repeated or one.verdict == "found"
+        ]
+        self._references += found
+        wrong = [one.cited for one in found if one.verdict != "found"]
+        return Verdict([], wrong) if wrong and not verdict.faults else verdict
 
     def _in_parts(self, parts: list[list[Excerpt]], evidence: Sequence[Evidence]) -> _Draft:
         """The findings of each part are merged a prompt at a time, until one is left."""
@@ -180,6 +212,15 @@ class Answerer:
         chosen = [found.statement for found in self._inquiry.evidence] if self._topic != "" else [*chain(*spread)]
         text = " ".join(" ".join(one.quote.split()) for one in chosen)
         return _Draft(text, list(map(cite, chosen)), claims=len(chosen), quoted_claims=len(chosen))
+
+    def _omitted(self, text: str) -> list[Statement]:
+        """The sentences of a clause that was asked for whose figures a paraphrase has dropped."""
+        given, statements = facts_in(text), (found.statement for found in self._inquiry.evidence)
+        return [
+            one
+            for one in statements
+            if not all(given & values for values in figures_in(NUMBERING.sub("", one.quote, count=1)).values())
+        ]
 
     def _counts_part_of_a_table(self, evidence: Sequence[Evidence], seen: Sequence[Excerpt]) -> bool:
         if not evidence or not evidence[0].statement.row or not asks_for_count(self._question):
@@ -213,6 +254,8 @@ class Answerer:
             nearest=[] if draft.text else hits_of(self._inquiry.nearest()),
             reasoning=draft.reasoning,
             model=self._sources.model.name,
+            references=list(dict.fromkeys(self._references)),
+            partial=draft.partial,
         )
 
 

@@ -1,9 +1,8 @@
-"""Many records: making each from a file's contents, and records as JSON Lines or CSV."""
+"""Making one of a batch's records from a file's contents, in this process or in a worker."""
 
 import hashlib
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,29 +11,21 @@ from gemlet.api import Model
 from gemlet.documents.document import Document
 from gemlet.documents.loader import load
 from gemlet.documents.qa.evidence import LEAST_SUPPORT, Inquiry
-from gemlet.documents.qa.extraction import extract, field_specs
+from gemlet.documents.qa.extraction import extract
+from gemlet.documents.qa.fields import field_specs
 from gemlet.documents.qa.journal import Row
 from gemlet.documents.qa.prompts import OnProgress
 from gemlet.documents.qa.questions import as_question
 from gemlet.documents.qa.quotes import locate, segment_of
+from gemlet.documents.qa.record_rows import record_of, row_of
+from gemlet.documents.qa.records import is_amendment, with_doubts
 from gemlet.documents.qa.results import Record
 from gemlet.documents.qa.sources import BUDGET, Sources
 from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice
 from gemlet.documents.retrieval.entry import text_bytes
+from gemlet.documents.retrieval.outline import title
 from gemlet.errors import GemletError
 from gemlet.formats.fingerprint import fingerprint
-from gemlet.plaintext import csv_line
-
-_CELLS = ("value", "quote", "page", "location", "check")
-
-
-def row_of(record: Record) -> Row:
-    fields = {}
-    for name, field in record.fields.items():
-        place = {key: getattr(field.citation, key, None) for key in ("quote", "page", "location")}
-        fields[name] = {"value": field.value, **place, "check": field.check, "cut": field.cut, "support": field.support}
-    about = {"coverage": asdict(record.coverage), "warnings": record.warnings, "model": record.model}
-    return {"file": record.file, "fields": fields, **about}
 
 
 def contents(path: Path) -> tuple[bytes, str]:
@@ -78,11 +69,23 @@ class Extractor:
     def row(self, document: Document, older: Row | None, on_progress: OnProgress | None = None) -> ExtractedRow:
         """`older` is the file's record from an earlier release, and is kept if it still holds."""
         if older and (fields := self._still_holding(older, document, on_progress)):
-            row = older | {"coverage": older["coverage"] | {"unread": document.unread}, "warnings": document.warnings}
-            return ExtractedRow(row | {"fields": fields, "model": self.model.name}, document.private)
+            record, unread = record_of(older | {"fields": fields}), document.unread
+            fields = {
+                one.name: with_doubts(record.fields[one.name], one, bool(unread)) for one in field_specs(self.schema)
+            }
+            amends = is_amendment(document.file, title(document.passages))
+            record = Record(
+                record.file,
+                fields,
+                replace(record.coverage, unread=unread),
+                document.warnings,
+                self.model.name,
+                amends=amends,
+            )
+            return ExtractedRow(row_of(record, passages=True), document.private)
         reading: dict[str, Any] = {"budget": self.budget, "whole": self.whole, "max_tokens": self.max_tokens}
         record = extract(self.model, self.schema, self._corpus(document), on_progress=on_progress, **reading)
-        return ExtractedRow(row_of(record), document.private)
+        return ExtractedRow(row_of(record, passages=True), document.private)
 
     def _corpus(self, document: Document) -> Corpus:
         """A file that may have to be searched goes through the index, which keeps its vectors for the next batch."""
@@ -106,7 +109,7 @@ class Extractor:
             return None
         for name, field in row["fields"].items():
             quote, support = field["quote"] or "", 0.0
-            if name not in specs:
+            if name not in specs or specs[name].item:  # a list had no quote for each item
                 return None
             inquiry = Inquiry(sources, as_question(specs[name].about), "", on_progress)
             for excerpt in sources.excerpts if quote.strip() else ():
@@ -117,18 +120,3 @@ class Extractor:
                 return None
             fields[name] = field | {"support": support}
         return fields
-
-
-def csv_header(names: Sequence[str]) -> str:
-    """Scores come last, so that the other columns keep the places that programs know them by."""
-    columns = [name if cell == "value" else f"{name}.{cell}" for name in names for cell in _CELLS]
-    return csv_line(["file", *columns, "warnings", *(f"{name}.support" for name in names)])
-
-
-def csv_record(row: Row) -> str:
-    cells = []
-    for field in row["fields"].values():
-        check = "; ".join([*field["check"], "cut by the token limit"] if field["cut"] else field["check"])
-        cells += [(field | {"check": check})[cell] for cell in _CELLS]
-    scores = [field.get("support") for field in row["fields"].values()]
-    return csv_line([row["file"], *cells, " ".join(row["warnings"]), *scores])

@@ -115,9 +115,7 @@ def cosine_range(signals: Signals, asked: Language, written: Language) -> tuple[
 def _cosines(signals: Signals, pairs: Sequence[tuple[str, str]]) -> list[float]:
     if not signals.embedder:
         return [0.0] * len(pairs)
-    return stored(
-        signals.embedder.fingerprint, pairs, lambda: [signals.cosines(one, [text])[0] for one, text in pairs]
-    )
+    return stored(signals.embedder.fingerprint, pairs, lambda: [signals.cosines(one, [text])[0] for one, text in pairs])
 
 
 @cache

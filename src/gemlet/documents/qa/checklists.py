@@ -6,11 +6,13 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path, PurePath
 from typing import NamedTuple, TypeAlias
 
 from gemlet.datasets.records import read_text
-from gemlet.documents.qa.questions import asks_for_risks, language_of, listed_topic
+from gemlet.documents.qa.questions import asks_for_risks, language_of, listed_topic, subject_terms
+from gemlet.documents.retrieval.terms import fold
 from gemlet.errors import GemletError
 from gemlet.plaintext import table_rows
 from gemlet.tokenizer.tokenizer import check_text
@@ -22,8 +24,12 @@ MOST_CHARACTERS = 2000  # in a description or an example
 _PROTECTIONS = 2  # a shipped checklist ends with so many checks that are not risks
 
 _BULLET = re.compile(r"(?:[-*•]\s+(?:\[.\]\s+)?|\d{1,3}(?:[.)]\s+|、))")
-_NAMED = re.compile(r"([^:：]{1,80})(?:：|:(?:\s+|$)|(?<![ -~]):)(.*)")
+_NAMED = re.compile(r"([^:：]{1,120})(?:：|:(?:\s+|$)|(?<![ -~]):)(.*)")
 _EXAMPLE = re.compile(r"(?:(?P<yes>yes|是)|no|否)\s*[:：](?P<text>.*)", re.IGNORECASE)
+_FILLER = re.compile(
+    r"\b(?:all|clauses?|provisions?|contracts?|agreements?|part(?:y|ies)|either|rights?|ways?)\b"
+    r"|所有|全部|条款|约定|一方|有权|权利|情形|情况|方式|条件"
+)
 _COLUMNS = {
     "name": ("name", "check", "名称", "检查项"),
     "description": ("description", "what", "question", "描述", "说明"),
@@ -62,11 +68,33 @@ def checks_of(given: Checks) -> list[Check]:
     return _checked(listed)
 
 
+def with_examples(check: Check) -> Check:
+    """One that has none takes those of a shipped check of the same name, if there is one."""
+    if not check.examples and (wanted := _naming(check.description)):
+        for known in _known():
+            if wanted in map(_naming, known.name.split(" / ")):
+                return known._replace(name=check.name, counterexamples=(*known.counterexamples, *check.counterexamples))
+    return check
+
+
+@cache
+def _known() -> list[Check]:
+    return [*_own("topics"), *(check for name in SHIPPED for check in shipped(name))]
+
+
+def _naming(text: str) -> set[str]:
+    return subject_terms(_FILLER.sub("，", fold(text)))
+
+
+def _own(name: str) -> list[Check]:
+    return parse_checklist(Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8"), name)
+
+
 def shipped(name: str) -> list[Check]:
     """Its checks are of different kinds, so each learns from the others' examples what it is not."""
     if name not in SHIPPED:
         raise GemletError(f"There is no checklist called {name!r:.40}; gemlet has {' and '.join(SHIPPED)}.")
-    checks = parse_checklist(Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8"), name)
+    checks = _own(name)
     rivals = [[text for other in checks if other is not check for text in other.examples] for check in checks]
     return [
         check._replace(counterexamples=(*check.counterexamples, *others))
@@ -128,7 +156,9 @@ def _from_table(text: str) -> Iterator[Check]:
 
 def _from_value(value: object) -> list[Check]:
     if isinstance(value, Mapping):
-        if listed := [inner for key, inner in value.items() if key in ("check", "checks") and not isinstance(inner, str)]:
+        if listed := [
+            inner for key, inner in value.items() if key in ("check", "checks") and not isinstance(inner, str)
+        ]:
             return _from_value(listed[0])
         return [
             _from_fields({"name": name, **(one if isinstance(one, Mapping) else {"description": one})})

@@ -1,4 +1,4 @@
-"""The progress of `gemlet extract`: a file for each batch, from which an interrupted one goes on."""
+"""The progress of `gemlet extract` and `gemlet scan`: a file for each batch, from which an interrupted one goes on."""
 
 import hashlib
 import json
@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gemlet.documents.document import Box
 from gemlet.storage import home, private_folder, write_atomically
 
-VERSION = 3
-Row = dict[str, Any]  # a record as it is printed
+VERSION = 4
+Row = dict[str, Any]  # a record as it is printed, or the findings in some of a file's clauses
 Entry = dict[str, Any]  # a line
 
 
@@ -33,8 +34,8 @@ class Journal:
 
     @property
     def files(self) -> list[str]:
-        """The file that each record was made from."""
-        return [entry.get("path") or file for (file, _), entry in self._entries.items()]
+        """Those that its records were made from."""
+        return list(dict.fromkeys(entry.get("path") or file for (file, _), entry in self._entries.items()))
 
     def find(self, file: str, sha256: str) -> Row | None:
         entry = self._entries.get((file, sha256))
@@ -76,7 +77,7 @@ class Journal:
             for line in self.path.read_bytes().splitlines():
                 with suppress(ValueError, RecursionError):
                     match entry := json.loads(line):
-                        case {"version": 1 | 2 | 3, "sha256": str(), "check": check, "record": row}:
+                        case {"version": 1 | 2 | 3 | 4, "sha256": str(), "check": check, "record": row}:
                             if check == _digest(row) and _is_row(row) and isinstance(entry.get("path", ""), str):
                                 yield entry
 
@@ -93,6 +94,25 @@ def _is_row(row: object) -> bool:
     match row:
         case {"file": str(), "fields": dict(fields), "coverage": {"method": str()}, "warnings": list(notes)}:
             return all(map(_is_field, fields.values())) and all(isinstance(note, str) for note in notes)
+        case {"file": str(), "findings": list(findings), "warnings": list(notes)}:
+            return all(map(_is_finding, findings)) and all(isinstance(note, str) for note in notes)
+    return False
+
+
+def _is_finding(finding: object) -> bool:
+    match finding:
+        case {
+            "check": str(),
+            "score": float(),
+            "quote": str(),
+            "passage": str(),
+            "location": str(),
+            "boxes": list(boxes),
+            **rest,
+        }:
+            return {"file", "page"} <= rest.keys() and all(
+                isinstance(box, dict) and (*box,) == Box._fields for box in boxes
+            )
     return False
 
 

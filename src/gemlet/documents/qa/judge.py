@@ -43,7 +43,10 @@ class Judge:
     def log_odds(self, text: str, descriptions: Sequence[str], language: Language) -> list[float]:
         """For each description, that `text` meets it. The text is read once for all of them."""
         even, odds = self._scale(language)
-        return [float(np.clip(odds * (one - even), -_MOST_ODDS, _MOST_ODDS)) for one in self._answers(text, descriptions, language)]
+        return [
+            float(np.clip(odds * (one - even), -_MOST_ODDS, _MOST_ODDS))
+            for one in self._answers(text, descriptions, language)
+        ]
 
     def _scale(self, language: Language) -> _Scale:
         cases = background.cases(language)

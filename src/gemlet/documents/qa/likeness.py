@@ -60,7 +60,9 @@ class Likeness:
         return np.array(columns).T
 
     def _fit(self, language: Language) -> tuple[float, list[_Direction]]:
-        vectors = {one: self._background(one) for one in {language, *(language_of(c.description) for c in self._checks)}}
+        vectors = {
+            one: self._background(one) for one in {language, *(language_of(c.description) for c in self._checks)}
+        }
         count = len(background.cases(language))
         spread = float(np.sqrt(vectors[language][count:].var(axis=0).sum())) or 1.0
         directions = []
@@ -69,7 +71,11 @@ class Likeness:
             languages = dict.fromkeys([language, language_of(check.description)])
             ordinary = np.concatenate([_features(_background_texts(one), vectors[one], spread) for one in languages])
             meeting, missing = (
-                _features(texts, np.array([self._own[text] for text in texts]).reshape(len(texts), vectors[language].shape[1]), spread)
+                _features(
+                    texts,
+                    np.array([self._own[text] for text in texts]).reshape(len(texts), vectors[language].shape[1]),
+                    spread,
+                )
                 for texts in (_meeting(check), check.counterexamples)
             )
             middle, towards = _separate(meeting, missing, ordinary, _MAY_MEET * len(languages))

@@ -1,5 +1,6 @@
 """The prompts. Documents come first, so that every request about them shares one stored prefix."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -69,7 +70,19 @@ def format_statements(statements: Iterable[Statement]) -> str:
 def yes_or_no_prompt(text: str, description: str) -> list[dict[str, str]]:
     """The description comes last, so that the text is read once for many."""
     asking = f'Text: "{text}"\n\nDoes the text state or describe the following: "{description}"?'
-    return [{"role": "system", "content": "You review documents. Answer Yes or No."}, {"role": "user", "content": asking}]
+    return [
+        {"role": "system", "content": "You review documents. Answer Yes or No."},
+        {"role": "user", "content": asking},
+    ]
+
+
+def json_request(question: str, schema: object) -> str:
+    return f"{question} Reply in JSON, with null if the document does not say: {json.dumps(schema, ensure_ascii=False)}"
+
+
+def opening_turn(text: str, question: str) -> str:
+    """For a chat model."""
+    return f"{_INSTRUCTIONS}{text}\n\n{question}"
 
 
 def says_not_found(answer: str) -> bool:
@@ -140,7 +153,7 @@ class Prompter:
             asking = _SUMMARY[language_of(question)] if summary else f"Question: {question}\nAnswer:"
             return f"{system}\n\n" * bool(system) + f"{_EXAMPLE}{self.text}\n\n{earlier}{beside}{asking}"
         turns.append(beside + (f"Task, for the documents above: {question}" if summary else f"Question: {question}"))
-        turns[0] = f"{_INSTRUCTIONS}{self.text}\n\n{turns[0]}"
+        turns[0] = opening_turn(self.text, turns[0])
         turns += [] if answer is None else [answer, _ASK_FOR_WORDS]
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
         return [{"role": "system", "content": system}, *messages] if system else messages

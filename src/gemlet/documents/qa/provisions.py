@@ -81,7 +81,9 @@ def provisions_of(passages: Sequence[Passage], excerpts: Sequence[Excerpt]) -> I
                 lead, leading = "", key
             name = _name(clause, language_of(own))
             for spans in _within_limit(text, block):
-                whole = " ".join(filter(None, [heading, lead, spans[0].row or _plain(text[spans[0].start : spans[-1].end])]))
+                whole = " ".join(
+                    filter(None, [heading, lead, spans[0].row or _plain(text[spans[0].start : spans[-1].end])])
+                )
                 sentences, lead = _sentences(text, spans, lead)
                 if sentences:
                     yield Provision(excerpt, sentences, whole, name)

@@ -58,7 +58,7 @@ _ALL = re.compile(
           \s+(?:all|every|each)(?:\s+of)?(?:\s+the)?
         | (?:which|what|list(?:\s+the)?|find(?:\s+the)?)(?=\s+{_CLAUSES}\b)
         | (?:in\s+)?how\s+many(?=\s+(?:\w+\s+){{0,2}}?(?:{_CLAUSES}|{_OCCASIONS})\b) )\s
-    | 请?(?:帮我)?(?:列出|列举|找出|罗列)(?:一下)?(?=.*(?:所有|全部)) | 有?哪[些几]个?(?:条款|条文|条) 
+    | 请?(?:帮我)?(?:列出|列举|找出|罗列)(?:一下)?(?=.*(?:所有|全部)) | 有?哪[些几]个?(?:条款|条文|条)
     | (?:一共|总共|共)?有?(?:多少|几)[个条处种项]?(?=.{{0,10}}(?:条款|情形|情况|方式)\W*$|条款)""",
     re.VERBOSE | re.IGNORECASE,
 )
@@ -67,7 +67,8 @@ _AROUND_TOPIC = re.compile(
         (?:are\s+about|about|on|concern|mention|deal\s+with|cover|are)?\b
     | \b(?:(?:are|is)\s+there|(?:does|do)\s+(?:it|th\w+\s+\w+)\s+(?:have|contain|give|set))\b
     | \b(?:in|under|of)\s+(?:this|these|the)\s+(?:contract|agreement|document|lease|file|text)s?\W*$
-    | (?:这份|这个|本|该)?(?:合同|协议|文档|文件)(?:中|里|内)的? | (?:所有|全部)的? | ^\W*(?:涉及|关于|规定了|约定了)""",
+    | (?:这份|这个|本|该)?(?:合同|协议|文档|文件)(?:中|里|内)的?
+    | (?:所有|全部)的? | ^\W*(?:涉及|关于|规定了|约定了)""",
     re.VERBOSE | re.IGNORECASE,
 )
 _SEVERAL = re.compile(
@@ -76,6 +77,7 @@ _SEVERAL = re.compile(
     | 哪些 | 哪几 | 列[出举]""",
     re.VERBOSE,
 )
+_ASKING = re.compile(r"^\W*(?:what\s+(?:are|is)|list|which|what)\s+(?:the\s+)?|[有是]?(?:哪些|什么)\W*$", re.IGNORECASE)
 _HOW_MANY = re.compile(r"\bhow\s+many\b|多少|(?<!哪)几")
 _RISK = re.compile(
     r"\b(?:risk[sy]?|unfair|unfavou?rable|onerous|dangerous|problematic|red\s+flags?)\b|风险|不利|不公平|霸王|陷阱|坑"
@@ -120,6 +122,11 @@ def listed_topic(question: str) -> str | None:
         return None
     topic = " ".join(_AROUND_TOPIC.sub(" ", rest).split()).strip(" .,:?!。，：？！")
     return topic if subject_terms(topic) else None
+
+
+def topic_of(question: str) -> str:
+    """As a description of the clauses that would answer it."""
+    return listed_topic(question) or _ASKING.sub("", question).strip(" ?？") or question
 
 
 def asks_for_several(question: str) -> bool:

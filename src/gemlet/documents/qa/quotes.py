@@ -87,6 +87,20 @@ def locate(span: str, segments: Sequence[Segment], about: str) -> LocatedSpan | 
     return max(places, key=lambda one: one[:3])[3] if places else None
 
 
+def span_in(said: str, text: str) -> str | None:
+    """What was `said`, as `text` writes it, if that has it in whole words."""
+    edges = {0, *(chunk.end() for chunk in _CHUNK.finditer(text))}
+    pattern = r"\s*".join(re.escape(chunk) for chunk in _CHUNK.findall(said.strip(" .。")) if chunk.strip())
+    return next(
+        (
+            found[0]
+            for found in re.finditer(pattern, text, re.IGNORECASE)
+            if found[0] and edges.issuperset(found.span())
+        ),
+        None,
+    )
+
+
 def shared_runs(answer: str, text: str) -> list[str]:
     """The runs of whole words that `answer` has in common with `text`, as `text` writes them, the longest first."""
     said, own = (_CHUNK.findall(" ".join(one.split())) for one in (answer, text))

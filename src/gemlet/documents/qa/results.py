@@ -25,6 +25,16 @@ class Citation:
     boxes: list[Box] = field(default_factory=list, hash=False)  # of the quote's lines, with places in `passage`
     cells: list[Cell] = field(default_factory=list, hash=False)  # of a quoted row: those that hold the answer's figures
 
+    @property
+    def place(self) -> str:
+        return place_of(self.file, self.page, self.location)
+
+
+def place_of(file: str, page: int | None, location: str) -> str:
+    """For people."""
+    parts = file, f"page {page}" if page and f"page {page}" not in location.split(", ") else "", location
+    return " ".join(", ".join(filter(None, parts)).split())
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -119,6 +129,8 @@ class Record:
     coverage: Coverage
     warnings: list[str]
     model: str = ""
+    files: list[str] = field(default_factory=list)  # if it is made from several: those, with any amendments last
+    amends: bool = False  # its document calls itself an amendment
 
 
 def citation_json(citation: Citation) -> dict[str, Any]:

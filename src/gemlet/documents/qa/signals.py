@@ -15,10 +15,15 @@ _TEXT_TOKENS, _SCORED_TOKENS = 192, 64  # a signal is an estimate, and a longer 
 class Signals:
     """For one question or calibration, since it remembers the texts that it was given."""
 
-    def __init__(self, model: Model, embedder: Embedder | None) -> None:
-        self.model, self.embedder = model, embedder
+    def __init__(self, model: Model | None, embedder: Embedder | None) -> None:
+        self._model, self.embedder = model, embedder
         self._surprise = cache(self._surprise)  # type: ignore[method-assign]
-        self._vector = cache(self._vector)  # type: ignore[method-assign]
+        self._known: dict[tuple[str, str], np.ndarray] = {}  # vectors, by kind and text
+
+    @property
+    def model(self) -> Model:
+        assert self._model  # only cosines do without
+        return self._model
 
     def explained(self, question: str, text: str) -> float:
         """The share of the model's surprise at `question` that goes once it has read `text`. It can be negative."""
@@ -31,11 +36,14 @@ class Signals:
     def cosines(self, question: str, texts: Sequence[str]) -> list[float]:
         if not self.embedder:
             return [0.0] * len(texts)
-        return [float(np.sum(self._vector(question, "query") * self._vector(text, "document"))) for text in texts]
+        (asked,) = self._vectors([question], "query")
+        return [float(np.sum(asked * vector)) for vector in self._vectors(texts, "document")]
 
-    def _vector(self, text: str, kind: str) -> np.ndarray:
+    def _vectors(self, texts: Sequence[str], kind: str) -> list[np.ndarray]:
         assert self.embedder
-        return self.embedder.embed([text], kind)[0]  # type: ignore[no-any-return]
+        if new := [text for text in dict.fromkeys(texts) if (kind, text) not in self._known]:
+            self._known.update(zip(((kind, text) for text in new), self.embedder.embed(new, kind), strict=True))
+        return [self._known[kind, text] for text in texts]
 
     def _surprise(self, text: str, question: str, written: str) -> float:
         """At `written` as the answer to `question` about `text`, or with no question as a question about it.

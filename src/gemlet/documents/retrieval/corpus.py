@@ -95,6 +95,16 @@ class Corpus:
         with self._decoding():
             return self._members[position].document
 
+    def names(self) -> list[tuple[str, str]]:
+        """Each document's file and title."""
+        with self._decoding():
+            return _Shelf(self._members).names()
+
+    def clauses(self, key: str) -> list[tuple[int, Clause]]:
+        """Those with this number, each with its document."""
+        with self._decoding():
+            return _Shelf(self._members).clauses(key)
+
     def embed(self, on_progress: OnProgress | None = None) -> None:
         """Computes the vectors that a search would. An exception from `on_progress` ends it, and loses nothing."""
         if self._vectors or not self._starts[-1] or (embedder := self.embedder) is None:

@@ -17,7 +17,10 @@ _MOST_DOCUMENTS = 3  # whose clause comes first, when a query has other words an
 _NEAR_BEST = 0.75  # the share of the query's terms in a hit's best paragraph that another needs for its references
 
 # 条 also counts things, as in 第一条铁路 (the first railway) and 3条建议. After an article's number come other words.
-_AFTER_ARTICLE = r"(?![\u4e00-\u9fff])|[的第之中里和与及或至到是说讲写有对关怎如都还]|[规约]定|内容|原文|全文|什么|具体"
+_AFTER_ARTICLE = (
+    r"(?![\u4e00-\u9fff])|[的第之中里和与及或至到是说讲写有对关怎如都还所将则也亦]|[规约]定|内容|原文|全文|什么|具体"
+    r"|要求|禁止|允许|明确|指出|确立|赋予|载明"
+)
 _COUNTING = re.compile(rf"第[一二]条(?!{_AFTER_ARTICLE})")
 _WITHOUT_PREFIX = re.compile(rf"(?<![第\d.之-])(?<!第 )(?=\d+(?:\.\d+)* ?[条條](?:{_AFTER_ARTICLE}))")
 _WITHIN = re.compile(r"(?:第[^第\s]{1,4}[编編章节節]\s?)+(?=第[^第\s]{1,8}[条條])")  # articles count through them
@@ -67,11 +70,15 @@ def cited(query: str, shelf: Shelf, limit: int) -> list[Place]:
     return list(islice(dict.fromkeys(_cited(query, {}, shelf, limit)), limit))
 
 
-def references_in(query: str) -> tuple[list[Mention], str]:
-    """The references in a query, and the rest of it."""
+def with_plain_references(query: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", query).split())
     text = _SERIES.sub(_one_by_one, _WITHIN.sub("", text))
-    text = f"§ {text}" if _ONLY_NUMBER.fullmatch(text) else _WITHOUT_PREFIX.sub("第", text)
+    return f"§ {text}" if _ONLY_NUMBER.fullmatch(text) else _WITHOUT_PREFIX.sub("第", text)
+
+
+def references_in(query: str) -> tuple[list[Mention], str]:
+    """The references in a query, placed in `with_plain_references(query)`, and the rest of it."""
+    text = with_plain_references(query)
     found = [
         mention
         for mention in mentions(text)
