@@ -18,6 +18,7 @@ from fastapi.routing import iter_route_contexts
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gemlet.engine import Stats
 from gemlet.server.errors import ApiError, log
 
 _CLIENT_LEFT = 499  # nginx's status for a request that got no answer
@@ -30,6 +31,7 @@ class Entry:
     cause: str = ""  # why the replies ended, or the code of the error
     fields: dict[str, str] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    replies: list[Stats] = field(default_factory=list)  # their tokens are counted when the request ends
     relayed: bool = False  # a replica has answered, and writes the line itself
 
     def count(self, **counts: int) -> None:
@@ -99,6 +101,12 @@ class RequestLog:
 
 def _line(scope: Scope, status: int, entry: Entry, seconds: float) -> str:
     method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"
+    for stats in list(entry.replies):
+        entry.count(
+            prompt_tokens=stats.submitted_tokens,
+            cached_tokens=stats.cached_tokens,
+            completion_tokens=stats.completion_tokens,
+        )
     fields = {"cause": entry.cause or _status_name(status), **entry.fields, **entry.counts, "seconds": f"{seconds:.3f}"}
     return " ".join([method, _route(scope), str(status), *(f"{name}={_quoted(str(x))}" for name, x in fields.items())])
 

@@ -122,12 +122,7 @@ class ReplyResponse(Response):
         entry = request_log.current()
         entry.fields["model"] = model.name
         entry.cause = entry.cause or ",".join(sorted({reply.finish_reason or "" for reply in self._replies.values()}))
-        for stats in (stream.stats for stream in self._run.streams):
-            entry.count(
-                prompt_tokens=stats.submitted_tokens,
-                cached_tokens=stats.cached_tokens,
-                completion_tokens=stats.completion_tokens,
-            )
+        entry.replies += [stream.stats for stream in self._run.streams]
 
     @property
     def _complete(self) -> bool:
