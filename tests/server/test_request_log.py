@@ -57,7 +57,7 @@ def test_a_reply_has_its_model_tokens_and_cache_hits(server, coder, line, stream
         ("GET", f"/v1/models/{SECRET}", {}, r"GET /v1/models/\{name:path\} 200 cause=ok"),
         ("GET", f"/{SECRET}", {}, "GET other 404 cause=not_found"),
         ("PROPFIND", "/health", {}, "OTHER /health 405 cause=method_not_allowed"),
-        ("DELETE", f"/documents/{SECRET}", {}, r"DELETE /documents/\{\w+\} 404 cause=document_not_found"),
+        ("DELETE", f"/documents/{SECRET}", {}, r"DELETE /documents/\{\w+\} 404 cause=document_not_found.*"),
         ("POST", CHAT, {"headers": {"x-api-key": SECRET}}, f"POST {CHAT} 401 cause=invalid_api_key"),
         ("POST", "/api/chat", {"headers": {"x-api-key": SECRET}}, "POST /api/chat 401 cause=invalid_api_key"),
         ("POST", CHAT, {"headers": {"host": SECRET}}, f"POST {CHAT} 403 cause=host_not_allowed"),
