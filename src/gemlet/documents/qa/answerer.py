@@ -25,6 +25,7 @@ from gemlet.documents.qa.prompts import (
 )
 from gemlet.documents.qa.questions import as_question, asks_for_several, language_of, subject_terms, summary_topic
 from gemlet.documents.qa.results import Answer, Citation, Method, Reference
+from gemlet.documents.qa.signals import shared
 from gemlet.documents.qa.sources import BUDGET, Sources, cost_of, fitting, hits_of, pack
 from gemlet.documents.qa.statements import NUMBERING, Statement
 from gemlet.documents.qa.verification import Verifier, articles_in, referred_to
@@ -32,6 +33,7 @@ from gemlet.documents.sentences import bounds
 
 MOST_TURNS = 8  # of a conversation, that a question sees
 _WORTH_ANOTHER_TRY = 0.7  # with less support, an answer from elsewhere more likely means that there is none
+_REPEATED = 0.5  # the share of a claim's words that a quote must have, for the claim to be repeating it
 _OPENINGS = 5
 _BESIDE_TOKENS = 600
 _INSTRUCTION_TOKENS = 300
@@ -176,7 +178,9 @@ class Answerer:
         """A clause's number must be that of the clause that says it, unless the quote itself gives that number."""
         if verdict.refuses:
             return verdict
-        repeated = referred_to(verdict.citations[0].quote) if verdict.citations else set()
+        said = subject_terms(claim)
+        quotes = [one.quote for one in verdict.citations if shared(said, subject_terms(one.quote)) >= _REPEATED]
+        repeated = set().union(*map(referred_to, quotes))
         found = [
             one
             for one in self._verifier.references(claim)

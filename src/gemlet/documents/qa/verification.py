@@ -35,7 +35,7 @@ from gemlet.tokenizer.tokenizer import check_text
 # sentence's words that a clause has, plus their nearness: 0 for an unrelated text, and 1 for an answer in other words.
 _NEARNESS_WEIGHT = 0.5
 _NEAR_BEST = 0.76  # the share of another clause's fit that the cited one must have
-_LEAST_FIT = 0.4
+_LEAST_FIT = 0.3
 _LEAST_FIT_BY_WORDS = 0.1
 _STEEPNESS = 2.5
 _DENIED = -3.0  # the log-odds at which the model's no overrules a fit
