@@ -17,6 +17,7 @@ from tests.tiny import Tiny
 # huggingface_hub reads these once, when it is imported. No test may see or change the user's own models.
 _SHARED_CACHE = tempfile.TemporaryDirectory(prefix="gemlet-tests-")
 os.environ["HF_HUB_CACHE"] = _SHARED_CACHE.name
+os.environ["OLLAMA_MODELS"] = f"{_SHARED_CACHE.name}/no-ollama"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["GEMLET_AUTO_SHORTLIST"] = "off"  # a build would outlive its test
 os.environ["GEMLET_EMBEDDER"] = "none"  # or each test's empty home would fetch the default one

@@ -23,6 +23,13 @@ def _most(shape, field: str) -> int:
 # A row's first cell, as it reads -> the numbers of its second, or the constants in gemlet that hold them.
 LIMITS = {
     "Replies computed together": "engine.scheduler:MOST_RUNNING",
+    "Tokens of a reply that memory is reserved for": "engine.admission:RESERVED_TOKENS",
+    "Prompts in one list": "api.model:MOST_PROMPTS",
+    "A saved conversation": "cli.saved_chat:MOST_BYTES",
+    "Characters in a tool's query, question or path": "mcp.tools:MOST_CHARACTERS",
+    "Passages from one call of search": "mcp.tools:MOST_PASSAGES",
+    "Characters from one call of read": "mcp.library:MOST_READ",
+    "Warnings in a tool's result": "mcp.tools:MOST_WARNINGS",
     "Stop strings": "api.options:MOST_STOPS",
     "Alternatives to each log-probability": "api.options:MOST_LOGPROBS",
     "temperature": _RANGES["temperature"][1:],
@@ -41,6 +48,10 @@ LIMITS = {
     "Tokens drafted in a step": "engine.draft_costs:MOST_DRAFTED",
     "Characters in a schema or a regex": "chat.json_values:MOST_CHARACTERS",
     "Nesting of a schema": "chat.json_values:MOST_DEPTH",
+    "Levels of a schema's references, summed over their different targets": "grammar.schemas:MOST_REFERENCE_LEVELS",
+    "Possible values of an item under uniqueItems": "grammar.values:MOST_SET_VALUES",
+    "Characters in a grammar": "grammar.gbnf:MOST_GRAMMAR_CHARACTERS",
+    "Rules and groups of a grammar that recurs or nests deeply": "grammar.gbnf:MOST_GRAMMAR_RULES",
     "Comparisons to tell a schema's oneOf branches apart": "grammar.schemas:_MOST_PROOFS",
     "Tokens of a constrained reply that repeat a cycle, and the cycle's length": (
         "grammar.matcher:LOOP_TOKENS",
