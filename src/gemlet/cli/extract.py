@@ -30,6 +30,7 @@ from gemlet.documents.qa.record_rows import csv_header, csv_record, record_of, r
 from gemlet.documents.qa.records import joined
 from gemlet.documents.qa.results import Record
 from gemlet.documents.qa.sources import BUDGET
+from gemlet.documents.review.output import save_review
 from gemlet.documents.stored import forget_deleted, is_gone
 from gemlet.errors import GemletError
 
@@ -74,7 +75,7 @@ def command(
     schema = replies.read_schema(schema_file)
     fields = field_specs(schema)
     named = review.form_of(output, [schema_file, *map(Path, paths)])
-    if named == "xlsx" and (form or as_json):
+    if output and output.suffix.lower() == ".xlsx" and (form or as_json):
         raise GemletError(f"{output} would be a workbook, so leave out --format and --json.")
     chosen = form or ("jsonl" if as_json else named)
     forget_deleted()
@@ -138,14 +139,8 @@ def _records(
 
 def _write(records: Iterator[Record], output: Path | None, form: str, schema: Schema, failures: list[str]) -> None:
     """`failures` is complete once `records` has ended."""
-    if output and form == "xlsx":
-        from gemlet.documents.review.sheets import records_sheet
-
-        return review.save(output, records_sheet(list(map(row_of, records)), schema, failures))
-    if output and form == "html":
-        from gemlet.documents.review.report import records_report
-
-        return review.save(output, records_report(list(records), failures))
+    if output and form == "review":
+        return save_review(output, list(records), schema=schema, notes=failures)
     with open_output(output, form == "csv") as write:
         if form == "csv":
             write(csv_header(list(schema["properties"])))

@@ -1,36 +1,35 @@
-"""What `scan`, `verify` and `extract` share: choosing the form of the output, and saving it."""
+"""What `scan`, `verify` and `extract` share: the files to read, and the form of the output."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from gemlet.cli.terminal import check_output
+from gemlet.cli.terminal import check_output, json_text, open_output
 from gemlet.documents.loader import find_files
+from gemlet.documents.review.output import SUFFIXES, check_uncorrected
 from gemlet.errors import GemletError
-from gemlet.storage import atomic_writer
+from gemlet.plaintext import csv_line
 
 Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="FILE", help="Instead of stdout: .xlsx or .html to review, .csv or .jsonl."),
 ]
 
-_FORMS = {".xlsx": "xlsx", ".html": "html", ".htm": "html", ".csv": "csv"}
+_FORMS = dict.fromkeys(SUFFIXES, "review") | {".csv": "csv"}
 _UNWRITTEN = (".xls", ".xlsm", ".ods", ".docx", ".pdf")
 
 
 def form_of(output: Path | None, inputs: Iterable[Path]) -> str:
-    """One of xlsx, html, csv and jsonl. It also checks that `output` can be written, and that nothing is lost by it."""
+    """One of review, csv and jsonl. It also checks that `output` can be written, and that nothing is lost by it."""
     if output is None:
         return "jsonl"
     check_output(output, list(inputs), workbook=True)
     if output.suffix.lower() in _UNWRITTEN:
         raise GemletError(f"gemlet writes no {output.suffix} files; name the output .xlsx, .html, .csv or .jsonl.")
-    if (form := _FORMS.get(output.suffix.lower(), "jsonl")) == "xlsx" and output.exists() and _is_corrected(output):
-        raise GemletError(f"{output} has been corrected, so it will not be overwritten; choose another name.")
-    return form
+    check_uncorrected(output)
+    return _FORMS.get(output.suffix.lower(), "jsonl")
 
 
 def files_in(paths: list[str], *others: Path | None) -> list[Path]:
@@ -41,14 +40,9 @@ def files_in(paths: list[str], *others: Path | None) -> list[Path]:
     return files
 
 
-def save(output: Path, contents: str | bytes) -> None:
-    with atomic_writer(output.resolve()) as file:
-        file.write(contents.encode(errors="replace") if isinstance(contents, str) else contents)
-
-
-def _is_corrected(workbook: Path) -> bool:
-    from gemlet.documents.review.corrections import read_sheet
-
-    with suppress(GemletError):
-        return read_sheet(workbook).is_corrected
-    return False
+def write_rows(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], output: Path, form: str) -> None:
+    with open_output(output, form == "csv") as write:
+        if form == "csv":
+            write(csv_line(columns))
+        for row in rows:
+            write(csv_line([row[key] for key in columns]) if form == "csv" else json_text(row) + "\n")

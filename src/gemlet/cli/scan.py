@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,7 @@ import typer
 from gemlet.api.embedder import choose_embedder
 from gemlet.cli import options, replies, review
 from gemlet.cli.progress import Progress
-from gemlet.cli.terminal import describe, json_text, laid_out, notice, open_output, unwrapped
+from gemlet.cli.terminal import describe, json_text, laid_out, notice, unwrapped
 from gemlet.documents.document import Document, on_disk
 from gemlet.documents.loader import label, read_bytes
 from gemlet.documents.parse_pool import Run, each_file
@@ -19,16 +19,14 @@ from gemlet.documents.qa.batch import contents
 from gemlet.documents.qa.calibration import identity_of
 from gemlet.documents.qa.checklists import SHIPPED, Check, one_check, read_checklist
 from gemlet.documents.qa.journal import Journal
-from gemlet.documents.qa.results import Finding, Scan, finding_json
+from gemlet.documents.qa.results import FINDING_KEYS, Finding, Scan, finding_json
 from gemlet.documents.qa.scan_progress import resumed
 from gemlet.documents.qa.scanner import Scanner
 from gemlet.documents.qa.sources import Sources
 from gemlet.documents.retrieval.corpus import Corpus
+from gemlet.documents.review.output import save_review
 from gemlet.documents.stored import forget_deleted
 from gemlet.errors import GemletError
-from gemlet.plaintext import csv_line
-
-_COLUMNS = ("file", "page", "location", "quote", "check", "score")
 
 
 @options.with_groups
@@ -101,8 +99,12 @@ def command(
                 notice(failures[-1])
     if note := options.stand_in_note(model, loaded):
         notice(note)
-    if output:
-        _save(output, form, scans, checks, failures)
+    if output and form == "review":
+        save_review(output, scans, checks=checks, notes=failures)
+    elif output:
+        review.write_rows(
+            (finding_json(one) for scan in scans.values() for one in scan.findings), FINDING_KEYS, output, form
+        )
     if failures:
         raise GemletError(f"{len(failures)} of {len(files)} files were not scanned.")
     journal.remove()
@@ -131,23 +133,3 @@ def _conclude(file: str, scan: Scan, *, to_stdout: bool) -> None:
         else:
             notice(unmet)
     notice(f"Findings: {len(scan.findings):,}. {scan.coverage}")
-
-
-def _save(output: Path, form: str, scans: Mapping[str, Scan], checks: Sequence[Check], failures: list[str]) -> None:
-    rows = [finding_json(finding) for scan in scans.values() for finding in scan.findings]
-    if form == "xlsx":
-        from gemlet.documents.review.sheets import findings_sheet
-
-        notes = [*failures, *(f"Not read: {note}" for scan in scans.values() for note in scan.coverage.unread)]
-        return review.save(
-            output, findings_sheet(rows, {file: scan.unmet for file, scan in scans.items()}, checks, notes)
-        )
-    if form == "html":
-        from gemlet.documents.review.report import scan_report
-
-        return review.save(output, scan_report(scans, failures))
-    with open_output(output, form == "csv") as write:
-        if form == "csv":
-            write(csv_line(_COLUMNS))
-        for row in rows:
-            write(csv_line([row[key] for key in _COLUMNS]) if form == "csv" else json_text(row) + "\n")

@@ -11,19 +11,17 @@ import typer
 from gemlet.cli import options, replies, review
 from gemlet.cli.ask import open_corpus, reference_lines
 from gemlet.cli.progress import Progress
-from gemlet.cli.terminal import json_text, laid_out, notice, open_output, unwrapped
+from gemlet.cli.terminal import json_text, laid_out, notice, unwrapped
 from gemlet.documents.document import Document
 from gemlet.documents.formats import SUFFIXES
 from gemlet.documents.loader import read, read_bytes
-from gemlet.documents.qa.results import Reference, reference_json
+from gemlet.documents.qa.results import REFERENCE_KEYS, Reference, reference_json
 from gemlet.documents.qa.verification import Verifier, text_of
 from gemlet.documents.readers import MOST_BYTES
 from gemlet.documents.retrieval.corpus import Corpus
-from gemlet.documents.review.report import verdict_counts, verification_report
+from gemlet.documents.review.output import save_review
+from gemlet.documents.review.report import verdict_counts
 from gemlet.errors import GemletError
-from gemlet.plaintext import csv_line
-
-_COLUMNS = ("cited", "verdict", "sentence", "reason", "quote", "file", "page", "location", "support")
 
 
 @options.with_groups
@@ -68,8 +66,11 @@ def command(
         *(note for one in corpus.summaries for note in one.unread),
     ]
     notes = [f"Not read: {' '.join(unread)}"] if unread else []
-    if output:
-        _save(output, form, references, notes)
+    if output and form == "review":
+        save_review(output, references, notes=notes)
+    elif output:
+        rows = (reference_json(one) | ({"fits": one.fits} if form == "csv" else {}) for one in references)
+        review.write_rows(rows, [*REFERENCE_KEYS, "fits"], output, form)
     notice(" ".join([verdict_counts(references) if references else "The text cites no article or clause.", *notes]))
 
 
@@ -86,18 +87,3 @@ def _memo(text: str, file: Path | None, password: str | None, encoding: str | No
 def _shown(reference: Reference) -> str:
     first, *rest = reference_lines(reference)
     return laid_out("\n".join([first, f"  {unwrapped(reference.sentence)}", *rest, ""]), sys.stdout)
-
-
-def _save(output: Path, form: str, references: list[Reference], notes: list[str]) -> None:
-    rows = list(map(reference_json, references))
-    if form == "xlsx":
-        from gemlet.documents.review.sheets import references_sheet
-
-        return review.save(output, references_sheet(rows))
-    if form == "html":
-        return review.save(output, verification_report(references, notes))
-    with open_output(output, form == "csv") as write:
-        if form == "csv":
-            write(csv_line([*_COLUMNS, "fits"]))
-        for row, one in zip(rows, references, strict=True):
-            write(csv_line([*map(row.get, _COLUMNS), one.fits]) if form == "csv" else json_text(row) + "\n")

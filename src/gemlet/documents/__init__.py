@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gemlet.documents.qa.results import Answer, Cell, Citation, Coverage, Field, Finding, Record, Reference, Scan
     from gemlet.documents.qa.verification import verify
     from gemlet.documents.retrieval.retriever import search
+    from gemlet.documents.review.output import save_review
 
 __all__ = [
     "Answer",
@@ -33,6 +34,7 @@ __all__ = [
     "read",
     "read_bytes",
     "read_checklist",
+    "save_review",
     "search",
     "verify",
 ]
@@ -45,6 +47,7 @@ _MODULES = (
     "qa.verification",
     "qa.reader",
     "qa.extraction",
+    "review.output",
 )
 
 

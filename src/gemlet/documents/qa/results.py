@@ -7,6 +7,10 @@ from gemlet.documents.document import Box, Hit
 
 Method = Literal["whole", "search", "parts"]
 
+# The columns of a table of each, from their JSON.
+FINDING_KEYS = ("file", "page", "location", "quote", "check", "score")
+REFERENCE_KEYS = ("cited", "verdict", "sentence", "reason", "quote", "file", "page", "location", "support")
+
 
 @dataclass(frozen=True)
 class Cell:

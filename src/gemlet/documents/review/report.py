@@ -33,7 +33,7 @@ def scan_report(scans: Mapping[str, Scan], failures: Sequence[str] = ()) -> str:
     """`scans` are by file, and `failures` say which files gave none."""
     items, summary = [], list(failures)
     for file, scan in scans.items():
-        summary.append(f"{file}: {scan.coverage}")
+        summary.append(f"{file}: {scan.coverage}".removeprefix(": "))
         items += [_Item(0.0, name, "doubtful", "Nothing met this check.", [file]) for name in scan.unmet]
         for one in scan.findings:
             items.append(

@@ -15,12 +15,11 @@ from openpyxl.worksheet.datavalidation import DataValidation
 
 from gemlet.documents.qa.checklists import Check
 from gemlet.documents.qa.records import WELL_SUPPORTED, as_text
-from gemlet.documents.qa.results import place_of
+from gemlet.documents.qa.results import FINDING_KEYS, REFERENCE_KEYS, place_of
 from gemlet.documents.retrieval.statements import tidy
 
 VERSION = 1
 ABOUT = "gemlet"  # the hidden sheet, which says what the first one holds
-FINDING_COLUMNS = ("file", "page", "location", "check", "quote", "score", "right")
 
 Json = Mapping[str, Any]
 
@@ -75,10 +74,10 @@ def findings_sheet(
     table = []
     for finding in findings:
         colour = _DOUBTFUL if finding["score"] < WELL_SUPPORTED else ""
-        table.append([*(_Cell(finding[key], colour) for key in FINDING_COLUMNS[:-1]), _Cell("yes", colour)])
+        table.append([*(_Cell(finding[key], colour) for key in FINDING_KEYS), _Cell("yes", colour)])
     by_file = unmet if isinstance(unmet, Mapping) else {"": unmet}
     book = Workbook()
-    _fill(book.active, "Findings", FINDING_COLUMNS, table)
+    _fill(book.active, "Findings", [*FINDING_KEYS, "right"], table)
     book.active.add_data_validation(choice := DataValidation("list", formula1='"yes,no"'))
     choice.add(f"G2:G{len(table) + 2}")
     missing = [[_Cell(file), _Cell(name)] for file, names in by_file.items() for name in names]
@@ -87,15 +86,15 @@ def findings_sheet(
     return _saved(book, {"kind": "findings", "checks": {check.name: check.description for check in checks}})
 
 
-def references_sheet(references: Sequence[Json]) -> bytes:
-    columns = ["cited", "verdict", "sentence", "reason", "quote", "file", "page", "location", "support"]
+def references_sheet(references: Sequence[Json], notes: Sequence[str] = ()) -> bytes:
     table = []
     for one in references:
         colour = _WRONG if one["verdict"] != "found" else _DOUBTFUL if one["support"] < WELL_SUPPORTED else ""
         fits = _Cell(one["fits"]["cited"], colour, _source(one["fits"])) if one["fits"] else _Cell(None, colour)
-        table.append([*(_Cell(one[key], colour) for key in columns), fits])
+        table.append([*(_Cell(one[key], colour) for key in REFERENCE_KEYS), fits])
     book = Workbook()
-    _fill(book.active, "Citations", [*columns, "fits"], table)
+    _fill(book.active, "Citations", [*REFERENCE_KEYS, "fits"], table)
+    _add_notes(book, notes)
     return _saved(book, {"kind": "citations"})
 
 
