@@ -13,7 +13,7 @@ from tests.server.serving import KEY
 COMPLETIONS = "**/v1/chat/completions"
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Chat on the page, in headless Chromium. The model's replies are known; Markdown and hostile ones come from scripts."""
+"""Chat on the page, in headless Chromium. The model's replies are known, and hostile ones come from scripts."""
 
 import base64
 import io
@@ -246,6 +246,9 @@ def test_the_model_and_the_system_prompt_belong_to_a_conversation(page):
     reply_to(page, "Two")
     assert [body["model"] for body in sent] == ["own", "<b>a</b>"]
     assert sent[1]["messages"][0] == {"role": "system", "content": "Be brief."}
+    with page.expect_request("**/documents/read") as reading:
+        drop(page, {"note.txt": b"Blue."})
+    assert reading.value.post_data_json.items() >= {"model": "<b>a</b>", "system": "Be brief."}.items()
 
 
 def test_a_reload_back_and_a_new_chat_lose_nothing(page):
@@ -331,6 +334,18 @@ def test_each_key_has_its_own_conversations_and_can_forget_them(page, server):
     assert len(after := stored(page)) == 1
     assert "Theirs" not in str(after)
     assert server.http.post("/documents/read", json=read[0], headers={"x-api-key": OTHER_KEY}).status_code == 404
+
+
+def test_a_key_that_is_given_later_does_not_get_the_open_conversation(page):
+    reply_to(page, "Mine")
+    page.route(COMPLETIONS, lambda route: route.fulfill(status=401), times=1)
+    sent = posted(page, "/completions")
+    say(page, "More")
+    with page.expect_event("load"):
+        give_key(page, OTHER_KEY)
+    expect(page.locator("#text")).to_be_enabled()
+    expect(page.locator("article, #chat-list li")).to_have_count(0)
+    assert len(sent) == 1
 
 
 def test_a_store_that_fails_is_reported(page):

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request
 from starlette.responses import Response
 
 from gemlet.documents.parse_pool import Run
-from gemlet.server import questions
+from gemlet.server import questions, reviews
 from gemlet.server.errors import ApiError, json_response
 from gemlet.server.events import watch_disconnect
 from gemlet.server.files import contents
@@ -144,3 +144,4 @@ async def forget_pdf(upload: str, request: Request) -> Response:
 router = APIRouter()
 router.include_router(front_router)
 router.include_router(questions.router)
+router.include_router(reviews.router)

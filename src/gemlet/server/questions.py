@@ -15,6 +15,7 @@ from gemlet.api import Model
 from gemlet.documents.qa.reader import ANSWER_TOKENS, Reader
 from gemlet.documents.qa.results import answer_json
 from gemlet.documents.retrieval.corpus import Corpus
+from gemlet.server import request_log
 from gemlet.server.errors import ApiError, Json
 from gemlet.server.events import DONE, Events, StreamFormat, event, send_events, watch_disconnect
 from gemlet.server.libraries import libraries_of
@@ -63,6 +64,7 @@ class Work(Response):
         self._documents = [uploads_of(request).use(self._tenant, one) for one in dict.fromkeys(body.documents)]
         self._library = None if body.library is None else libraries_of(request).find(body.library)
         self.model_name = service.check(body.model)
+        self._entry = request_log.current()
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Events | Exception] = asyncio.Queue()
         self._left: Callable[[], bool] = lambda: False
@@ -79,6 +81,7 @@ class Work(Response):
         """Keeps the model loaded. Work with a `stop` outlasts the request, and gives way to another model."""
         left, give_way = (stop.is_set, stop.set) if stop else (self._left, None)
         with self._service.hold(self.model_name, left=left, give_way=give_way) as (_, model):
+            self._entry.fields["model"] = model.name
             yield model.scoped(tenant=self._tenant, on_disk=False)
 
     @contextmanager

@@ -24,8 +24,10 @@ export async function request(path, { body, method = body ? "POST" : "GET", sign
       throw failure(refusal?.error ?? {}, response.status);
     }
     await askForKey();
-    // Another key has other conversations, so the page starts again.
-    if (server.store) await new Promise(() => location.reload());
+    if (!server.store) continue;
+    // Another key has other conversations, so the page starts again once the caller has given up.
+    setTimeout(() => location.reload());
+    throw new Error(t("Reload the page to try again."));
   }
 }
 

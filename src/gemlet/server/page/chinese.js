@@ -125,6 +125,7 @@ export const CHINESE = {
   "Left out, since no quote supports it: {claims}": "以下内容没有原文支持，已略去：{claims}",
   "{cited} is not in these documents.": "这些文档中没有{cited}。",
   "{cited} does not say what the model cited it for.": "{cited}的内容与模型的引用不符。",
+  "{cited} fits better.": "{cited}更为相符。",
   "{count} more warnings": "另有 {count} 条提示",
 
   "Source": "来源",

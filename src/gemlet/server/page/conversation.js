@@ -26,7 +26,7 @@ export class Conversation {
   // The rest lasts only as long as the tab.
   problems = [];
   running = null; // {controller, turn}: what the user has started and can stop
-  reading = null; // {controller, finished, ready}: the model reading the documents ahead of a question
+  reading = null; // {controller, finished, state}: the model reading the documents ahead of a question
   progress = null; // the server's latest report of either
   transfers = new Map(); // {controller, finished} for each document that is on its way, by id
   secrets = new Map(); // {password, upload} for each encrypted document, by id
@@ -88,7 +88,10 @@ export class Conversation {
     const wasEmpty = this.empty;
     if (wasEmpty) fields = { ...this.fields, updated: Date.now(), ...fields };
     this.apply({ fields, turns, attachments, removed });
-    if (this.empty) return wasEmpty || this.#write({ emptied: true });
+    if (this.empty) {
+      if (!wasEmpty) this.#write({ emptied: true });
+      return;
+    }
     if (this.private && fields.draft) fields = { ...fields, draft: "" };
     this.#write({ fields, turns: turns.filter((turn) => !turn.private), attachments, removed });
   }

@@ -1,7 +1,7 @@
 // The only way that this page makes elements: strings become text nodes, and nothing is ever parsed as HTML.
 import { t } from "./language.js";
 
-// Children that are false, null or undefined are left out.
+// Children that are false, 0, null or undefined are left out, so that `condition && child` can be one.
 export function el(tag, properties = {}, children = []) {
   const node = Object.assign(document.createElement(tag), properties);
   for (const child of children) if (child) node.append(child);

@@ -30,7 +30,7 @@ export async function showPages(view, file, citation, signal) {
     const share = onlyZoomed ? view.scrollTop / view.scrollHeight : 0;
     view.replaceChildren(sheet);
     view.scrollTop = share * view.scrollHeight;
-    marks[0]?.scrollIntoView({ block: "center", inline: "nearest" });
+    marks[0]?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }
 
   // One page is drawn at a time, so those that the user skips past are never asked for.

@@ -3,7 +3,7 @@ import { request } from "./api.js";
 import { citationButton, list } from "./citations.js";
 import { download, el } from "./dom.js";
 import { t } from "./language.js";
-import { cautions, citationsOf, unreadNotes, valueText } from "./wording.js";
+import { cautions, citationsOf, coverageNote, unreadNotes, valueText } from "./wording.js";
 
 export function findingItem({ check, score, citation }, open) {
   const heading = el("h3", {}, [check, el("small", {}, [t("Score {score}", { score: score.toFixed(2) })])]);
@@ -31,7 +31,8 @@ export function recordTable(conversation, turn, record, open) {
     return el("tr", {}, [el("th", { scope: "row" }, [name]), el("td", {}, [input, remarks]), el("td", {}, [source])]);
   });
   const notes = unreadNotes(record.coverage.unread).map((note) => el("p", { className: "caution" }, [note]));
-  return el("li", { className: "record" }, [el("table", {}, [el("caption", {}, [record.file]), el("tbody", {}, rows)]), ...notes]);
+  const caption = el("caption", {}, [record.file, el("small", {}, [record.coverage.passages && coverageNote(record.coverage)])]);
+  return el("li", { className: "record" }, [el("table", {}, [caption, el("tbody", {}, rows)]), ...notes]);
 }
 
 // What was typed, as the field's type if it plainly is one, and otherwise as it stands.

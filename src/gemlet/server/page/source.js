@@ -65,7 +65,9 @@ export async function openSource(conversation, citation, sources = conversation.
     shown = file;
   }
   byId("source-title").textContent = place(citation);
+  const opener = document.activeElement;
   openPanel(panel);
+  opener.scrollIntoView({ block: "nearest" }); // the conversation has become narrower
   const isPdf = Boolean(await shown?.isPdf(citation.file));
   toggle.hidden = !isPdf;
   show(shown, citation, isPdf);

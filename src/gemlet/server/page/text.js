@@ -42,9 +42,11 @@ export function showText(view, passages, citation) {
 function indexOf(passages, { passage, quote, location }) {
   if (!passage) return -1;
   const words = quote || passage.slice(-200);
+  const isThere = (one) => location.endsWith(one.location); // a finding's location starts with its clause
   const tests = [
-    (one) => one.location === location && one.text === passage,
-    (one) => one.location === location && one.text.includes(words),
+    (one) => isThere(one) && one.text === passage,
+    (one) => one.text === passage,
+    (one) => isThere(one) && one.text.includes(words),
     (one) => one.text.includes(words),
   ];
   for (const test of tests) {

@@ -49,7 +49,7 @@ export class TurnView {
     this.#ended = true;
     this.#status.before(...this.#evidence().filter(Boolean));
     const facts = this.#facts().flatMap((fact) => [el("span", {}, [fact]), " "]);
-    this.#status.replaceChildren(el("span", { className: "facts" }, facts), ...this.#actions().filter(Boolean));
+    this.#status.replaceChildren(el("span", { className: "facts" }, facts), el("div", {}, this.#actions()));
     this.#reply.ariaBusy = "false";
   }
 
@@ -65,6 +65,9 @@ export class TurnView {
     const passages = (label, hits) => list(label, hits.map((hit) => passageButton(hit, this.#open)));
     const fold = (label, contents) => el("details", {}, [el("summary", {}, [label]), el("div", {}, contents)]);
     const notes = cautions(this.#turn).map((note) => el("p", { className: "caution" }, [note]));
+    // What a clause that was wrongly cited does say, and the clause that was meant.
+    const wrong = result?.references?.filter(({ verdict }) => verdict !== "found") ?? [];
+    const misquoted = wrong.flatMap((one) => [one, one.fits]).filter((one) => one?.quote);
     const more = notes.splice(MOST_CAUTIONS);
     return [
       result?.working && el("p", { className: "working" }, [el("small", {}, [t("Working")]), result.working]),
@@ -72,6 +75,7 @@ export class TurnView {
       result?.nearest.length && el("div", { className: "nearest" }, [t("The nearest passages"), passages(t("The nearest passages"), result.nearest)]),
       scan?.unmet.length && el("p", { className: "nearest" }, [t("Nothing found for: {checks}", { checks: scan.unmet.join(", ") })]),
       ...notes,
+      misquoted.length && list(t("Citations"), misquoted.map((one) => citationButton({ ...one, passage: one.quote }, this.#open))),
       more.length && fold(t("{count} more warnings", { count: more.length }), more),
       result?.found && result.support < WEAK_SUPPORT && el("p", { className: "caution" }, [supportNote(result.support)]),
       result?.passages.length && fold(t("What was read"), [passages(t("What was read"), result.passages)]),

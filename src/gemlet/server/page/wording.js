@@ -38,6 +38,7 @@ export function cautions(turn) {
   for (const reference of result?.references ?? []) {
     if (reference.verdict === "missing") notes.push(t("{cited} is not in these documents.", reference));
     if (reference.verdict === "mismatch") notes.push(t("{cited} does not say what the model cited it for.", reference));
+    if (reference.fits) notes.push(t("{cited} fits better.", reference.fits));
   }
   return [...notes, ...unreadNotes((result ?? scan)?.coverage.unread ?? turn.unread ?? [])];
 }
