@@ -56,6 +56,8 @@ def documents():
         ("Section 1 of the lease requires the Landlord to return the deposit.", ["found"]),
         ("The Landlord must repair the roof. See clause 2 of the lease.", ["mismatch Clause 3"]),
         ("Section 1.9 says that the Landlord returns the deposit.", ["missing Clause 1.2"]),
+        ("Clause 3 of the lease requires the Landlord to carry insurance against fire.", ["mismatch"]),
+        ("Clause 8 of the lease requires the Landlord to carry insurance against fire.", ["missing"]),
         ("Clause 2 of the lease says the Tenant may keep animals in the building.", ["mismatch"]),
         ("# Section 9: Advice\n\nThis is the first railway, 第一条铁路. ~~Section 8 applies.~~", []),
     ],

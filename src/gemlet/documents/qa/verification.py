@@ -37,6 +37,7 @@ _NEARNESS_WEIGHT = 0.5
 _NEAR_BEST = 0.76  # the share of another clause's fit that the cited one must have
 _LEAST_FIT = 0.3
 _LEAST_FIT_BY_WORDS = 0.1
+_MANY = 300  # clauses
 _STEEPNESS = 2.5
 _DENIED = -3.0  # the log-odds at which the model's no overrules a fit
 
@@ -149,7 +150,7 @@ class Verifier:
         claim = citing.claims[0]
         fits = [self._fits(claim, at, []) for at in documents] if claim and len(documents) <= _DOCUMENTS else []
         fit, best = max(((fit, one) for found in fits for one, fit in found.items()), default=(0.0, None))
-        if not best or fit < self._least_fit:
+        if not best or fit < self._least_fit(claim, best, 0):
             return Reference(cited, citing.sentence, "missing", reason, 0.0, None)
         fitting = self._articles(best.document).cite(best, claim)
         return Reference(cited, citing.sentence, "missing", reason, 0.0, None, best.name, fitting)
@@ -160,10 +161,10 @@ class Verifier:
         fits = self._fits(claim, article.document, self._articles(article.document).within(article))
         own, closest = max((fit, one) for one, fit in fits.items() if one.overlaps(article))
         other, rival = max(((fit, one) for one, fit in fits.items() if not one.overlaps(article)), default=(0.0, None))
-        lead = own / max(_NEAR_BEST * other, self._least_fit) - 1
+        lead = own / max(_NEAR_BEST * other, self._least_fit(claim, article)) - 1
         support = round(0.5 + 0.5 * math.tanh(_STEEPNESS * lead), 3)
         if support < 0.5:
-            better = rival if other > max(own, self._least_fit) else None
+            better = rival if rival and other > max(own, self._least_fit(claim, rival, 0)) else None
             return _Weighed(support, article, claim, better, "It says something else.")
         if reason := contradiction(claim, article.text) or self._denial(claim, closest):
             is_right = rival and other > _NEAR_BEST * own and not contradiction(claim, rival.text)
@@ -178,9 +179,13 @@ class Verifier:
             return "It is on that subject, but the model finds that it does not say this."
         return ""
 
-    @property
-    def _least_fit(self) -> float:
-        return _LEAST_FIT if self._corpus.embedder else _LEAST_FIT_BY_WORDS
+    def _least_fit(self, claim: str, article: Article, rivals: int | None = None) -> float:
+        """To be the best of a few clauses shows little, so with fewer `rivals` it takes up to twice as much."""
+        least = _LEAST_FIT if self._corpus.embedder else _LEAST_FIT_BY_WORDS
+        if language_of(claim) != language_of(article.text):  # words then add nothing to a fit
+            return least
+        rivals = len(self._articles(article.document).all) if rivals is None else rivals
+        return least * (2 - min(rivals / _MANY, 1))
 
     def _fits(self, claim: str, document: int, own: Sequence[Article]) -> dict[Article, float]:
         """Of some clauses of a document, and of the likeliest others."""
