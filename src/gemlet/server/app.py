@@ -56,12 +56,12 @@ def loading_app(
     """Loads the first of `named`, and as many of the others as fit. `on_demand` is that of `Catalog`."""
     pool = ModelPool()
     app = _app(settings, named, pool, embedder, on_demand)
-    hold = pool.acquire(named[0].source)
-    app.state.description = cast(Model, hold.models[0]).description
-    pool.release(hold)
-    for offer in named[1:]:
-        if pool.has_room(offer.source):
-            pool.release(pool.acquire(offer.source))
+    first = named[0].source
+    pool.adopt(first, models := first.load())  # on this thread, so that Ctrl-C stops it
+    app.state.description = cast(Model, models[0]).description
+    for source in (offer.source for offer in named if offer.source is not first):
+        if not pool.resident(source) and pool.has_room(source):
+            pool.adopt(source, source.load())
     return app
 
 

@@ -5,7 +5,6 @@ at a time, in the order in which they were asked for. If one has to wait for the
 requests for that model wait as well, or a steady flow of them would keep it for ever.
 """
 
-import math
 import threading
 import time
 import traceback
@@ -115,8 +114,8 @@ class ModelPool:
             return [slot.engine for slot in self._loaded() if slot.engine]
 
     def adopt(self, source: Source, models: Loaded) -> None:
-        """Takes in a model that others have loaded, and that `source.pinned` therefore keeps here."""
-        slot = _Slot(source, math.inf, source.claim(self._budget))
+        """Takes in a model that was loaded before any request came."""
+        slot = _Slot(source, source.keep_alive, source.claim(self._budget))
         with self._changed:
             self._slots[source.path] = slot
             self._install(slot, models)
@@ -126,13 +125,7 @@ class ModelPool:
         with self._changed:
             return _fit([claim, *_claims(self._loaded())], self._budget)
 
-    def acquire(
-        self,
-        source: Source,
-        check: Callable[[], None] = lambda: None,
-        keep_alive: float | None = None,
-        give_way: GiveWay = None,
-    ) -> Hold:
+    def acquire(self, source: Source, check: Callable[[], None], keep_alive: float | None, give_way: GiveWay) -> Hold:
         """Blocks until the model is loaded, or `check` raises."""
         with self._changed:
             while (slot := self._slots.get(source.path)) and slot.draining:
@@ -140,10 +133,11 @@ class ModelPool:
                 self._changed.wait(_CHECK_SECONDS)
             if slot is None:
                 slot = self._slots[source.path] = _Slot(source, source.keep_alive)
-                # On a thread of its own, since this request may leave while others still want the model.
-                threading.Thread(target=self._load, args=(slot,), name="gemlet-loader", daemon=True).start()
+                # On a thread of its own, since this request may leave while others still want the model. It is no
+                # daemon, since one that is in native code when the interpreter ends aborts the process.
+                threading.Thread(target=self._load, args=(slot,), name="gemlet-loader", daemon=False).start()
             slot.holds.append(hold := Hold(slot, give_way))
-            if keep_alive is not None and not source.pinned:
+            if keep_alive is not None and not slot.source.pinned:
                 slot.keep_alive = keep_alive
             try:
                 while not slot.models:
@@ -165,7 +159,7 @@ class ModelPool:
     def unload(self, source: Source) -> None:
         """Now, or once the requests that hold it have ended."""
         with self._changed:
-            if (slot := self._slots.get(source.path)) and not source.pinned:
+            if (slot := self._slots.get(source.path)) and not slot.source.pinned:
                 slot.keep_alive = 0
                 self._rest(slot)
 
@@ -182,7 +176,6 @@ class ModelPool:
                 log.info("Loaded %s.", slot.source.name)
                 with self._changed:
                     self._install(slot, models)
-                    self._share_pages()
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold whatever weights had been read
             with self._changed:
@@ -194,6 +187,7 @@ class ModelPool:
         slot.models = models
         stepper = models[0].engine if isinstance(models[0], Model) else models[0]
         stepper.step_lock = self.step_lock
+        self._share_pages()
         self._rest(slot)
         self._changed.notify_all()
 
@@ -234,7 +228,7 @@ class ModelPool:
         """Each engine may fill the pages that it has claimed, and an equal part of the memory that nobody has."""
         loaded = self._loaded()
         unclaimed = self._budget - sum(claim.total for claim in _claims(loaded))
-        engines = [(slot.engine, slot.claim.pages) for slot in loaded if slot.engine]
+        engines = [(slot.engine, slot.claim.pages) for slot in loaded if slot.engine and not slot.source.pinned]
         for engine, pages in engines:
             if pages is not None and (planned := engine.config.page_budget) is not None:
                 engine.page_budget = max(0, min(planned, pages + unclaimed // len(engines)))
