@@ -267,6 +267,14 @@ def end_with_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def use_one_heap() -> None:
+    """Call before starting threads. glibc otherwise gives them heaps of their own, whose ends it cannot trim."""
+    import ctypes
+
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(-8, 1)  # M_ARENA_MAX
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed blocks for later. macOS and musl return them by themselves, and lack this call."""
     import ctypes

@@ -121,6 +121,8 @@ LIMITS = {
     ),
     "Characters to quote from": "documents.qa.quotes:MOST_CHARACTERS",
     "A request's body, --max-body": "server.settings:Settings.most_body_bytes",
+    "Idle seconds of a model that was loaded on demand, --keep-alive": "server.settings:IDLE_SECONDS",
+    "Characters in the name of a request's model": "server.catalog:_LONGEST_NAME",
     "Nesting of its JSON": "server.settings:MOST_NESTING",
     "Images in a request, --max-images": "server.settings:Settings.most_images",
     "Texts to embed or rerank in one request": "server.settings:MOST_TEXTS",

@@ -26,6 +26,7 @@ from gemlet.server.request_log import RequestLog
 from gemlet.server.service import Service
 from gemlet.server.settings import Settings
 from gemlet.server.uploads import Uploads
+from gemlet.system import use_one_heap
 
 _ROUTERS = (
     *(protocol.router for protocol in PROTOCOLS),
@@ -54,6 +55,7 @@ def loading_app(
     named: Sequence[Offer], settings: Settings, embedder: EmbedderChoice, on_demand: float | None
 ) -> FastAPI:
     """Loads the first of `named`, and as many of the others as fit. `on_demand` is that of `Catalog`."""
+    use_one_heap()  # models are loaded and unloaded on many threads
     pool = ModelPool()
     app = _app(settings, named, pool, embedder, on_demand)
     first = named[0].source
