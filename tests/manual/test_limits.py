@@ -8,8 +8,8 @@ from pathlib import Path
 from gemlet.api.options import _RANGES
 from gemlet.chat.tools import _NAME
 from gemlet.planning.footprint import store_budget
-from gemlet.server.documents import Uploads
 from gemlet.server.protocols.chat import ChatRequest
+from gemlet.server.uploads import Uploads
 from gemlet.tuning.settings import _RANGES as RECIPE
 from tests.manual.pages import ROOT
 
@@ -135,6 +135,11 @@ LIMITS = {
     "Replies to one request": "server.settings:MOST_CHOICES",
     "Alternatives to each log-probability over HTTP": [_most(ChatRequest, "top_logprobs")],
     "Replies running or waiting, --max-requests": "server.settings:Settings.most_requests",
+    "Pixels across the picture of a PDF's page, and down it": (
+        "server.documents:MOST_WIDTH",
+        "documents.readers.pdf.drawing:_MOST_HEIGHT",
+    ),
+    "Values in a sheet from the server": "server.reviews:MOST_SHEET_VALUES",
     "Characters in a file's name": "server.files:_LONGEST_NAME",
     "Text, documents and idle seconds of each key's uploads": Uploads.__init__.__defaults__,
     "Seconds for replies to finish after SIGTERM": "server.listener:GRACE_SECONDS",

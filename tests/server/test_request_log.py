@@ -1,5 +1,6 @@
 """One line for each request, and nothing in it that a client wrote."""
 
+import base64
 import logging
 import re
 import threading
@@ -106,3 +107,12 @@ def test_a_client_that_leaves(server, coder, line, monkeypatch):
     finally:
         go_on.set()
     server.wait_until_idle()
+
+
+def test_work_on_documents_has_its_tokens(server, coder, line):
+    upload = {"filename": f"{SECRET}.txt", "file_data": base64.b64encode(f"A {SECRET}.".encode()).decode()}
+    held = server.http.post("/documents", json=upload).json()["id"]
+    assert line() == "POST /documents 200 cause=ok"
+    coder.says(coder.tokenizer.encode("a" * 9))
+    assert "[DONE]" in server.http.post("/documents/read", json={"documents": [held]}).text
+    assert re.fullmatch(r"POST /documents/read 200 cause=ok model=\S+ prompt_tokens=[1-9]\d* .*", text := line()), text

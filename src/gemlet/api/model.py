@@ -25,7 +25,7 @@ from gemlet.api.stream import Stream, Transcript, acomplete, cancel_all, complet
 from gemlet.chat import ChatFormat, image_parts, in_thought, thought_markers
 from gemlet.chat.messages import Message
 from gemlet.chat.tools import find_markers, read_tools
-from gemlet.engine import Engine, ImageSpan, LoadedAdapter, Prompt, Request, Scope, Thought
+from gemlet.engine import Engine, ImageSpan, LoadedAdapter, Prompt, Request, Scope, Stats, Thought
 from gemlet.engine.branches import Branch
 from gemlet.errors import CheckpointError, ClosedError, GemletError
 from gemlet.fork_guard import unforked
@@ -60,6 +60,7 @@ class Model:
         self, checkpoint: Checkpoint, engine: Engine, tokenizer: Tokenizer | None, progress: bool, download: bool = True
     ) -> None:
         self.engine, self._path, self.scope = engine, checkpoint.path, Scope()
+        self.started: list[Stats] | None = None  # if a list, it gets each reply that this model or a copy starts
         vision = Vision(checkpoint, engine.backend, tokenizer, progress, download)
         grammars = Grammars(tokenizer, checkpoint.spec.vocab_size) if tokenizer is not None else None
         chat_format = cache(partial(ChatFormat, family=checkpoint.spec.family))
@@ -296,6 +297,8 @@ class Model:
         )
         job = self.engine.submit(request, prompt if isinstance(prompt, Prompt) else None)
         stream = Stream(self.engine, job, transcript)
+        if self.started is not None:
+            self.started.append(stream.stats)
         if isinstance(prompt, StreamedPrompt):
             prompt.start(self.engine, job)
         return stream

@@ -16,7 +16,7 @@ from gemlet.server.files import contents
 from gemlet.server.libraries import libraries_of
 from gemlet.server.protocols.payloads import Payload
 from gemlet.server.service import CurrentService
-from gemlet.server.uploads import Pdf, Uploads, uploads_of
+from gemlet.server.uploads import Pdf, uploads_of
 
 MOST_WIDTH = 3000  # of a page's picture, in pixels
 _BESIDE_FILE_BYTES = 4096  # of a request's body: the file's name, a password and the JSON around them
@@ -70,8 +70,7 @@ def _store_name(tenant: str) -> str:
 async def upload(body: UploadRequest, request: Request, service: CurrentService) -> Response:
     with service.admit(), watch_disconnect(request.receive) as disconnect:
         document = await service.parser.read(body.model_dump(), disconnect.done, body.password)
-    uploads: Uploads = uploads_of(request)
-    held = uploads.add(request.state.tenant, document)
+    held = uploads_of(request).add(request.state.tenant, document)
     return json_response({"id": held, "file": document.file, "warnings": document.warnings, "unread": document.unread})
 
 

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from gemlet.documents.document import Document
 from gemlet.documents.qa.excerpts import Excerpt
 from gemlet.documents.qa.questions import language_of, subject_terms
-from gemlet.documents.qa.quotes import citation_of
+from gemlet.documents.qa.quotes import citation_of, in_clause
 from gemlet.documents.qa.results import Citation
 from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval import bm25
@@ -103,8 +102,7 @@ class Articles:
         start = end - len(passage.text[start:end].lstrip())
         place = str(self._document.file), passage.page, passage.location
         excerpt = Excerpt(*place, passage.text, 0, 0, (self._position, number, 0), boxes=passage.boxes)
-        citation = citation_of(excerpt, start, end)
-        return replace(citation, location=f"{article.name}, {citation.location}")
+        return in_clause(citation_of(excerpt, start, end), article.name)
 
     @cached_property
     def _postings(self) -> bm25.Postings:

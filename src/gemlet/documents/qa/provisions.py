@@ -3,13 +3,13 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemlet.documents.document import Passage
 from gemlet.documents.qa.excerpts import Excerpt
 from gemlet.documents.qa.questions import Language, language_of
-from gemlet.documents.qa.quotes import citation_of
+from gemlet.documents.qa.quotes import citation_of, in_clause
 from gemlet.documents.qa.results import Citation
 from gemlet.documents.qa.rows import rows_of
 from gemlet.documents.qa.statements import ITEM, NUMBERING
@@ -46,8 +46,7 @@ class Provision:
         start, end = self.sentences[0].start, self.sentences[-1].end
         if _size(self.excerpt.text[start:end]) > _QUOTED_WHOLE:
             start, end, _ = self.sentences[sentence]
-        citation = citation_of(self.excerpt, start, end)
-        return replace(citation, location=", ".join(filter(None, [self.number, citation.location])))
+        return in_clause(citation_of(self.excerpt, start, end), self.number)
 
 
 class _Span(NamedTuple):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import chain
 from typing import NamedTuple
@@ -116,6 +117,14 @@ def citation_of(excerpt: Excerpt, start: int, end: int) -> Citation:
     if boxes and (first := min(boxes, key=lambda box: box.start)).page != page:
         page, location = first.page, _PAGES.sub(f"page {first.page}", location)
     return Citation(excerpt.file, page, location, excerpt.text[start:end], excerpt.text, boxes)
+
+
+def in_clause(citation: Citation, name: str) -> Citation:
+    """With the clause's `name` before its location, unless that already starts with its number."""
+    number = re.sub(r"^\w+ |[第条]", "", name)
+    if not name or re.match(rf"(?:[A-Za-z]+ |第)?{re.escape(number)}(?!\.?\d| to |条 to )(?:\W|条)", citation.location):
+        return citation
+    return replace(citation, location=f"{name}, {citation.location}".rstrip(", "))
 
 
 def within_limit(segments: Iterable[Segment]) -> list[Segment]:
