@@ -108,10 +108,7 @@ LIMITS = {
         "documents.qa.checklists:MOST_EXAMPLES",
         "documents.qa.checklists:MOST_CHARACTERS",
     ),
-    "Bytes of a clause that are judged together, and that are quoted whole": (
-        "documents.qa.provisions:_LONGEST",
-        "documents.qa.provisions:_QUOTED_WHOLE",
-    ),
+    "Bytes of a clause that are judged and quoted together": "documents.qa.provisions:_LONGEST",
     "Tokens of documents that ask scans for a list": "documents.qa.listing:MOST_SCANNED",
     "Items that one clause gives a list": "documents.qa.items:MOST_IN_CLAUSE",
     "Documents that are tried for a citation which names none": "documents.qa.verification:_DOCUMENTS",

@@ -59,6 +59,9 @@ def compare(value: Any, expected: Any) -> tuple[bool, float]:
     if isinstance(value, list) and isinstance(expected, list):
         common = (Counter(map(_plain, value)) & Counter(map(_plain, expected))).total()
         return common == len(value) == len(expected), 2 * common / (len(value) + len(expected))
+    ours, theirs = (figures_in(one).get(one) if isinstance(one, str) else None for one in (value, expected))
+    if ours and theirs:  # a date such as 11/12/2024 has two readings
+        return bool(ours & theirs), float(bool(ours & theirs))
     if _plain(value) == _plain(expected):
         return True, 1.0
     return (

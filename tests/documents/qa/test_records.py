@@ -5,9 +5,11 @@ import re
 
 import pytest
 
-from gemlet.documents import extract, read_bytes
+from gemlet.documents import Coverage, Field, Record, extract, read_bytes
+from gemlet.documents.qa.fields import field_specs
 from gemlet.documents.qa.items import _complete_items
 from gemlet.documents.qa.record_rows import csv_record, record_of, row_of
+from gemlet.documents.qa.records import joined, same_value
 from tests.documents.qa.conftest import paged
 
 DAYS = {"properties": {"days": {"type": "integer", "description": "When must an invoice be paid?"}}}
@@ -73,6 +75,41 @@ def test_a_conflicting_value_is_reported(noise, told, second, rivals):
     field = record.fields["days"]
     assert field.value == 30 and [(one.value, one.citation.page) for one in field.conflicts] == [(n, 2) for n in rivals]
     assert bool(field.doubts) == bool(rivals) == ("conflicts with 45" in csv_record(row_of(record)))
+
+
+def test_values_that_differ_in_a_unit_a_negation_or_a_letter_are_not_the_same():
+    different = [
+        ("30 days", "30 months"),
+        ("5万元", "5万美元"),
+        ("$5,000", "€5,000"),
+        ("renewable", "not renewable"),
+        ("Party A", "Party B"),
+    ]
+    same = [
+        ("30 days", "within thirty days"),
+        ("5万元", "人民币50,000元"),
+        ("Acme", "the Acme Company"),
+        ("6%", "6 percent"),
+    ]
+    assert [pair for pair in different + same if same_value(*pair)] == same
+
+
+@pytest.mark.parametrize(
+    "titles",
+    [
+        ("first amendment", "second amendment"),
+        ("补充协议(二)", "补充协议(三)"),
+        ("rider\n1 march 2024", "rider\n5 june 2024"),
+        ("change order no. 9", "change order no. 10"),
+    ],
+)
+def test_amendments_count_in_the_order_of_their_titles(titles):
+    def record(file, title, days):
+        return Record(file, {"days": Field(days, None, [], False)}, Coverage("whole", 1, 1, 1, 1), [], title=title)
+
+    records = [record("june.md", titles[1], 3), record("march.md", titles[0], 2), record("z.md", "补充医疗保险合同", 1)]
+    together = joined(records, field_specs(DAYS))
+    assert together.fields["days"].value == 3 and csv_record(row_of(together)).startswith('"z.md\nmarch.md\njune.md"')
 
 
 FILES = {

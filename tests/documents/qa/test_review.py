@@ -91,6 +91,11 @@ def test_a_corrected_workbook_is_the_truth_and_is_not_overwritten(cli, extracted
     path = extracted("review.xlsx")
     extracted("review.xlsx")
     book = openpyxl.load_workbook(path)
+    book.save(path)
+    assert not read_sheet(path).is_corrected
+    book.create_sheet("Notes")["A1"] = "Ask the client."
+    book.save(path)
+    assert read_sheet(path).is_corrected
     book.active["B3"] = 45
     book.save(path)
     extracted("review.xlsx", status=1)
@@ -155,6 +160,7 @@ def test_a_workbook_of_version_1_opens(tmp_path, monkeypatch):
 
 def test_values_are_compared_by_what_they_mean():
     assert compare("1 March 2024", "2024-03-01") == compare(["b", "A"], ["a", "b."]) == compare(None, None) == (True, 1)
+    assert compare("2024-11-23", "11/23/2024") == (True, 1) and compare("2024-11-23", "11/24/2024") == (False, 0)
     assert compare([1, 2, 3], [1]) == (False, 0.5) and compare(None, "x") == compare(30, 31) == (False, 0)
 
 
@@ -182,7 +188,7 @@ def test_findings_and_citations_for_review(cli, random_folder, tmp_path):
         cli("scan", "--checklist", checks, lease, "-m", random_folder, "-o", tmp_path / name)
         cli("verify", "Clause 2 bans keeping animals. Clause 7 is new.", lease, "-o", tmp_path / f"cited-{name}")
     assert report(tmp_path / "found.html") == [
-        (HOSTILE, []),
+        (str(lease), []),
         ("End", ["1. Either party may terminate this agreement."]),
     ]
     assert report(tmp_path / "cited-found.html") == [

@@ -14,6 +14,7 @@ from gemlet.documents.qa.checklists import MOST_CHECKS, SHIPPED, one_check, pars
 from gemlet.documents.qa.journal import Journal
 from gemlet.documents.qa.judge import Judge
 from gemlet.documents.qa.prompts import yes_or_no_prompt
+from gemlet.documents.qa.questions import listed_topic
 from gemlet.documents.qa.scan_progress import resumed
 from gemlet.documents.qa.scanner import Scanner, provisions_in
 from gemlet.documents.qa.sources import Sources
@@ -52,8 +53,23 @@ def provisions(model, document):
 def test_each_clause_stands_alone_with_its_number_and_its_items(noise):
     found = provisions(noise, read_bytes(CONTRACT.encode(), "contract.md"))
     assert [one.number for one in found] == [f"Clause {n}" for n in ("1.1", "1.2", "2.1", "2.2", "2.3", "3")]
-    assert found[2].cite(0).quote.startswith("1. Termination.") and found[2].cite(0).quote.endswith("insolvent.")
+    assert found[2].citation.quote.startswith("1. Termination.") and found[2].citation.quote.endswith("insolvent.")
     assert "may terminate" in found[2].sentences[-1].text and "terminate" not in found[3].text
+
+
+def test_a_long_list_is_quoted_whole_and_a_short_clause_is_no_heading(noise):
+    grounds = "".join(f"\n({letter}) the Buyer has {'repeatedly and ' * 8}failed to pay;" for letter in "abcdef")
+    short = (
+        "第一条 定金不予退还",
+        "第二条 合同到期自动续期",
+        "5. All Sales Final.",
+        "## 7. The Supplier may raise prices",
+    )
+    text = "\n".join([*short, f"The Supplier may terminate in any of these cases:{grounds}"])
+    assert [one.citation.quote for one in provisions(noise, paged(text))] == [
+        *short,
+        text[text.rindex("The Supplier") :],
+    ]
 
 
 def test_no_text_is_passed_over_and_struck_text_says_nothing(noise):
@@ -176,6 +192,9 @@ def test_shipped_examples_go_only_to_a_check_of_the_same_name():
         ("Deadlines", True),
         ("列出所有可以解除合同的情形", True),
         ("delivery deadlines", False),
+        ("no cap on liability", False),
+        ("a right to a refund", False),
+        ("No refunds", True),
         ("the risk of loss", False),
     ]:
         (check,) = one_check(what)
@@ -193,6 +212,16 @@ def test_ask_scans_for_all_of_something(noise, embedder, question, monkeypatch):
     monkeypatch.setattr(listing, "MOST_SCANNED", 10)
     answer = reader(noise, CONTRACT, embedder).ask(question)
     assert answer.partial and answer.answer.endswith("(This list may be partial.)")
+
+
+def test_a_count_of_all_sections_has_nothing_to_scan_for():
+    assert listed_topic("How many sections are there in the Cleaning Agreement?") is None
+
+
+def test_ask_gives_no_count_of_clauses_for_one_of_grounds(noise, embedder):
+    answer = reader(noise, CONTRACT, embedder).ask("How many grounds for termination are there?")
+    assert "insolvent" in answer.answer and answer.answer.endswith("no number is given.")
+    assert "renews" in reader(noise, CONTRACT).ask("Quote all of Section 3", max_tokens=4).citations[0].quote
 
 
 def test_ask_goes_through_the_risks(noise, embedder):

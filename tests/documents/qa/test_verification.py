@@ -58,6 +58,17 @@ def documents():
         ("Section 1.9 says that the Landlord returns the deposit.", ["missing Clause 1.2"]),
         ("Clause 3 of the lease requires the Landlord to carry insurance against fire.", ["mismatch"]),
         ("Clause 8 of the lease requires the Landlord to carry insurance against fire.", ["missing"]),
+        ("Under Section 1.1 of the lease, rent is due within ten weeks of an invoice.", ["mismatch"]),
+        ("Clause 3 of the lease says that the Tenant shall repair the roof and the heating.", ["mismatch"]),
+        ("Clause 2 of the lease allows the Tenant to keep animals in the building.", ["mismatch"]),
+        ("Clause 2(z) of the lease bans keeping animals in the building.", ["missing Clause 2"]),
+        ("公园法第三条第三款规定，损坏花木的应当照价赔偿。", ["missing 第3条"]),
+        ("《国家公园法》第三条规定，损坏花木的应当照价赔偿。", ["missing"]),
+        (
+            "第一条 本解释适用于公园。\n第二条 公园法第五条所称犬只包括幼犬，携带入园应使用牵引绳。\n"
+            "第三条 本解释第一条另有规定。",
+            ["found"],
+        ),
         ("Clause 2 of the lease says the Tenant may keep animals in the building.", ["mismatch"]),
         ("# Section 9: Advice\n\nThis is the first railway, 第一条铁路. ~~Section 8 applies.~~", []),
     ],
@@ -70,6 +81,15 @@ def test_verdicts(documents, text, verdicts):
         assert all(words.quote in PARKS + LEASE for words in (one.citation, one.fitting) if words)
 
 
+def test_the_right_one_of_many_documents_is_found():
+    fruits = "apples pears plums figs limes dates kiwis melons grapes cherries".split()  # noqa: SIM905
+    documents = [
+        read_bytes(f"1. It starts in May.\n2. Deliver fresh {one}.".encode(), f"{n}.md") for n, one in enumerate(fruits)
+    ]
+    (found,) = verify("Section 2 requires fresh cherries.", documents)
+    assert (found.verdict, found.citation.file) == ("found", "9.md")
+
+
 def test_a_sentence_in_the_other_language_is_judged_by_its_meaning(documents, embedder):
     memo = "\n".join(f"Article {n} of parks.md says that dogs must be kept on a lead." for n in (5, 1))
     found = verify(memo, documents, embedder=embedder)
@@ -77,7 +97,7 @@ def test_a_sentence_in_the_other_language_is_judged_by_its_meaning(documents, em
 
 
 def test_a_trusted_models_firm_no_overrules_the_words(documents, noise, monkeypatch):
-    memo = "Clause 3 of the lease says that the Tenant shall repair the roof."
+    memo = "Clause 3 of the lease says that the Landlord has repaired the roof."
     assert verify(memo, documents, model=noise)[0].verdict == "found"
     monkeypatch.setattr(Judge, "knows", lambda *arguments: True)
     monkeypatch.setattr(Judge, "log_odds", lambda *arguments: [-5.0])

@@ -67,6 +67,9 @@ class Articles:
             found += [one] if one.clause.key.startswith(f"{clause.key}.") and one.overlaps(article) else []
         return found
 
+    def has(self, word: str) -> bool:
+        return any(word in passage.text for passage in self._document.passages)
+
     def beside(self, article: Article) -> list[Article]:
         """The innermost clauses just before and after it."""
         place = article.clause.first, article.clause.start

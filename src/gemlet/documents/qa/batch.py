@@ -18,7 +18,7 @@ from gemlet.documents.qa.prompts import OnProgress
 from gemlet.documents.qa.questions import as_question
 from gemlet.documents.qa.quotes import locate, segment_of
 from gemlet.documents.qa.record_rows import record_of, row_of
-from gemlet.documents.qa.records import is_amendment, with_doubts
+from gemlet.documents.qa.records import with_doubts
 from gemlet.documents.qa.results import Record
 from gemlet.documents.qa.sources import BUDGET, Sources
 from gemlet.documents.retrieval.corpus import Corpus, EmbedderChoice
@@ -73,14 +73,13 @@ class Extractor:
             fields = {
                 one.name: with_doubts(record.fields[one.name], one, bool(unread)) for one in field_specs(self.schema)
             }
-            amends = is_amendment(document.file, title(document.passages))
             record = Record(
                 record.file,
                 fields,
                 replace(record.coverage, unread=unread),
                 document.warnings,
                 self.model.name,
-                amends=amends,
+                title=title(document.passages),
             )
             return ExtractedRow(row_of(record, passages=True), document.private)
         reading: dict[str, Any] = {"budget": self.budget, "whole": self.whole, "max_tokens": self.max_tokens}

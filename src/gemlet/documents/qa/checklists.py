@@ -30,6 +30,7 @@ _FILLER = re.compile(
     r"\b(?:all|clauses?|provisions?|contracts?|agreements?|part(?:y|ies)|either|rights?|ways?)\b"
     r"|所有|全部|条款|约定|一方|有权|权利|情形|情况|方式|条件"
 )
+_WRAPPED = re.compile(r"(?<=[a-z,])\n[ \t]+(?=[a-z])(?![^\n:]{0,40}:)")
 _COLUMNS = {
     "name": ("name", "check", "名称", "检查项"),
     "description": ("description", "what", "question", "描述", "说明"),
@@ -73,7 +74,8 @@ def with_examples(check: Check) -> Check:
     if not check.examples and (wanted := _naming(check.description)):
         for known in _known():
             if wanted in map(_naming, known.name.split(" / ")):
-                return known._replace(name=check.name, counterexamples=(*known.counterexamples, *check.counterexamples))
+                missing = *known.counterexamples, *check.counterexamples
+                return check._replace(examples=(known.description, *known.examples), counterexamples=missing)
     return check
 
 
@@ -83,7 +85,8 @@ def _known() -> list[Check]:
 
 
 def _naming(text: str) -> set[str]:
-    return subject_terms(_FILLER.sub("，", fold(text)))
+    """With its negations, or "no cap on liability" would be a name for a cap."""
+    return subject_terms(_FILLER.sub("，", folded := fold(text))) | set(re.findall(r"\bno\b|\bnot\b|n't|没有", folded))
 
 
 def _own(name: str) -> list[Check]:
@@ -128,7 +131,7 @@ def parse_checklist(text: str, file_name: str) -> list[Check]:
 
 def _from_lines(text: str) -> list[Check]:
     checks: list[Check] = []
-    for line in map(str.strip, text.splitlines()):
+    for line in map(str.strip, _WRAPPED.sub(" ", text).splitlines()):
         if line.startswith("#") or not any(map(str.isalnum, line)):
             continue
         line = line[bullet.end() :] if (bullet := _BULLET.match(line)) else line
@@ -142,7 +145,10 @@ def _from_lines(text: str) -> list[Check]:
             checks.append(Check(line, line))
         if len(checks) > MOST_CHECKS or (checks and sum(map(len, checks[-1][2:])) > MOST_EXAMPLES):
             break
-    return checks
+    has_title = len(checks) > 2 and [check.name == check.description for check in checks] == [True] + [False] * (
+        len(checks) - 1
+    )
+    return checks[1:] if has_title and re.search(r"(?i)check\s?list|清单", checks[0].name) else checks
 
 
 def _from_table(text: str) -> Iterator[Check]:

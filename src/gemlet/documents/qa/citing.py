@@ -4,14 +4,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gemlet.documents.document import Passage
 from gemlet.documents.qa.questions import subject_terms
 from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval.labels import CHAPTER, Mention
+from gemlet.documents.retrieval.outline import LISTED, NUMBERED, outline
 from gemlet.documents.retrieval.references import references_in, with_plain_references
 from gemlet.documents.retrieval.statements import tidy
 from gemlet.documents.sentences import bounds
 
 _LEAST_TERMS = 2  # in a claim
+_LEAST_OWN = 3  # clauses in a row; fewer may be quoted from the source
 _MOST_PARTS = 8  # of a sentence that cites several clauses together
 # The name of a source, and the words that only say that it is cited.
 _FRAME = re.compile(
@@ -24,6 +27,7 @@ _FRAME = re.compile(
     re.VERBOSE,
 )
 _SOURCE = re.compile(r"(?<!\w)(?:中华人民共和国)?[\u4e00-\u9fff]{0,7}(?:法|法典|条例|合同|协议)$")
+_NOT_A_PART = re.compile(r"\s?\([^()]{5,}\)")  # such as a clause's title
 _BREAK = re.compile(r"[;,](?!\d)|\s(?:and|while|whereas|but)\s")
 
 
@@ -31,6 +35,7 @@ class Citing(NamedTuple):
     mention: Mention
     sentence: str
     claims: list[str]  # what it may be cited for, the likeliest first; one that is empty if nothing is said
+    written: str  # the citation as the text has it; empty if it is of several clauses
 
 
 def citing_sentences(text: str) -> Iterator[list[Citing]]:
@@ -38,17 +43,26 @@ def citing_sentences(text: str) -> Iterator[list[Citing]]:
     text = STRUCK.sub(" ", text)
     spans = list(bounds(text))
     sentences = [tidy(text[start:end]) for start, end in spans]
+    own_starts = _own_clauses(text)
     for at, sentence in enumerate(sentences):
         found = [one for one in references_in(sentence)[0] if one.clauses[0][0].kind != CHAPTER]
-        if not found or _is_own_heading(sentence, found[0]):
+        if found and not any(map(str.isalnum, found[0].before)) and (sentence[0] == "#" or spans[at][0] in own_starts):
+            del found[0]  # its own number, as in "# Section 2: Findings"
+        found = [one for one in found if not (own_starts and _is_to_itself(one))]
+        if not found:
             continue
         plain = with_plain_references(sentence)
         if not (whole := _claim(plain, found, 0, len(plain))):
             # "Article 5 provides:" is about what follows it, and "(See Article 5.)" about what it follows.
             leads, starts_line = sentence.endswith((":", "：")), not at or "\n" in text[spans[at - 1][1] : spans[at][0]]
-            beside = "" if starts_line and not leads else "".join(sentences[at + (1 if leads else -1) :][:1])
+            beside = (
+                ""
+                if starts_line and not leads
+                else "".join(sentences[at + 1 : at + 2] if leads else [sentences[at - 1]])
+            )
             whole = "" if references_in(beside)[0] else _claim(beside, [], 0, len(beside))
-        yield [Citing(one, sentence, _claims(plain, found, place, whole)) for place, one in enumerate(found)]
+        as_written = [_NOT_A_PART.sub("", plain[one.start : one.end]) if len(one.clauses) == 1 else "" for one in found]
+        yield [Citing(one, sentence, _claims(plain, found, n, whole), as_written[n]) for n, one in enumerate(found)]
 
 
 def _claims(plain: str, found: Sequence[Mention], at: int, whole: str) -> list[str]:
@@ -80,6 +94,18 @@ def _claim(plain: str, found: Sequence[Mention], low: int, high: int) -> str:
     return claim if len(subject_terms(claim)) >= _LEAST_TERMS + (not claim.isascii()) else ""
 
 
-def _is_own_heading(sentence: str, first: Mention) -> bool:
-    """Such as "# Section 2: Findings"."""
-    return sentence.startswith("#") and not any(map(str.isalnum, first.before))
+def _own_clauses(text: str) -> set[int]:
+    """Where they start, if the text numbers its own from 1, as a judicial interpretation does."""
+    clauses = outline([Passage(text, None, "")])
+    starts, following = set(), 1
+    for clause in clauses:
+        if clause.kind not in (CHAPTER, LISTED, NUMBERED) and clause.key == str(following):
+            starts.add(clause.end - len(text[clause.start : clause.end].lstrip()))
+            following += 1
+    return starts if len(starts) >= _LEAST_OWN else set()
+
+
+def _is_to_itself(mention: Mention) -> bool:
+    return bool(
+        re.search(r"本(?:解释|规定|办法|合同|协议|法)$", mention.before) or re.match(r" of this\b", mention.after)
+    )

@@ -23,7 +23,8 @@ _PASSAGES = 4  # that they are chosen from
 _EMBEDDED = 48  # of those passages' sentences
 _JUDGED_BLINDLY = 24  # when neither words nor vectors can choose
 _OF_ANY_CLAUSE = subject_terms(
-    "provide provision state mean require cover contain read content contract agreement law code act md txt pdf docx "
+    "quote show all text provide provision state mean require cover contain read content contract agreement "
+    "law code act md txt pdf docx "
     "规定，内容，原文，全文，具体，合同，协议，约定，说，讲，写，意思"
 )
 

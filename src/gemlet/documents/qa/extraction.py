@@ -8,6 +8,7 @@ from typing import Any
 from gemlet.api import Model
 from gemlet.documents.document import Document
 from gemlet.documents.loader import label
+from gemlet.documents.qa.contradictions import other_quantity
 from gemlet.documents.qa.evidence import Inquiry
 from gemlet.documents.qa.excerpts import Excerpt
 from gemlet.documents.qa.fields import FieldSpec, field_specs
@@ -16,7 +17,7 @@ from gemlet.documents.qa.items import lists_in
 from gemlet.documents.qa.matching import match
 from gemlet.documents.qa.prompts import OnProgress
 from gemlet.documents.qa.questions import as_question
-from gemlet.documents.qa.records import as_text, is_amendment, joined, listed, with_doubts, with_rivals
+from gemlet.documents.qa.records import as_text, joined, listed, with_doubts, with_rivals
 from gemlet.documents.qa.results import Field, Record
 from gemlet.documents.qa.signals import Signals
 from gemlet.documents.qa.sources import Sources, fitting
@@ -85,8 +86,8 @@ def _record(sources: Sources, specs: Sequence[FieldSpec], max_tokens: int, on_pr
         for name, items in lists_in(sources, lists, max_tokens, on_progress).items():
             fields[name] = listed(items, lists[name][0], fields[name].support)
     fields = {field.name: with_doubts(fields[field.name], field, bool(summary.unread)) for field in specs}
-    coverage, amends = sources.coverage(seen), is_amendment(*sources.corpus.names()[0])
-    return Record(str(summary.file), fields, coverage, list(summary.warnings), sources.model.name, amends=amends)
+    coverage, ((_, title),) = sources.coverage(seen), sources.corpus.names()
+    return Record(str(summary.file), fields, coverage, list(summary.warnings), sources.model.name, title=title)
 
 
 def _hits(sources: Sources, inquiry: Inquiry) -> list[Excerpt]:
@@ -101,6 +102,7 @@ def _rivals(sources: Sources, inquiry: Inquiry, spec: FieldSpec, field: Field, m
     for found in inquiry.evidence:
         other = found.statement.quote
         agrees = figures and all(readings & facts_in(other) for readings in figures)
+        agrees = agrees and not other_quantity(as_text(field.value), other)
         if other in quote or quote in other or agrees or (figures and not figures_in(other)):
             continue
         if rival := fill(sources, inquiry, [found], [], spec, max_tokens):

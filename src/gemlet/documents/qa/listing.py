@@ -5,7 +5,7 @@ from collections.abc import Generator
 from gemlet.documents.qa.checklists import one_check
 from gemlet.documents.qa.claims import merged
 from gemlet.documents.qa.evidence import Inquiry
-from gemlet.documents.qa.questions import asks_for_risks, asks_how_many, language_of, listed_topic
+from gemlet.documents.qa.questions import asks_for_risks, asks_how_many, counts_clauses, language_of, listed_topic
 from gemlet.documents.qa.results import Answer, Finding, Scan
 from gemlet.documents.qa.scanner import Scanner
 from gemlet.documents.qa.sources import Sources, hits_of
@@ -15,12 +15,16 @@ MOST_SCANNED = 65_536  # tokens; of more, a question scans only what a search fi
 
 PARTIAL = {"en": "(This list may be partial.)", "zh": "（此列表可能不完整。）"}
 _COUNT = {"en": "Clauses found: {}.", "zh": "共找到{}处。"}
+_UNCOUNTED = {
+    "en": "One clause may hold several, so no number is given.",
+    "zh": "一个条款可能包含多项，因此未给出总数。",
+}
 
 
 def list_all(sources: Sources, inquiry: Inquiry) -> Generator[str, None, Answer | None]:
     """Yields a line for each clause. None, with nothing yielded, for another kind of question or if none is found."""
     question, risks = inquiry.question, asks_for_risks(inquiry.question)
-    if not risks and (listed_topic(question) is None or _is_about_a_table(inquiry)):
+    if not risks and (listed_topic(question) is None or sources.cited(question) or _is_about_a_table(inquiry)):
         return None
     partial = sources.coverage([]).total_tokens > MOST_SCANNED
     excerpts = sorted(inquiry.hits(), key=lambda hit: hit.number) if partial else None
@@ -35,7 +39,9 @@ def list_all(sources: Sources, inquiry: Inquiry) -> Generator[str, None, Answer 
     if not item.findings:
         return None
     citations = merged(finding.citation for finding in item.findings)
-    notes = [_COUNT[language].format(len(citations))] if asks_how_many(question) else []
+    notes = []
+    if asks_how_many(question):
+        notes.append(_COUNT[language].format(len(citations)) if counts_clauses(question) else _UNCOUNTED[language])
     if notes := [*notes, PARTIAL[language]] if partial else notes:
         yield (piece := f"\n\n{' '.join(notes)}")
         text += piece

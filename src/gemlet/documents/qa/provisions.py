@@ -4,6 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from gemlet.documents.document import Passage
@@ -21,10 +22,10 @@ from gemlet.documents.sentences import ROW, bounds
 
 # In bytes of UTF-8, which measure Chinese and English about alike.
 _LONGEST = 1600  # a longer one is judged in several stretches
-_QUOTED_WHOLE = 700
 _FRAGMENT = 45  # a shorter sentence, such as a run-in heading, says too little alone
 _HEADING = 70
 _ENDED = re.compile(r"[.!?;:。！？；：][\"'”’)）*_~]*$")
+_STATES = re.compile(r"(?i)\b(?:shall|may|will|must|is|are|not|no)\b(?!\.)|不[得予能再]|应当|可以|有权|须")
 _LEADS = re.compile(r"[:：][*_]*$")
 
 
@@ -41,12 +42,10 @@ class Provision:
     text: str  # all of it, after any heading or opening line that it depends on
     number: str = ""  # of its clause, for people
 
-    def cite(self, sentence: int) -> Citation:
-        """All of a short one, since the next sentence may hold an exception."""
-        start, end = self.sentences[0].start, self.sentences[-1].end
-        if _size(self.excerpt.text[start:end]) > _QUOTED_WHOLE:
-            start, end, _ = self.sentences[sentence]
-        return in_clause(citation_of(self.excerpt, start, end), self.number)
+    @property
+    def citation(self) -> Citation:
+        """All of it, since the next sentence may hold an exception, and the next item another case."""
+        return in_clause(citation_of(self.excerpt, self.sentences[0].start, self.sentences[-1].end), self.number)
 
 
 class _Span(NamedTuple):
@@ -71,10 +70,11 @@ def provisions_of(passages: Sequence[Passage], excerpts: Sequence[Excerpt]) -> I
         blocks = list(_blocks(excerpt, number if is_whole else -1, openings))
         for at, block in enumerate(blocks):
             own = text[block[0].start : block[-1].end]
-            if not block[0].row and _is_heading(own, blocks[at + 1 : at + 2], text, bool(heading)):
+            clause = _clause_at(clauses, starts, (number, block[0].start)) if is_whole else None
+            is_all = clause and clause.last == number and not text[block[-1].end : clause.end].strip()
+            if not block[0].row and not is_all and _is_heading(own, blocks[at + 1 : at + 2], text, bool(heading)):
                 heading, lead = _plain(own).lstrip("# "), ""
                 continue
-            clause = _clause_at(clauses, starts, (number, block[0].start)) if is_whole else None
             key = f"{clause.key}." if clause else ""
             if not (lead and ITEM.match(own) and key.startswith(leading)):
                 lead, leading = "", key
@@ -95,8 +95,12 @@ def _blocks(excerpt: Excerpt, number: int, openings: set[tuple[int, int]]) -> It
     rows = {row.start: row for row in rows_of(text, offset)}
     block: list[_Span] = []
     listing = False
-    for low, high in bounds(text[offset:]):
-        start, end = offset + low, offset + high
+    # A clause that has no full stop must not run on into the next.
+    cuts = [
+        found.end() for found in re.finditer("\n", text) if (number, found.end()) in openings and found.end() > offset
+    ]
+    stretches = pairwise([offset, *cuts, len(text)])
+    for start, end in ((at + low, at + high) for at, stop in stretches for low, high in bounds(text[at:stop])):
         line = text.rfind("\n", 0, start) + 1
         span = _Span(start, end, _plain(rows[line].spelled_out()) if line in rows else "")
         if not span.row and rows and ROW.match(text, line):
@@ -117,6 +121,8 @@ def _blocks(excerpt: Excerpt, number: int, openings: set[tuple[int, int]]) -> It
 
 def _is_heading(own: str, after: Sequence[Sequence[_Span]], text: str, follows_one: bool) -> bool:
     """One of a run of short lines is an entry in a list, and is judged like any other text."""
+    if _STATES.search(own):
+        return False
     if own.startswith("#"):
         return True
     words = NUMBERING.sub("", own, count=1).strip("*_ ")

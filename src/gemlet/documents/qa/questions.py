@@ -64,9 +64,9 @@ _ALL = re.compile(
 )
 _AROUND_TOPIC = re.compile(
     rf"""^\s*(?:{_CLAUSES}|clause|provision)\s+(?:that\s+|which\s+)?
-        (?:are\s+about|about|on|concern|mention|deal\s+with|cover|are)?\b
+        (?:are\s+about|about|on|concern|mention|deal\s+with|cover|are(?!\s+there))?\b
     | \b(?:(?:are|is)\s+there|(?:does|do)\s+(?:it|th\w+\s+\w+)\s+(?:have|contain|give|set))\b
-    | \b(?:in|under|of)\s+(?:this|these|the)\s+(?:contract|agreement|document|lease|file|text)s?\W*$
+    | \b(?:in|under|of)\s+(?:this|these|the)\s+(?:\w+\s+){{0,3}}(?:contract|agreement|document|lease|file|text)s?\W*$
     | (?:这份|这个|本|该)?(?:合同|协议|文档|文件)(?:中|里|内)的?
     | (?:所有|全部)的? | ^\W*(?:涉及|关于|规定了|约定了)""",
     re.VERBOSE | re.IGNORECASE,
@@ -131,6 +131,11 @@ def topic_of(question: str) -> str:
 
 def asks_for_several(question: str) -> bool:
     return bool(_SEVERAL.search(fold(question)) or _ALL.search(question))
+
+
+def counts_clauses(question: str) -> bool:
+    """Unlike a question that counts grounds or deadlines, of which one clause may hold several."""
+    return asks_how_many(question) and bool(re.search(rf"\b{_CLAUSES}\b|条款|条文", fold(question)))
 
 
 def asks_how_many(question: str) -> bool:

@@ -29,7 +29,7 @@ def row_of(record: Record, *, passages: bool = False) -> Row:
         for name, field in record.fields.items()
     }
     about = {"coverage": asdict(record.coverage), "warnings": record.warnings, "model": record.model}
-    return {"file": record.file, "fields": fields, **about, "files": record.files, "amends": record.amends}
+    return {"file": record.file, "fields": fields, **about, "files": record.files, "title": record.title}
 
 
 def record_of(row: Row) -> Record:
@@ -42,7 +42,7 @@ def record_of(row: Row) -> Record:
         return Field(entry["value"], citation_in(entry, row["file"]), own[0], cut, support, own[1], items, conflicts)
 
     fields = {name: field(entry) for name, entry in row["fields"].items()}
-    rest = row.get("model", ""), row.get("files", []), row.get("amends", False)
+    rest = row.get("model", ""), row.get("files", []), row.get("title", "")
     return Record(row["file"], fields, Coverage(**row["coverage"]), row["warnings"], *rest)
 
 
@@ -68,4 +68,4 @@ def csv_record(row: Row) -> str:
             shown |= {cell: "\n".join(" ".join(str(one[cell] or "").split()) for one in items) for cell in _CELLS[1:4]}
         cells += [shown[cell] for cell in _CELLS]
     scores = [field.get("support") for field in row["fields"].values()]
-    return csv_line([row["file"], *cells, " ".join(row["warnings"]), *scores])
+    return csv_line(["\n".join(row.get("files") or [row["file"]]), *cells, " ".join(row["warnings"]), *scores])

@@ -6,35 +6,41 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
+from gemlet.documents.qa.contradictions import is_negated, other_quantity
 from gemlet.documents.qa.evidence import LEAST_SUPPORT
 from gemlet.documents.qa.fields import FieldSpec
 from gemlet.documents.qa.figures import figures_in
 from gemlet.documents.qa.questions import subject_terms
 from gemlet.documents.qa.results import Coverage, Field, Method, Record
 from gemlet.documents.qa.values import leaves
-from gemlet.documents.retrieval.terms import fold
+from gemlet.documents.retrieval.terms import fold, terms
 
 WELL_SUPPORTED = 0.7
 _NEAR_MISS = 0.4
 
 _ORDINALS = [*"first second third fourth fifth sixth seventh eighth ninth tenth".split(), *"一二三四五六七八九十"]  # noqa: SIM905
 _ORDINAL = re.compile("|".join(_ORDINALS))
-_AMENDMENT = re.compile(r"amend|addend|supplement|variation|side[ _-]letter|补充|变更|修订|修改")
-
-
-def is_amendment(file: str, title: str) -> bool:
-    return bool(_AMENDMENT.search(fold(f"{PurePath(file).name} {title}")))
+_NUMBERED = re.compile(
+    r"(?:(?:no\.?|number|#|amendment|addendum)\s?|[(第]|协议)(\d{1,3})(?!\d|[-/.]\d)|^(\d{1,2})(?!\d)"
+)
+_AMENDMENT = re.compile(
+    r"""amend | addend | supplement | variation | modification | (?<![a-z])rider | side[\s_-]letter | change[\s_-]order
+      | (?:补充|变更|修订|修改)(?:协议|合同|条款|约定|书|函|单)""",
+    re.VERBOSE,
+)
 
 
 def same_value(one: object, other: object) -> bool:
     """Two spellings of a figure are the same, and so are a name and a longer form of it."""
     if not isinstance(one, str) or not isinstance(other, str):
         return one == other
+    if is_negated(one) != is_negated(other) or other_quantity(one, other):
+        return False
     ours, theirs = (list(figures_in(text).values()) for text in (one, other))
     if ours or theirs:
         fewer, more = sorted((ours, theirs), key=len)
         return bool(fewer) and all(any(readings & rival for rival in more) for readings in fewer)
-    shorter, longer = sorted(map(subject_terms, (one, other)), key=len)
+    shorter, longer = sorted((set(terms(text)) - {"the"} for text in (one, other)), key=len)
     return shorter <= longer if shorter else fold(one) == fold(other)
 
 
@@ -88,8 +94,8 @@ def with_doubts(field: Field, spec: FieldSpec, unread: bool) -> Field:
 
 def joined(records: Sequence[Record], specs: Sequence[FieldSpec]) -> Record:
     """A contract's record. A value in an amendment replaces an earlier one, which is then among its conflicts."""
-    originals = [one for one in records if not one.amends]
-    amendments = sorted((one for one in records if one.amends), key=lambda one: _natural(one.file))
+    originals, amendments = ([one for one in records if _amends(one) == later] for later in (False, True))
+    amendments = _in_order(amendments)
     coverage, fields = _sum([one.coverage for one in records]), {}
     for spec in specs:
         first, later = ([one.fields[spec.name] for one in group] for group in (originals, amendments))
@@ -104,17 +110,45 @@ def joined(records: Sequence[Record], specs: Sequence[FieldSpec]) -> Record:
         fields[spec.name] = with_doubts(field, spec, bool(coverage.unread))
     warnings = [note for one in records for note in one.warnings]
     files = [one.file for one in [*originals, *amendments]]
-    return Record(files[0], fields, coverage, warnings, records[0].model, files)
+    return Record(files[0], fields, coverage, warnings, records[0].model, files, [*originals, *amendments][0].title)
 
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _natural(file: str) -> list[tuple[int, str]]:
-    """So that the tenth comes after the ninth, and 二 after 一."""
-    text = _ORDINAL.sub(lambda found: str(_ORDINALS.index(found[0]) % 10 + 1), fold(PurePath(file).stem))
-    return [(int(number or 0), words) for words, number in re.findall(r"(\D*)(\d{0,9})", text)]
+def _amends(record: Record) -> bool:
+    return bool(_AMENDMENT.search(fold(f"{PurePath(record.file).name} {record.title}")))
+
+
+def _in_order(amendments: Sequence[Record]) -> list[Record]:
+    """By the first of these that tells them all apart: their titles' numbers, their dates, and their files' names."""
+    for key in (_number, _date):
+        if len({key(one) for one in amendments} - {()}) == len(amendments):
+            return sorted(amendments, key=key)
+    return sorted(amendments, key=_name)
+
+
+def _in_figures(text: str) -> str:
+    return _ORDINAL.sub(lambda found: str(_ORDINALS.index(found[0]) % 10 + 1), fold(text))
+
+
+def _number(record: Record) -> tuple[int, ...]:
+    found = _NUMBERED.search(_in_figures(record.title))
+    return (int(found[1] or found[2]),) if found else ()
+
+
+def _date(record: Record) -> tuple[int, ...]:
+    figures = figures_in(f"{record.title}\n{PurePath(record.file).stem}").values()
+    return next(
+        (one for values in figures for one in values if len(values) == 1 and isinstance(one, tuple) and one[0]), ()
+    )
+
+
+def _name(record: Record) -> list[tuple[str, int]]:
+    """So that the tenth comes after the ninth."""
+    pieces = re.findall(r"(\D*)(\d{0,9})", _in_figures(PurePath(record.file).stem))
+    return [(words, int(number or 0)) for words, number in pieces]
 
 
 def _sum(coverages: Sequence[Coverage]) -> Coverage:

@@ -134,7 +134,7 @@ class Record:
     warnings: list[str]
     model: str = ""
     files: list[str] = field(default_factory=list)  # if it is made from several: those, with any amendments last
-    amends: bool = False  # its document calls itself an amendment
+    title: str = ""  # the lines that its document opens with, in lower case
 
 
 def citation_json(citation: Citation) -> dict[str, Any]:

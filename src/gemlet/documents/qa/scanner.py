@@ -60,8 +60,7 @@ class Scanner:
 
     def _in(self, provision: Provision) -> list[Finding]:
         language = language_of(provision.text)
-        by_sentence = self._likeness.log_odds([sentence.text for sentence in provision.sentences], language)
-        odds = by_sentence.max(axis=0) + _BENEFIT
+        odds = self._likeness.log_odds([one.text for one in provision.sentences], language).max(axis=0) + _BENEFIT
         if self._judge.knows(language):
             # The model reads every clause, since it may see what the embedder misses. That is most of the cost, so the
             # checks that are far from a clause are all that is left out.
@@ -69,11 +68,8 @@ class Scanner:
             descriptions = [self.checks[at].description for at in asked.tolist()]
             odds[asked] += _JUDGED * np.array(self._judge.log_odds(provision.text, descriptions, language))
         scores = [round(0.5 + 0.5 * math.tanh(one / 2), 3) for one in odds]
-        return [
-            Finding(check.name, score, provision.cite(int(sentence)))
-            for check, score, sentence in zip(self.checks, scores, by_sentence.argmax(axis=0), strict=True)
-            if score >= LEAST_SCORE
-        ]
+        met = ((check, score) for check, score in zip(self.checks, scores, strict=True) if score >= LEAST_SCORE)
+        return [Finding(check.name, score, provision.citation) for check, score in met]
 
 
 def provisions_in(sources: Sources, excerpts: Sequence[Excerpt]) -> list[Provision]:

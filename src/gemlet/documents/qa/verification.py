@@ -18,7 +18,7 @@ from gemlet.documents.qa.citing import Citing, citing_sentences
 from gemlet.documents.qa.contradictions import contradiction
 from gemlet.documents.qa.judge import Judge
 from gemlet.documents.qa.prompts import OnProgress
-from gemlet.documents.qa.questions import language_of
+from gemlet.documents.qa.questions import language_of, subject_terms
 from gemlet.documents.qa.results import Reference
 from gemlet.documents.qa.signals import Signals
 from gemlet.documents.qa.statements import NUMBERING
@@ -38,6 +38,7 @@ _NEAR_BEST = 0.76  # the share of another clause's fit that the cited one must h
 _LEAST_FIT = 0.3
 _LEAST_FIT_BY_WORDS = 0.1
 _MANY = 300  # clauses
+_NO_WORD = 0.1  # by which a clause falls short, at least, if it has none of the sentence's words
 _STEEPNESS = 2.5
 _DENIED = -3.0  # the log-odds at which the model's no overrules a fit
 
@@ -46,6 +47,8 @@ _PASSAGES = 3  # whose clauses are the rivals, when the words are in another lan
 _DOCUMENTS = 8  # with the cited number, that are tried when none is named
 _SENTENCES = 8  # of a clause, that are embedded
 _JUDGED_CHARACTERS = 1500
+_TITLE = re.compile(r"《(?:中华人民共和国)?([^《》]+?)(?:(?<=典)\W?.{2,4}编)?(?:\([^()]*\))?》$")
+_ITEMS = re.compile(r"\(([a-z]|[ivx]{2,4})\)")
 _LAW = re.compile(r"\b(?:act|law|code|regulations?|directive|convention|treaty)\b|法|条例|解释|细则|公约")
 
 
@@ -92,6 +95,9 @@ class Verifier:
     def _named(self, mention: Mention) -> set[int] | None:
         """The documents that it may be to. None if it names none, and empty if it names one that is not here."""
         found = naming(mention, f"{mention.before} {mention.after}", self._names)
+        if not found.guessed and (title := _TITLE.search(fold(mention.before))) and found.only:
+            # 《社会保险法》 only ends like 保险法, whereas an abbreviation leaves characters out.
+            return {at for at in found.only if _abbreviates(title[1], "".join(self._names[at]))}
         if not found.guessed:
             return found.only
         # A law of another name may still be one whose title is in the other language.
@@ -102,8 +108,10 @@ class Verifier:
         self, citing: Citing, readings: Sequence[Label], own: set[int] | None, earlier: set[int] | None
     ) -> Reference:
         """A citation that names no document is to the one that was last named, unless another bears it out."""
-        articles = self._cited(readings, own)
-        cited = written(*readings[-1], chinese=language_of(citing.sentence) == "zh")
+        articles, wanted = self._cited(readings, own), subject_terms(citing.claims[0])
+        cited = citing.written or written(*readings[-1], chinese=language_of(citing.sentence) == "zh")
+        articles = [one for one in articles if all(_has_item(one.text, item) for item in _ITEMS.findall(cited))]
+        articles.sort(key=lambda one: (one.document not in (earlier or ()), -len(wanted & subject_terms(one.text))))
         weighed = [self._weigh(article, claim) for article in articles[:_DOCUMENTS] for claim in citing.claims]
         if earlier and not any(one.support >= 0.5 for one in weighed):
             weighed = [one for one in weighed if one.article.document in earlier]
@@ -158,15 +166,18 @@ class Verifier:
     def _weigh(self, article: Article, claim: str) -> _Weighed:
         if not claim:  # nothing is said of it, so it need only exist
             return _Weighed(0.5, article, claim, None, "")
-        fits = self._fits(claim, article.document, self._articles(article.document).within(article))
+        articles = self._articles(article.document)
+        fits = self._fits(claim, article.document, articles.within(article))
         own, closest = max((fit, one) for one, fit in fits.items() if one.overlaps(article))
         other, rival = max(((fit, one) for one, fit in fits.items() if not one.overlaps(article)), default=(0.0, None))
         lead = own / max(_NEAR_BEST * other, self._least_fit(claim, article)) - 1
+        if language_of(claim) == language_of(article.text) and not subject_terms(claim) & subject_terms(article.text):
+            lead = min(lead, -_NO_WORD)
         support = round(0.5 + 0.5 * math.tanh(_STEEPNESS * lead), 3)
         if support < 0.5:
             better = rival if rival and other > max(own, self._least_fit(claim, rival, 0)) else None
             return _Weighed(support, article, claim, better, "It says something else.")
-        if reason := contradiction(claim, article.text) or self._denial(claim, closest):
+        if reason := contradiction(claim, article.text, articles.has) or self._denial(claim, closest):
             is_right = rival and other > _NEAR_BEST * own and not contradiction(claim, rival.text)
             return _Weighed(round(support / 4, 3), article, claim, rival if is_right else None, reason)
         return _Weighed(support, article, claim, None, "")
@@ -210,7 +221,17 @@ class Verifier:
 
 def _parts(text: str) -> int:
     """At most so many paragraphs or numbered parts."""
-    return max([text.strip().count("\n") + 1, *map(int, re.findall(r"\((\d{1,3})\)", fold(text)))])
+    paragraphs = sum(bool(line.strip()) and not line.lstrip().startswith("（") for line in text.split("\n"))
+    return max([paragraphs, *map(int, re.findall(r"\((\d{1,3})\)", fold(text)))])
+
+
+def _has_item(text: str, letter: str) -> bool:
+    return bool(re.search(rf"\({letter}\)|^\W*{letter}[.)]", fold(text), re.MULTILINE))
+
+
+def _abbreviates(short: str, name: str) -> bool:
+    rest = iter(fold(name))
+    return all(character in rest for character in short if character.isalnum())
 
 
 def articles_in(text: str) -> set[str]:

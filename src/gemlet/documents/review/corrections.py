@@ -47,10 +47,7 @@ class Sheet(NamedTuple):
     path: Path
     rows: list[Sequence[object]]
     about: dict[str, Any]  # empty unless gemlet wrote it
-
-    @property
-    def is_corrected(self) -> bool:
-        return bool(self.about) and self.about.get("digest") != digest_of(self.rows)
+    is_corrected: bool = False  # since gemlet wrote it
 
     def records(self, schema: Schema | None = None) -> tuple[Schema, list[TrueRecord]]:
         if not (schema := schema or self.about.get("schema")):
@@ -129,8 +126,10 @@ def read_sheet(path: Path) -> Sheet:
         book = load_workbook(data, read_only=True, data_only=True)
         about = json.loads("".join(row[0] for row in book[ABOUT].values if row and row[0])) if ABOUT in book else {}
         sheet = next((book[name] for name in ("Records", "Findings") if name in book), book.worksheets[0])
-        sheet.reset_dimensions()  # some programs save wrong ones
+        for one in book.worksheets:
+            one.reset_dimensions()  # some programs save wrong ones
         rows: list[Sequence[object]] = [["" if value is None else value for value in row] for row in sheet.values]
+        is_corrected = bool(about) and about.get("digest") != digest_of(book)
         is_later = about.get("version", VERSION) > VERSION
     except GemletError:
         raise
@@ -138,7 +137,7 @@ def read_sheet(path: Path) -> Sheet:
         raise GemletError(f"{path} cannot be read as an Excel workbook.") from None
     if is_later:
         raise GemletError(f"{path} is from a later version of gemlet; upgrade to read it.")
-    return Sheet(path, rows, about)
+    return Sheet(path, rows, about, is_corrected)
 
 
 def _columns(header: Sequence[object], names: Sequence[str]) -> list[int | None]:

@@ -34,7 +34,10 @@ def scan_report(scans: Mapping[str, Scan], failures: Sequence[str] = ()) -> str:
     items, summary = [], list(failures)
     for file, scan in scans.items():
         summary.append(f"{file}: {scan.coverage}".removeprefix(": "))
-        items += [_Item(0.0, name, "doubtful", "Nothing met this check.", [file]) for name in scan.unmet]
+        if scan.unmet:
+            items.append(
+                _Item(0.0, file or "Checks", "doubtful", "Nothing met these checks:", [" · ".join(scan.unmet)])
+            )
         for one in scan.findings:
             items.append(
                 _Item(one.score, one.check, _state(one.score), f"Score {one.score:.2f}", [], [_source(one.citation)])

@@ -4,13 +4,14 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from openpyxl import Workbook
 from openpyxl.comments import Comment
 from openpyxl.styles import Alignment, Font, PatternFill
 from openpyxl.utils import get_column_letter
+from openpyxl.utils.escape import unescape
 from openpyxl.worksheet.datavalidation import DataValidation
 
 from gemlet.documents.qa.checklists import Check
@@ -98,10 +99,17 @@ def references_sheet(references: Sequence[Json], notes: Sequence[str] = ()) -> b
     return _saved(book, {"kind": "citations"})
 
 
-def digest_of(rows: Iterable[Sequence[object]]) -> str:
-    """Of a sheet's values, so that corrections can be noticed. Saving it again does not change this."""
-    texts = [" ".join(str(value).split()) for row in rows for value in row if value not in (None, "")]
-    return hashlib.sha256(json.dumps([re.sub(r"^(-?\d+)\.0$", r"\1", text) for text in texts]).encode()).hexdigest()
+def digest_of(book: Any) -> str:
+    """Of every value and its place, so that corrections can be noticed. Saving the book again does not change this."""
+    cells = [
+        (sheet.title, number, column, re.sub(r"^(-?\d+)\.0$", r"\1", " ".join(unescape(str(value)).split())))
+        for sheet in book.worksheets
+        if sheet.title != ABOUT
+        for number, row in enumerate(sheet.values)
+        for column, value in enumerate(row)
+        if value not in (None, "")
+    ]
+    return hashlib.sha256(json.dumps(cells).encode()).hexdigest()
 
 
 def _field(field: Json | None) -> _Cell:
@@ -173,7 +181,7 @@ def _text(text: str, most: int) -> str:
 
 
 def _saved(book: Any, about: Json) -> bytes:
-    text = json.dumps({"version": VERSION, **about, "digest": digest_of(book.active.values)}).replace("_", "\\u005f")
+    text = json.dumps({"version": VERSION, **about, "digest": digest_of(book)}).replace("_", "\\u005f")
     hidden = book.create_sheet(ABOUT)
     hidden.sheet_state = "hidden"
     for number, start in enumerate(range(0, len(text), _CELL_CHARACTERS), 1):
