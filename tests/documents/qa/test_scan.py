@@ -59,12 +59,8 @@ def test_each_clause_stands_alone_with_its_number_and_its_items(noise):
 
 def test_a_long_list_is_quoted_whole_and_a_short_clause_is_no_heading(noise):
     grounds = "".join(f"\n({letter}) the Buyer has {'repeatedly and ' * 8}failed to pay;" for letter in "abcdef")
-    short = (
-        "第一条 定金不予退还",
-        "第二条 合同到期自动续期",
-        "5. All Sales Final.",
-        "## 7. The Supplier may raise prices",
-    )
+    short = ["5. All Sales Final.", "第一条 定金不予退还", "第二条 合同到期自动续期"]
+    short += ["## 7. The Supplier may raise prices"]
     text = "\n".join([*short, f"The Supplier may terminate in any of these cases:{grounds}"])
     assert [one.citation.quote for one in provisions(noise, paged(text))] == [
         *short,

@@ -18,6 +18,7 @@ from gemlet.documents.qa.results import Citation, Field
 from gemlet.documents.qa.scanner import Scanner, provisions_in
 from gemlet.documents.qa.signals import shared
 from gemlet.documents.qa.sources import Sources
+from gemlet.documents.qa.statements import NUMBERING
 from gemlet.documents.readers.lines import STRUCK
 from gemlet.documents.retrieval.statements import tidy
 
@@ -53,7 +54,7 @@ def _items_in(
     sources: Sources, field: FieldSpec, citation: Citation, max_tokens: int, on_progress: OnProgress | None
 ) -> Iterator[Field]:
     assert field.item
-    text, schema = STRUCK.sub(" ", citation.quote), field.with_some_items(MOST_IN_CLAUSE)
+    text, schema = NUMBERING.sub("", STRUCK.sub(" ", citation.quote), count=1), field.with_some_items(MOST_IN_CLAUSE)
     prompter = Prompter(sources.model.scoped(on_disk=False), f"{title_of(citation.file)}\n\n{tidy(text)}", on_progress)
     asking = json_request(field.about, schema) if prompter.model.is_chat else field.about
     reply = prompter.reply(asking, schema=schema, max_tokens=max_tokens)

@@ -95,9 +95,9 @@ class Verifier:
     def _named(self, mention: Mention) -> set[int] | None:
         """The documents that it may be to. None if it names none, and empty if it names one that is not here."""
         found = naming(mention, f"{mention.before} {mention.after}", self._names)
-        if not found.guessed and (title := _TITLE.search(fold(mention.before))) and found.only:
+        if not found.guessed and (named := _TITLE.search(fold(mention.before))) and found.only:
             # 《社会保险法》 only ends like 保险法, whereas an abbreviation leaves characters out.
-            return {at for at in found.only if _abbreviates(title[1], "".join(self._names[at]))}
+            return {at for at in found.only if _abbreviates(named[1], "".join(self._names[at]))}
         if not found.guessed:
             return found.only
         # A law of another name may still be one whose title is in the other language.
