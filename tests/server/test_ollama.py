@@ -174,6 +174,14 @@ def test_thoughts_and_tool_calls_go_round(four, monkeypatch):
         assert "hello\n\nsun" in prompts[-1]
 
 
+def test_a_last_message_from_the_assistant_is_continued(four, monkeypatch):
+    prompts = noted_prompts(four.model, monkeypatch)
+    with in_thread(four.says("<turn|>")) as server:
+        for begun in ([], [{"role": "assistant", "content": "One, two,"}], [{"role": "assistant"}]):
+            client_of(server).chat("any", [*ASK, *begun])
+    assert prompts[1:] == [prompts[0] + "One, two,", prompts[0]]
+
+
 def test_a_result_finds_its_call_by_id_or_by_name(four, monkeypatch):
     prompts = noted_prompts(four.model, monkeypatch)
     calls = [{"id": name.upper(), "function": {"name": name, "arguments": {}}} for name in ("a", "b", "c")]

@@ -156,6 +156,9 @@ async def chat(body: ChatRequest, request: Request, service: CurrentService) -> 
     if system and body.messages[0].role != "system":
         body.messages.insert(0, Message(role="system", content=system))
     options = body.task_options() | {"thinking": body.thinking, "tools": body.tools or None}
+    *earlier, last = body.messages
+    if last.role == "assistant" and not last.tool_calls and any(one.role != "assistant" for one in earlier):
+        options["continue_last"] = True
     return body.respond(service, Task(options, _messages(body.messages)), _ChatWriter)
 
 
