@@ -75,8 +75,11 @@ def test_rules_that_double_are_not_written_out(prompted):
         ('root ::= ("a"', "cannot be enforced"),
         (chain(2000, '"a" NEXT?'), "500 rules"),
         ("#" * 100_001, "100,000"),
+        ("root ::= " + "[a-z]? " * 2001, "2,000"),
+        ("a ::= [a-z]?\nroot ::= " + "a " * 2000, "2,000"),
+        ("root ::= " + "(|[a-z])" * 2001, "2,000"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_refusals_name_their_cause(prompted, grammar, words):
     with pytest.raises(GemletError, match=words):

@@ -14,6 +14,7 @@ from gemlet.tokenizer.tokenizer import check_text
 
 MOST_GRAMMAR_CHARACTERS = 100_000
 MOST_GRAMMAR_RULES = 500  # and groups, unless it is regular: llguidance follows a chain of them until the stack ends
+MOST_GRAMMAR_PARTS = 2000  # that may match nothing: llguidance's time grows with the square of a row of those
 
 # llguidance expands a terminal by recursion and without limits. A grammar past either of these is not made into one.
 _REGULAR_DEPTH = 64
@@ -45,6 +46,8 @@ def gbnf_rule(grammar: object) -> str:
     regular = _is_regular(rules)
     if not regular and sum(1 + symbols.count(("operator", "(")) for symbols in rules.values()) > MOST_GRAMMAR_RULES:
         raise GemletError(f"A grammar that recurs or nests deeply may have {MOST_GRAMMAR_RULES} rules and groups.")
+    if sum(_may_be_empty(symbol) for symbols in rules.values() for symbol in symbols) > MOST_GRAMMAR_PARTS:
+        raise GemletError(f"A grammar may have {MOST_GRAMMAR_PARTS:,} references, groups and repetitions in all.")
     names = {name: f"G{number}" if regular else f"g{number}" for number, name in enumerate(rules)}
     # Forced text is worked out to its end at once, and a few short rules can force more than any memory holds.
     lines = [names["root"], '%llguidance {"no_forcing": true}', 'NEVER: "a" & "b"']
@@ -74,6 +77,12 @@ def _read_rules(grammar: str) -> dict[str, list[Symbol]]:
 
 def _references(symbols: list[Symbol]) -> list[str]:
     return [text for kind, text in symbols if kind == "name"]
+
+
+def _may_be_empty(symbol: Symbol) -> bool:
+    """Any reference, group or repetition counts, whatever it holds."""
+    kind, text = symbol
+    return kind == "name" or text == '""' or (kind == "operator" and text not in ("|", ")", "."))
 
 
 def _is_regular(rules: dict[str, list[Symbol]]) -> bool:
