@@ -24,6 +24,11 @@ def test_only_the_answer_goes_to_stdout(cli, talker):
     assert cli("run", "-m", talker, "Hi") == (f"{GREETING}\n", "")
 
 
+def test_a_models_name_is_not_taken_for_a_prompt(cli, talker):
+    assert "`gemlet chat -m gemma3:1b`" in cli.error("run", "gemma3:1b")
+    assert cli("run", "-m", talker, "gemma3:1b").out == f"{GREETING}\n"
+
+
 def test_json_has_the_fixed_shape(cli, talker):
     report = cli.json("run", "-m", talker, "Hi")
     assert (report["text"], report["finish_reason"], len(report["token_ids"])) == (GREETING, "stop", 3)

@@ -51,6 +51,8 @@ def command(
     \b
         gemlet run "Who pays for repairs?" < lease.txt
     """
+    if model is None and prompt:
+        _refuse_model_name(prompt)
     images = [replies.image_part(path) for path in image or ()]
     chat_options = replies.chat_options(think, think_budget, image_tokens, no_pan_and_scan)
     needs_chat = bool(system or images or chat_options.get("thinking"))
@@ -91,6 +93,17 @@ def command(
     replies.note_if_cut(
         result, loaded.context, may_loop=bool(schema) and result.usage.completion_tokens != sampling.max_tokens
     )
+
+
+def _refuse_model_name(prompt: str) -> None:
+    """Ollama's users write `run MODEL`, which would download the default model only to ask it about a name."""
+    from gemlet.hub import find_model
+
+    if prompt.isascii() and prompt.split() == [prompt] and find_model(prompt):
+        raise GemletError(
+            f"{prompt} is a model's name, and `run` takes a prompt. Write `gemlet run -m {prompt} PROMPT`, "
+            f"or `gemlet chat -m {prompt}` for a conversation."
+        )
 
 
 class _Prompt:
