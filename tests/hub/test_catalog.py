@@ -5,10 +5,12 @@ import json
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 
 from gemlet import hub
 from gemlet.errors import CheckpointError, GemletError
+from gemlet.formats.gguf.metadata import stated_file_type
 from tests.formats.helpers import refused
 from tests.hub.ollama_folder import add
 from tests.hub.test_hub import REPO
@@ -93,6 +95,24 @@ def test_an_embedder_is_told_from_a_chat_model(tiny_embedder):
     embedder = tiny_embedder("embeddinggemma")
     model = hub.model_at(embedder.folder)
     assert (model.role, model.owner, model.width) == ("embedder", "user", len(embedder.vector([2, 1])))
+
+
+def test_a_files_type_is_the_one_that_it_states(tiny, gemma_270m):
+    assert hub.model_at(gemma_270m).quantization == "Q4_K_M"  # most of its weights are Q8_0
+    assert hub.model_at(tiny.folder("gemma3")).quantization == "F32"
+    for kind in gguf.LlamaFileType:
+        assert stated_file_type({"general.file_type": kind.value}) in (None, kind.name.partition("_")[2])
+
+
+def test_a_plan_needs_no_network_under_ollamas_names(ollama, tiny, run, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    def plan(name):
+        return json.loads(run("plan", name, "--memory", "16G", "--json").out) | {"model": ""}
+
+    assert plan("gemma3:1b") == plan("gemma-3-1b") != plan("gemma3:1b-it-fp16") == plan("gemma-3-1b:F16")
+    blob = add(ollama, "gemma3:1b", tiny.gguf("gemma3"))
+    assert plan("gemma3:1b") == plan("gemma-3-1b") == plan(str(blob))
 
 
 def test_ollamas_model_is_used_where_it_lies_under_any_of_its_names(server, ollama, tiny, run):

@@ -18,6 +18,7 @@ from gemlet.formats.checkpoint import Checkpoint, model_path, open_checkpoint
 from gemlet.formats.embedder import EmbedderCheckpoint, is_embedder, open_embedder_checkpoint
 from gemlet.formats.file_names import MODULES, safetensors_files, split_parts
 from gemlet.formats.files import names_in
+from gemlet.formats.gguf.metadata import stated_file_type
 from gemlet.hub import ollama, selection, store
 from gemlet.hub.names import SITE, HubName, hub_name, is_ollama_gemma
 from gemlet.hub.ollama import OllamaModel
@@ -34,7 +35,7 @@ class _Contents:
     role: Literal["chat", "embedder"] | None = None  # None if gemlet cannot run it
     problem: str = ""  # then, why
     family: str = ""  # GGUF's name for the architecture
-    quantization: str = ""  # the type of most weights
+    quantization: str = ""  # the type that a GGUF file states, or else that of most weights
     parameters: int = 0
     context: int = 0  # for an embedder, the longest text
     width: int = 0  # for an embedder, that of its vectors
@@ -163,7 +164,8 @@ def _read_contents(path: Path, digest: str) -> _Contents:
     counts: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         counts[tensor.type] += prod(tensor.shape)
-    weights = _Contents(quantization=counts.most_common(1)[0][0], parameters=counts.total())
+    quantization = stated_file_type(checkpoint.metadata) or counts.most_common(1)[0][0]
+    weights = _Contents(quantization=quantization, parameters=counts.total())
     if isinstance(spec := checkpoint.spec, ModelSpec):
         family = spec.family.gguf.architecture
         return replace(weights, role="chat", family=family, context=spec.context, width=spec.width)

@@ -9,6 +9,7 @@ from gemlet.backends.cuda import memory as card_memory
 from gemlet.errors import ContextError, GemletError, HubError
 from gemlet.formats.tensors import FLOAT_TYPES
 from gemlet.hub import fetch_config
+from gemlet.hub.names import hub_name
 from gemlet.model.adapter import Adapter, wording_of
 from gemlet.model.spec import ModelSpec
 from gemlet.planning import weights
@@ -37,12 +38,12 @@ def find_model(name: str, weight_type: str | None = None) -> PlannedModel:
     try:
         outline = fetch_config(name)
     except HubError as error:
-        alias, _, quant = name.partition(":")
-        if alias.lower() not in RELEASED:
+        wanted = hub_name(name)
+        if not wanted or not wanted.by_alias or wanted.alias not in RELEASED:
             raise
-        spec, usual = released(alias.lower())
-        kind = (weight_type or quant or usual).upper()
-        note = f"{error} Estimating from the published shape of {alias.lower()} in {kind} instead."
+        spec, usual = released(wanted.alias)
+        kind = (weight_type or wanted.quant or usual).upper()
+        note = f"{error} Estimating from the published shape of {wanted.alias} in {kind} instead."
         return PlannedModel(spec, weights.estimated_sizes(spec, kind), kind, kind not in FLOAT_TYPES, note)
     if weight_type is not None:
         kind = weight_type.upper()

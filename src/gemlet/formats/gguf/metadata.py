@@ -43,7 +43,12 @@ _DEFAULT_CUTOFF = 1.6448535  # the normal quantile of 0.95
 # A RoPE pair that never turns is written with the first divisor, and any past the second is read as one.
 _UNROTATED_DIVISOR, _LARGEST_DIVISOR = 1e30, 1e20
 
-_FILE_TYPES = {"f32": 0, "q4_0": 2, "q8_0": 7, "q4_k_m": 15, "bf16": 32}
+# llama.cpp's numbers for `general.file_type`.
+_FILE_TYPES = {
+    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9, "q2_k": 10, "q3_k_s": 11, "q3_k_m": 12,
+    "q3_k_l": 13, "q4_k_s": 14, "q4_k_m": 15, "q5_k_s": 16, "q5_k_m": 17, "q6_k": 18, "q2_k_s": 21, "iq4_nl": 25,
+    "iq4_xs": 30, "bf16": 32,
+}  # fmt: skip
 # These describe the source's file, not its model.
 _NOT_CARRIED = ("general.alignment", "general.uuid", "general.quantized_by", "general.sampling.")
 
@@ -274,6 +279,13 @@ def general_keys(
     if file_type:
         keys["general.file_type"] = _FILE_TYPES[file_type]
     return keys | {"general.quantization_version": 2}
+
+
+def stated_file_type(metadata: Mapping[str, Any]) -> str | None:
+    """Such as Q4_K_M, which names a mix of types. A narrow model's may have none of the type in its name."""
+    stated = metadata.get("general.file_type")
+    names = {number: name.upper() for name, number in _FILE_TYPES.items()}
+    return names.get(stated) if isinstance(stated, int) else None
 
 
 def with_implied_query_scale(spec: ModelSpec) -> tuple[ModelSpec, dict[str, float]]:
