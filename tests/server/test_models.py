@@ -1,5 +1,6 @@
 """Several models in one server: which one a name gets, and when each is loaded and unloaded."""
 
+import asyncio
 import json
 import math
 import shutil
@@ -12,11 +13,16 @@ import openai
 import pytest
 
 import gemlet
+from gemlet import hub
 from gemlet.backends.native import NativeBackend
 from gemlet.cli import main
 from gemlet.errors import GemletError
 from gemlet.planning.sizes import KIB
+from gemlet.server import Settings
+from gemlet.server.app import loading_app
+from gemlet.server.catalog import offers_of
 from gemlet.server.errors import ApiError
+from gemlet.server.guards import replaying
 from gemlet.server.model_pool import FairLock
 from gemlet.server.model_source import Claim, Source
 from gemlet.server.settings import parse_keep_alive
@@ -199,6 +205,41 @@ def test_models_that_come_and_go_give_their_own_replies_and_never_compute_at_onc
         assert server.metric("gemlet_models_loaded") == 2
 
 
+def test_an_embedder_takes_turns_with_the_models(downloaded):
+    with on_demand(downloaded) as server, ThreadPoolExecutor() as pool:
+        body, lock = {"model": EMBEDDER, "input": "it"}, server.service.pool.step_lock
+        with lock:
+            answers = [pool.submit(server.http.post, "/v1/embeddings", json=body), pool.submit(ask, server, FIRST)]
+            wait_for(lambda: len(lock._queue) == 3)
+        assert answers[0].result().status_code == 200 and answers[1].result()[1] == reply_alone(downloaded[FIRST])
+
+
+def test_a_client_that_stops_reading_lets_go_of_its_model(downloaded, monkeypatch, caplog):
+    monkeypatch.setattr("gemlet.server.events.STALLED_SECONDS", 0.01)
+    app = loading_app(offers_of(source_of(downloaded[FIRST])), Settings(), "none", None)
+    scope = {"type": "http", "method": "POST", "path": "/api/chat", "query_string": b"", "headers": []}
+
+    async def send(message):
+        if message["type"] == "http.response.body":
+            await asyncio.Future()  # as with full buffers
+
+    receive = replaying(json.dumps({"messages": ASK, "options": GREEDY}).encode(), asyncio.Future)
+    with caplog.at_level("INFO", "gemlet.server"):
+        asyncio.run(asyncio.wait_for(app(scope, receive, send), 60))
+    assert [one.requests for one in app.state.service.pool.residents()] == [0]
+    assert "200 cause=client_stalled" in caplog.text
+
+
+def test_an_image_starts_no_download_for_a_model_that_a_client_chose(downloaded, mock_hub, tmp_path):
+    assert main(["convert", str(downloaded[FIRST]), str(tmp_path / "g.gguf"), "--type", "f32", "--no-check"]) == 0
+    mock_hub.repositories["me/seeing"] = {"g-F32.gguf": (tmp_path / "g.gguf").read_bytes(), "mmproj-g.gguf": b"?"}
+    hub.resolve("me/seeing")
+    mock_hub.requests.clear()
+    with on_demand(downloaded) as server:
+        answer = server.http.post("/api/generate", json={"model": "me/seeing", "prompt": "a", "images": ["AAAA"]})
+    assert answer.status_code == 400 and "gemlet pull me/seeing" in answer.text and not mock_hub.requests
+
+
 def test_an_idle_model_is_unloaded_but_not_one_that_the_operator_named(downloaded):
     with on_demand(downloaded, idle_seconds=0.05) as server:
         with server.service.hold(SECOND) as (_, model):
@@ -210,9 +251,10 @@ def test_an_idle_model_is_unloaded_but_not_one_that_the_operator_named(downloade
 def test_a_model_that_cannot_load_is_an_error_of_its_own_requests_alone(downloaded, monkeypatch):
     (downloaded[THIRD] / "tokenizer.json").write_bytes(b"?" * (downloaded[THIRD] / "tokenizer.json").stat().st_size)
     with on_demand(downloaded) as server:
-        answer = server.http.post("/v1/chat/completions", json={"model": THIRD, "messages": ASK})
-        assert answer.status_code == 503 and "tokenizer.json" in answer.text
-        assert str(downloaded[THIRD].parent) not in answer.text
+        for path in ("/v1/chat/completions", "/api/show"):
+            answer = server.http.post(path, json={"model": THIRD, "messages": ASK})
+            assert answer.status_code == 503 and "tokenizer.json" in answer.text
+            assert str(downloaded[THIRD].parent) not in answer.text
         monkeypatch.setenv("GEMLET_MEMORY", "1M")
         monkeypatch.setattr(Source, "claim", lambda self, budget: Claim(1 << 40, 1 << 40, 0, generates=True))
         answer = server.http.post("/v1/chat/completions", json={"model": SECOND, "messages": ASK})

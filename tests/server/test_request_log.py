@@ -44,7 +44,7 @@ def test_a_reply_has_its_model_tokens_and_cache_hits(server, coder, line, stream
     coder.says(coder.tokenizer.encode("ab"), "<eos>", coder.tokenizer.encode("abc"))
     read, head = len(coder.model.prompt_ids(body["prompt"])), "POST /v1/completions 200"
     server.http.post("/v1/completions", json=body | {"stream": stream})
-    model = f"model={coder.model.name}"
+    model = f"model={server.service.settings.name}"  # as /v1/models lists it
     assert line() == f"{head} cause=stop {model} prompt_tokens={read} cached_tokens=0 completion_tokens=2"
     cached = server.http.post("/v1/completions", json=body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert line() == f"{head} cause=length {model} prompt_tokens={read} cached_tokens={cached} completion_tokens=3"

@@ -53,7 +53,7 @@ class LoadOptions:
     window: int | None = None  # narrows the local layers' window, to measure what that costs
     paced: bool = False  # see `EngineConfig`
     auto_shortlist: bool = True  # off for measurements, which a build or a change of head would disturb
-    download: bool = True  # off where a client chose the model: then not even its image projector is fetched
+    download: bool = True  # of a missing image projector; off where a client chose the model
 
     def checked(self) -> Self:
         threads = whole_number("threads", self.threads, 1, MOST_THREADS)
@@ -86,8 +86,6 @@ def load_each(model: Name, adapter_folders: Sequence[Name | None], options: Load
     """A model for each adapter, or for None the model itself. They share their weights and one engine."""
     paths = [None if folder is None else adapter_path(folder) for folder in adapter_folders]
     options, device = options.checked(), choose_device(options.device)
-    if not options.download and not hub.on_disk(model):
-        raise GemletError(f"{model} is not on disk: gemlet pull {model}")
     checkpoint = _open_checkpoint(fetch(model, options.draft is True, options.progress), options)
     adapters = [_read_adapter(path, checkpoint) if path else None for path in paths]
 

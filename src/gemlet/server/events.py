@@ -10,6 +10,7 @@ from starlette.types import Receive, Send
 
 from gemlet.server import request_log
 from gemlet.server.errors import ApiError, Json, dump
+from gemlet.server.settings import STALLED_SECONDS
 
 DONE = "data: [DONE]\n\n"
 
@@ -70,7 +71,11 @@ async def send_events(
             request_log.current().failed(failure := ApiError.of(error))
             text, last = "".join(stream_format.failure(failure)), True
         if text or last:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+            try:
+                async with asyncio.timeout(STALLED_SECONDS):
+                    await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+            except TimeoutError:
+                raise ApiError(408, "The client has stopped reading.", "client_stalled") from None
             due = now() + keep_alive_seconds
 
 

@@ -29,7 +29,7 @@ from gemlet.server.events import Events, send_events, watch_disconnect
 from gemlet.server.model_pool import Resident
 from gemlet.server.protocols.ollama import JsonLines, ModelRequest, line, nanoseconds, stored_as, tagged
 from gemlet.server.protocols.payloads import Payload
-from gemlet.server.service import CurrentService, Left, Service
+from gemlet.server.service import CurrentService, Left, Service, opening
 from gemlet.tokenizer import load_tokenizer
 
 router = APIRouter()
@@ -208,7 +208,8 @@ def _shown(service: Service, offer: Offer) -> Json:
         f"{files.family}.embedding_length": files.width,
     }
     shown = {"modified_at": files.modified.isoformat(), "details": _details(files), "model_info": information}
-    abilities = {"capabilities": ["embedding"]} if offer.source.is_embedder else _abilities(files)
+    with opening(offer):
+        abilities = {"capabilities": ["embedding"]} if offer.source.is_embedder else _abilities(files)
     return {"modelfile": "", "parameters": "", "template": "", "system": files.system} | shown | abilities
 
 

@@ -125,11 +125,8 @@ class Service(BaseService):
             raise ApiError(499, "The client has left.")
 
     def _acquire(self, offer: Offer, left: Left, keep_alive: float | None, give_way: GiveWay) -> Hold:
-        try:
+        with opening(offer):
             return self.pool.acquire(offer.source, partial(self.check_wanted, left), keep_alive, give_way)
-        except (GemletError, OSError) as error:
-            reason = str(error).replace(f"{offer.source.path.parent}/", "")  # clients are not told where files lie
-            raise ApiError(503, f"{offer.name} could not be loaded: {reason}", "model_not_loaded") from None
 
     def _release(self, acquiring: Future[Hold]) -> None:
         if not acquiring.cancelled() and not acquiring.exception():
@@ -208,6 +205,16 @@ class Service(BaseService):
         if kind == "refusal":
             return {"type": "text", "text": part.get(kind)}
         raise ApiError(400, f"A part of the type {kind!r:.40} is not supported; send text, or images as data: URLs.")
+
+
+@contextmanager
+def opening(offer: Offer) -> Iterator[None]:
+    """A fault in a model's files is the server's, and clients are not told where they lie."""
+    try:
+        yield
+    except (GemletError, OSError) as error:
+        reason = str(error).replace(f"{offer.source.path.parent}/", "")
+        raise ApiError(503, f"{offer.name} could not be loaded: {reason}", "model_not_loaded") from None
 
 
 def _parts(message: Json) -> list[Json]:

@@ -11,6 +11,7 @@ MOST_NESTING = 64
 MOST_CHOICES = 64  # replies to one request: its prompts times its `n`
 MOST_TEXTS = 2048  # to embed or rerank in one request
 IDLE_SECONDS = 300  # after which a model that was loaded on demand is unloaded
+STALLED_SECONDS = 60  # for a stream whose buffers are full; its request holds a model that others may be waiting for
 
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"

@@ -10,7 +10,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gemlet.api import Chunk, Model, Reply
+from gemlet.api import Chunk, Reply
 from gemlet.errors import ContextError
 from gemlet.server import request_log
 from gemlet.server.errors import ApiError, Json, json_response
@@ -97,7 +97,7 @@ class ReplyResponse(Response):
                     await self._answer(scope, receive, send)
                 finally:
                     run.cancel()
-                    self._log(served.model)
+                    self._log(served.name)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, run, writer = self._service, self._run, self._writer
@@ -118,9 +118,9 @@ class ReplyResponse(Response):
         else:
             await json_response(writer.whole(self._ordered), 200, self._extra_headers)(scope, receive, send)
 
-    def _log(self, model: Model) -> None:
+    def _log(self, model_name: str) -> None:
         entry = request_log.current()
-        entry.fields["model"] = model.name
+        entry.fields["model"] = model_name
         entry.cause = entry.cause or ",".join(sorted({reply.finish_reason or "" for reply in self._replies.values()}))
         entry.replies += [stream.stats for stream in self._run.streams]
 
