@@ -13,7 +13,9 @@ from tests.server.serving import KEY
 COMPLETIONS = "**/v1/chat/completions"
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
 
-expect.set_options(timeout=60_000)
+PATIENCE = 180_000  # milliseconds; on a busy machine, a first answer waits long for its calibration
+
+expect.set_options(timeout=PATIENCE)
 
 
 @contextmanager
@@ -33,6 +35,7 @@ def visit(browser, url: str, key: str | None = KEY, **options):
 
     faults = []
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as context:
+        context.set_default_timeout(PATIENCE)
         context.route(lambda address: not is_own(address), lambda route: route.abort())
         context.on("request", lambda request: is_own(request.url) or faults.append(request.url))
         context.on("weberror", lambda error: faults.append(error.error))
@@ -114,6 +117,38 @@ def script(page: Page, *deltas: dict, ending: str = "[DONE]") -> list[dict]:
 
     page.route(COMPLETIONS, answer)
     return sent
+
+
+def hold_back(page: Page, path: str, pattern: str) -> None:
+    """The page gets a route's events up to the first that matches, and the rest once a test calls `release()` in it."""
+    page.evaluate(
+        """([path, pattern]) => {
+            const [real, released] = [fetch, new Promise((resolve) => (window.release = resolve))];
+            window.fetch = async (address, options) => {
+                if (address !== path) return real(address, options);
+                const text = await (await real(address, options)).text();
+                const end = text.indexOf("\\n", text.search(pattern)) + 1;
+                const [head, tail] = [text.slice(0, end), text.slice(end)];
+                const start = async (stream) => [stream.enqueue(head), await released, stream.enqueue(tail)];
+                return new Response(new ReadableStream({ start }).pipeThrough(new TextEncoderStream()));
+            };
+        }""",
+        [path, pattern],
+    )
+
+
+def copied(button) -> str:
+    """What a Copy button puts on the clipboard. It says so only for a moment, which polling could miss."""
+    said, text = button.evaluate(
+        """async (node) => {
+            const changed = new Promise((resolve) => new MutationObserver(resolve).observe(node, { childList: true }));
+            node.click();
+            await changed;
+            return [node.textContent, await navigator.clipboard.readText()];
+        }"""
+    )
+    assert said == "Copied"
+    return text
 
 
 def downloaded(page: Page, button: str) -> bytes:

@@ -159,6 +159,14 @@ def test_each_file_gives_a_record_and_the_records_give_a_sheet(http, model):
     assert list(book.active.values) == [("file", "gate code"), ("shelf/年度/gate.txt", 4821)]
     assert http.post("/documents/extract", json={"library": "shelf", "schema": {}}).status_code == 400
 
+    body = {"library": "shelf", "documents": [upload(http, NOTE)], "schema": SCHEMA, "together": True}
+    got = events(http.post("/documents/extract", json=body))
+    (record,) = [event["record"] for event in got if "record" in event]
+    documents = [read_bytes(NOTE.encode(), name) for name in ("note.txt", "shelf/年度/gate.txt")]
+    assert record["fields"]["gate code"].pop("citation")["passage"] == NOTE
+    assert record == row_of(extract(model, SCHEMA, documents)) | {"model": "gemlet"}
+    assert sum("unread" in event for event in got) == 2
+
 
 def test_a_sheet_refuses_what_is_not_a_result(http):
     record = {"file": "a", "fields": {"gate code": {"value": {"odd": ["\ud800\0"]}, "quote": "=1"}}}
@@ -168,3 +176,5 @@ def test_a_sheet_refuses_what_is_not_a_result(http):
     wide = {"properties": {str(number): {} for number in range(1000)}}
     records = [{"file": "a", "fields": {}}] * (MOST_SHEET_VALUES // 1000)
     assert http.post("/documents/sheet", json={"records": records, "schema": wide}).status_code == 413
+    checks = dict.fromkeys(map(str, range(MOST_SHEET_VALUES + 1)), "a")
+    assert http.post("/documents/sheet", json={"findings": [], "checks": checks}).status_code == 413

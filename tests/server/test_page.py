@@ -17,6 +17,7 @@ from tests.server.browsing import (
     COMPLETIONS,
     PHONE,
     chromium,
+    copied,
     downloaded,
     drop,
     ended,
@@ -130,10 +131,8 @@ def test_markdown_renders_the_same_whole_and_a_character_at_a_time(page):
         assert re.sub(r' (?!href|start)\w+="[^"]*"', "", whole) == wanted
         assert rendered(page, [text[:end] for end in range(len(text) + 1)])[-1] == whole
 
-
-def test_runaway_markup_keeps_its_text(page):
-    texts = [unit * 5000 + "end" for unit in ("> ", "- ", "[", "*a ", "**a ", "_a ", "` ``", "[a](", "|")]
-    assert all("end" in html for html in rendered(page, texts))
+    runaway = [unit * 5000 + "end" for unit in ("> ", "- ", "[", "*a ", "**a ", "_a ", "` ``", "[a](", "|")]
+    assert all("end" in html for html in rendered(page, runaway))
 
 
 def test_reasoning_is_folded_and_code_is_copied_exactly(page):
@@ -145,9 +144,7 @@ def test_reasoning_is_folded_and_code_is_copied_exactly(page):
     expect(reply.get_by_text("Let me see.")).to_be_hidden()
     reply.get_by_text("Reasoning").click()
     expect(reply.get_by_text("Let me see.")).to_be_visible()
-    reply.locator(".code button").click()
-    expect(reply.locator(".code button")).to_have_text("Copied")
-    assert page.evaluate("navigator.clipboard.readText()") == code
+    assert copied(reply.locator(".code button")) == code
 
 
 def test_hostile_output_stays_text(page):
@@ -299,13 +296,20 @@ def test_two_tabs_share_a_conversation_and_lose_none_of_its_turns(page):
     reply_to(page, "One")
     other, held = second_tab(page), []
     page.route(COMPLETIONS, lambda route: held.append(route))
-    say(page, "Two")
+    with page.expect_request(COMPLETIONS):
+        say(page, "Two")
     expect(other.locator(".user")).to_have_text(["One", "Two"])
     reply_to(other, "Three")
     expect(page.locator(".user")).to_have_count(3)
     held[0].continue_()
     for tab in (page, other):
         expect(tab.locator(".answer")).to_have_text([scripted.GREETING] * 3)
+
+    page.route("**/documents", lambda route: None)
+    with page.expect_request("**/documents"):
+        drop(page, {"note.txt": b"Blue."})
+    with page.expect_event("requestfailed"):  # had it arrived, it would be back in both tabs
+        press(other, "Remove note.txt")
     other.reload()
     expect(other.locator(".user")).to_have_text(["One", "Two", "Three"])
     manage(other, "One")
@@ -441,15 +445,39 @@ def test_a_phone_in_chinese_has_large_targets_and_no_english(browser, server):
         assert small_targets(page) == []
         assert page.locator("html").get_attribute("lang") == "zh-Hans"
         assert set(re.findall("[a-zA-Z]{2,}", page.locator("body").inner_text())) <= {"gemlet", "own"}
+        for _ in ("the dialog", "the list"):
+            page.keyboard.press("Escape")
+        drop(page, {"空.txt": b"", "坏 (1).pdf": b"not one"})
+        expect(page.locator("#problem p")).to_have_count(2)
+        assert set(page.locator("#problem p").all_text_contents()) == {
+            "空.txt 是空文件。",
+            "坏 (1).pdf 的实际格式不是 PDF。",
+        }
+        said = page.evaluate(
+            """async () => {
+                const { place, unreadNotes } = await import("./page/wording.js");
+                const places = ["Clause 5, page 2", "lines 3-4, lines of credit"];
+                const notes = unreadNotes(["page 1: damage prevents reading pages 2-3, 5."]);
+                return [place({ page: 2, location: places[0] }), place({ location: places[1] }), ...notes];
+            }"""
+        )
+        assert said == ["第 2 页, Clause 5", "第 3-4 行, lines of credit", "未能读取：page 1：第 2-3, 5 页已损坏。"]
 
 
-def test_every_text_is_translated_with_the_same_values(page):
+def test_every_text_is_translated_with_the_same_values():
     folder = Path(page_files.__file__).parent / "page"
     scripts = "".join(file.read_text(encoding="utf-8") for file in folder.glob("*.js"))
     html = re.sub("<noscript>.*</noscript>", "", (folder / "index.html").read_text(encoding="utf-8"))
     texts = re.findall(r'\bt\("([^"]+)"', scripts) + re.findall(r">([A-Z][^<>]*)<", html)
     texts += re.findall(r'(?:aria-label|title|placeholder|data-drop)="([^"]+)"', html)
-    chinese = page.evaluate("async () => (await import('./page/chinese.js')).CHINESE")
+    tables = (folder / "chinese.js").read_text(encoding="utf-8").split("SERVER_CHINESE")
+    chinese, from_server = (dict(re.findall(r'^  "(.+)": "(.+)",$', table, re.MULTILINE)) for table in tables)
     assert set(chinese) == set(texts)
     for english, translated in chinese.items():
         assert set(re.findall(r"\{\w+}", english)) == set(re.findall(r"\{\w+}", translated))
+
+    # The server's sentences are known by their wording, so a change to one must reach this table.
+    source = "".join(file.read_text(encoding="utf-8") for file in folder.parents[1].rglob("*.py"))
+    for english, translated in from_server.items():
+        assert set(re.findall(r"\{\w+}", translated)) <= set(re.findall(r"\{\w+}", english))
+        assert max(re.split(r"\{\w+}", english), key=len).strip(" :.") in source

@@ -20,10 +20,12 @@ from tests.server.browsing import (
     COMPLETIONS,
     PHONE,
     chromium,
+    copied,
     downloaded,
     drop,
     ended,
     give_key,
+    hold_back,
     posted,
     press,
     reply_to,
@@ -57,11 +59,16 @@ class Restartable(ExitStack):
 
 
 @pytest.fixture(scope="module")
-def server(smollm, tmp_path_factory):
-    (library := tmp_path_factory.mktemp("shelf") / "Contracts" / "2026").mkdir(parents=True)
-    (library / "terms.pdf").write_bytes(pdf([(72, 700, PAYMENT)]))
-    (library / "broken.docx").write_bytes(b"not one")
-    with Restartable(smollm, "--documents", library.parent, "--max-body", "1M") as served:
+def library(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("shelf") / "Contracts" / "2026").mkdir(parents=True)
+    (folder / "terms.pdf").write_bytes(pdf([(72, 700, PAYMENT)]))
+    (folder / "broken.docx").write_bytes(b"not one")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(smollm, library):
+    with Restartable(smollm, "--documents", library.parent, "--max-body", "1M", "--threads", 1) as served:
         yield served
 
 
@@ -82,8 +89,9 @@ def chips(page: Page):
 
 
 def add(page: Page, files: dict[str, bytes]) -> None:
+    count = chips(page).count() + len(files)
     drop(page, files)
-    expect(page.locator("#attachments li").last).to_contain_text("Ready")
+    expect(page.locator("#attachments small")).to_have_text(["Ready"] * count)
 
 
 def open_citation(reply) -> None:
@@ -123,8 +131,7 @@ def test_a_quote_opens_in_its_text_and_is_copied_with_its_source(page):
     expect(page.locator("#source")).to_contain_text("200,000 yuan")
     page.keyboard.press("Escape")
     expect(reply.locator(".citation").first).to_be_focused()
-    press(reply, "Copy")
-    assert f"“{PAYMENT}” — <b>contract (2).md, 2. Payment" in page.evaluate("navigator.clipboard.readText()")
+    assert f"“{PAYMENT}” — <b>contract (2).md, 2. Payment" in copied(reply.get_by_text("Copy"))
 
     chips(page).first.click()
     expect(page.locator("#source")).to_contain_text("<img src=x onerror=alert(1)>")
@@ -241,7 +248,13 @@ def test_every_bad_file_is_named_and_an_unread_page_is_never_forgotten(page):
 
 
 def test_stop_ends_an_upload_and_a_search_shows_its_progress(page):
-    page.route("**/documents", lambda route: None, times=1)
+    page.route("**/documents", lambda route: None, times=2)
+    with page.expect_request("**/documents"):
+        drop(page, {"contract.md": CONTRACT})
+    with page.expect_event("requestfailed"):
+        page.keyboard.press("Escape")
+    expect(page.locator("#attachments")).to_contain_text("Not read yet")
+    press(page, "Remove contract.md")
     with page.expect_request("**/documents"):
         drop(page, {"contract.md": CONTRACT})
     say(page, QUESTION)
@@ -249,16 +262,11 @@ def test_stop_ends_an_upload_and_a_search_shows_its_progress(page):
         press(page, "Stop")
     expect(page.locator("#attachments")).to_contain_text("Not read yet")
     expect(page.locator("#text")).to_have_value(QUESTION)
-    page.evaluate(
-        """() => {
-            window.shown = [];
-            const note = () => shown.push(document.querySelector("[aria-busy=true] .notes")?.textContent);
-            new MutationObserver(note).observe(document.body, { subtree: true, childList: true });
-        }"""
-    )
+    hold_back(page, "documents/ask", '"stage":"prompt"')
     press(page, "Send")
+    expect(page.locator("[aria-busy=true] .notes")).to_have_text(re.compile(r"Reading \d+%"))
+    page.evaluate("release()")
     expect(ended(page, 0).locator("q").first).to_have_text(PAYMENT)
-    assert any(re.fullmatch(r"Reading \d+%", note or "") for note in page.evaluate("shown"))
 
 
 def test_an_encrypted_file_asks_for_its_password_and_leaves_nothing_behind(page):
@@ -269,6 +277,7 @@ def test_an_encrypted_file_asks_for_its_password_and_leaves_nothing_behind(page)
     expect(page.locator("#warnings")).to_contain_text("not kept")
     open_citation(reply_to(page, QUESTION))
     expect(page.locator(".sheet mark")).to_be_visible()
+    expect(page.locator("#chat-list a")).to_have_text("locked.pdf")
     assert not re.search("sesame|invoice|doc-", str(stored(page)))
     page.once("dialog", lambda warning: warning.accept())
     with page.expect_event("dialog"):
@@ -279,7 +288,7 @@ def test_an_encrypted_file_asks_for_its_password_and_leaves_nothing_behind(page)
     expect(page.locator("#source")).to_contain_text("locked.pdf was not opened, since it needs its password.")
 
 
-def test_a_library_answers_on_a_phone(browser, server):
+def test_a_library_answers_on_a_phone_and_a_changed_file_is_not_marked(browser, server, library):
     with visit(browser, server.url, **PHONE) as page:
         press(page, "Library")
         press(page, "Add")
@@ -291,23 +300,22 @@ def test_a_library_answers_on_a_phone(browser, server):
         expect(page.locator("#source-title")).to_have_text("Contracts/2026/terms.pdf, page 1")
         assert small_targets(page) == []
 
+        (library / "terms.pdf").write_bytes(pdf([(72, 700, "Nothing is owed.")], [(72, 700, "Signed.")]))
+        press(page, "Close")
+        open_citation(reply_to(page, "What is owed?"))
+        expect(page.get_by_alt_text("Page 1 of 2")).to_be_visible()
+        press(page, "Close")
+        open_citation(reply)
+        expect(page.locator("#source")).to_contain_text("The file has changed")
+        expect(page.locator(".sheet mark")).to_have_count(0)
+
 
 def test_a_scan_shows_findings_before_it_ends_and_gives_a_sheet(page):
     add(page, {"contract.md": CONTRACT})
     press(page, "Scan")
     page.get_by_label("Checklist").select_option("")
     page.get_by_label("What to look for").fill("Notice: A party may end the agreement by giving written notice")
-    page.evaluate(
-        """() => {
-            const [real, released] = [fetch, new Promise((resolve) => (window.release = resolve))];
-            window.fetch = async (...request) => {
-                window.fetch = real;
-                const [start, end] = (await (await real(...request)).text()).split(/(?=data: {"scan")/);
-                const events = async (stream) => [stream.enqueue(start), await released, stream.enqueue(end)];
-                return new Response(new ReadableStream({ start: events }).pipeThrough(new TextEncoderStream()));
-            };
-        }"""
-    )  # holds back the scan's last event
+    hold_back(page, "documents/scan", '"finding".*60 days of written notice')
     press(page, "Start")
     finding = page.locator("[aria-busy=true] .finding", has_text="60 days of written notice")
     expect(finding.locator("h3")).to_contain_text("Notice")
@@ -340,6 +348,41 @@ def test_a_corrected_field_is_kept_and_reaches_the_sheet(page):
     exported = downloaded(page, "Export").decode()
     assert f"| 45 | “{PAYMENT}” — contract.md" in exported
     assert "| Favourite colour | =blue (Corrected by you) |" in exported
+
+
+def test_a_contract_and_its_amendment_give_one_record_whose_list_can_be_corrected(page):
+    def cited(value: str, file: str) -> dict:
+        return {"value": value, "citation": {"file": file, "location": "", "quote": value, "passage": value}}
+
+    items = [cited(value, "a.txt") for value in ("bolts; M6", "nuts", "pins")]
+    field = {
+        "value": ["bolts; M6", "nuts", "pins"],
+        "items": items,
+        "conflicts": [cited("nails", "b.txt")],
+        "doubts": [],
+    }
+    record = {"file": "a.txt", "files": ["a.txt", "b.txt"], "fields": {"Goods": field}, "coverage": {"unread": []}}
+    body = f"data: {json.dumps({'record': record})}\n\ndata: [DONE]\n\n"
+    page.route("**/documents/extract", lambda route: route.fulfill(body=body))
+    sent, sheets = posted(page, "/documents/extract"), posted(page, "/documents/sheet")
+    add(page, {"a.txt": b"Sold: bolts; M6, nuts, pins.", "b.txt": b"Amendment: nails."})
+    page.locator("#extract").press("Enter")
+    page.get_by_label("Field", exact=True).fill("Goods")
+    page.get_by_label("Type").select_option("List")
+    page.get_by_label("Make one record").check()
+    press(page, "Start")
+    reply = ended(page, 0)
+    assert sent[0]["together"]
+    expect(page.locator("#extract")).to_be_focused()
+    expect(page.locator("#announcer")).to_have_text("Records: 1")
+    expect(reply.locator("caption")).to_have_text("a.txt, b.txt")
+    reply.get_by_text("4 quotes").click()
+    reply.get_by_text("Conflicting: nails").click()
+    expect(page.locator("#source .text")).to_contain_text("Amendment: nails.")
+    reply.get_by_label("Goods").fill(reply.get_by_label("Goods").input_value() + "\n\nrivets\n")
+    _, row = load_workbook(io.BytesIO(downloaded(page, "Download sheet"))).active.values
+    assert sheets[0]["records"][0]["fields"]["Goods"]["value"] == ["bolts; M6", "nuts", "pins", "rivets"]
+    assert row == ("a.txt\nb.txt", "bolts; M6\nnuts\npins\nrivets")
 
 
 def test_what_version_1_stored_still_opens(page):

@@ -65,7 +65,6 @@ class Work(Response):
         self._library = None if body.library is None else libraries_of(request).find(body.library)
         self.model_name = service.check(body.model)
         self._entry = request_log.current()
-        self._entry = request_log.current()
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Events | Exception] = asyncio.Queue()
         self._left: Callable[[], bool] = lambda: False
@@ -82,7 +81,6 @@ class Work(Response):
         """Keeps the model loaded. Work with a `stop` outlasts the request, and gives way to another model."""
         left, give_way = (stop.is_set, stop.set) if stop else (self._left, None)
         with self._service.hold(self.model_name, left=left, give_way=give_way) as (_, model):
-            self._entry.fields["model"] = model.name
             scoped = model.scoped(tenant=self._tenant, on_disk=False)
             self._entry.fields["model"], scoped.started = model.name, self._entry.replies
             yield scoped

@@ -1,6 +1,7 @@
 """The routes that go through whole documents, for findings or for records, and that make a sheet of either."""
 
 import asyncio
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +10,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
 
+from gemlet.documents.document import Document
 from gemlet.documents.qa import results
 from gemlet.documents.qa.checklists import Check, one_check, parse_checklist, shipped
 from gemlet.documents.qa.extraction import extract
@@ -34,6 +36,7 @@ class ScanRequest(DocumentsRequest):
 
 class ExtractRequest(DocumentsRequest):
     schema_: Json = Field(alias="schema")
+    together: bool = False  # one record of all the documents, as of a contract and its amendments
 
 
 class Quote(Payload):
@@ -62,6 +65,7 @@ class SheetField(SheetValue):
 
 class SheetRecord(Payload):
     file: str
+    files: list[str] = Field([])
     fields: dict[str, SheetField]
     warnings: list[str] = Field([])
 
@@ -109,19 +113,23 @@ async def records(body: ExtractRequest, request: Request, service: CurrentServic
 
     def run(work: Work) -> None:
         corpus = work.corpus
-        total = len(corpus.summaries)
+        at, total = 0, len(corpus.summaries)
+
+        def documents() -> Iterator[Document]:
+            nonlocal at
+            for at, summary in enumerate(corpus.summaries):
+                work.progress("extract", at, total)
+                if summary.passages:
+                    yield corpus.document(at)
+                else:  # a library's file that could not be read
+                    work.emit({"unread": summary.unread or summary.warnings})
 
         def report(stage: str, done: int, among: int | None) -> None:
             work.progress(*((stage, done, among) if total == 1 else ("extract", at, total)))
 
         with work.model() as model:
-            for at, summary in enumerate(corpus.summaries):
-                work.progress("extract", at, total)
-                if not summary.passages:  # a library's file that could not be read
-                    work.emit({"unread": summary.unread or summary.warnings})
-                    continue
-                document = corpus.document(at)
-                record = extract(model, body.schema_, document, embedder=corpus.embedder or "none", on_progress=report)
+            for source in [documents()] if body.together else documents():
+                record = extract(model, body.schema_, source, embedder=corpus.embedder or "none", on_progress=report)
                 work.emit({"record": _with_citations(record) | {"model": work.model_name}})
 
     return Work(body, request, service, run)
@@ -153,7 +161,7 @@ def _sheet(body: SheetRequest) -> bytes:
             raise ApiError(413, f"A sheet can hold {MOST_SHEET_VALUES:,} values; ask for these in parts.")
 
     if body.findings is not None and body.records is None:
-        check_size(len(body.findings))
+        check_size(len(body.findings) + len(body.checks))
         checks = [Check(*pair) for pair in body.checks.items()]
         return sheets.findings_sheet([one.model_dump() for one in body.findings], body.unmet, checks, body.notes)
     if body.records is None or body.findings is not None or body.schema_ is None:

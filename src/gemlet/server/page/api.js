@@ -1,12 +1,14 @@
 // Requests to the server. Paths are relative, so the page also works behind a proxy that adds a prefix.
 import { askForKey, storedKey } from "./key.js";
-import { t } from "./language.js";
+import { fromServer, t } from "./language.js";
 
 // What `connect` has learnt: `models`, `libraries`, `most_file_bytes` and the name of this key's `store`.
 export const server = {};
 
 export async function connect() {
-  const [setup, { data }] = await Promise.all([json("documents/setup"), json("v1/models")]);
+  // In turn, or a late refusal of the second would ask again for the key that has just been given.
+  const setup = await json("documents/setup");
+  const { data } = await json("v1/models");
   Object.assign(server, setup, { models: data.filter(({ task }) => task !== "embedding").map(({ id }) => id) });
 }
 
@@ -41,7 +43,7 @@ function failure({ message, code, param }, status) {
   if (code === "context_length_exceeded") message = t("This message is too long for the model. Shorten it, or add it as a file.");
   else if (code === "queue_full") message = t("The server is busy. Try again in a moment.");
   else if (code === "body_too_large" || (status === 413 && !message)) message = t("This is more than the server takes at once.");
-  return Object.assign(new Error(message ?? t("The server answered {status}.", { status })), { status, code, param });
+  return Object.assign(new Error(message ? fromServer(message) : t("The server answered {status}.", { status })), { status, code, param });
 }
 
 // The JSON of each server-sent event. Comments are keep-alives.

@@ -53,7 +53,6 @@ export function addLibrary(conversation, name) {
 }
 
 export function remove(conversation, attachment) {
-  conversation.transfers.get(attachment.id)?.controller.abort();
   releaseUpload(conversation, attachment);
   conversation.secrets.delete(attachment.id);
   conversation.change({ removed: [attachment.id] });
@@ -106,20 +105,17 @@ async function transfer(conversation, document, signal) {
     const { id, warnings } = await sendFile(conversation, document, "documents", signal);
     signal.throwIfAborted();
     (conversation.secrets.get(document.id) ?? document).upload = id;
-    document.warnings = warnings.map(plainWarning);
+    document.warnings = warnings;
     conversation.change({ attachments: [document] });
     return id;
   } catch (error) {
     if (signal.aborted) throw error;
-    conversation.report(plainWarning(error.message));
+    conversation.report(error.message);
     // A file that the server has refused outright is taken away. After any other failure, it is tried again later.
     if (!document.warnings && [400, 413].includes(error.status)) conversation.change({ removed: [document.id] });
     throw Object.assign(error, { reported: true });
   }
 }
-
-// Without the advice about options that only the command line has.
-export const plainWarning = (warning) => warning.replace(/; if that is wrong, give --encoding/g, "");
 
 // Posts a document's file, and asks for its password for as long as the server does.
 export async function sendFile(conversation, document, path, signal) {

@@ -1,5 +1,6 @@
 // Quotes and passages as buttons. `open` shows one in its source.
 import { el } from "./dom.js";
+import { fromServer } from "./language.js";
 import { oneLine, place } from "./wording.js";
 
 const PREVIEW = 160; // characters
@@ -8,7 +9,8 @@ const PREVIEW = 160; // characters
 const tidy = (text) => (text.includes("\t") ? text.replaceAll("\t", " | ") : oneLine(text));
 
 export function citationButton(citation, open) {
-  const label = [el("small", {}, [place(citation)]), el("q", {}, [tidy(citation.quote)]), ...(citation.cells ?? []).map(cell)];
+  const remark = citation.remark && el("small", { className: "caution" }, [citation.remark]);
+  const label = [remark, el("small", {}, [place(citation)]), el("q", {}, [tidy(citation.quote)]), ...(citation.cells ?? []).map(cell)];
   return el("button", { type: "button", className: "citation", onclick: () => open(citation) }, label);
 }
 
@@ -22,4 +24,4 @@ export function passageButton(hit, open) {
 export const list = (label, buttons) => el("ol", { className: "citations", ariaLabel: label }, buttons.map((one) => el("li", {}, [one])));
 
 const cell = ({ heading, place, text }) =>
-  el("span", { className: "cell" }, [`${heading ? `${heading}: ` : ""}${text}${place ? ` (${place})` : ""}`]);
+  el("span", { className: "cell" }, [`${heading ? `${heading}: ` : ""}${text}${place ? ` (${fromServer(place)})` : ""}`]);

@@ -4,7 +4,7 @@ import { addFiles, addLibrary, readAhead, remove } from "./attachments.js";
 import { ask, labelled } from "./dialogs.js";
 import { button, byId, el, reconcile } from "./dom.js";
 import { sendDraft, stop } from "./exchange.js";
-import { t } from "./language.js";
+import { fromServer, t } from "./language.js";
 import { startExtraction, startScan } from "./reviews.js";
 import { closeSource, openSource } from "./source.js";
 import { progressNote } from "./wording.js";
@@ -27,10 +27,11 @@ export function renderComposer(conversation) {
   byId("stop").hidden = !running;
   byId("think").checked = fields.thinking;
   byId("library").hidden = !server.libraries.length || Boolean(conversation.library);
-  for (const id of ["scan", "extract"]) Object.assign(byId(id), { hidden: !sources.length, disabled: Boolean(running) });
+  // Not `disabled`, which would take the keyboard's focus from the button that started the work.
+  for (const id of ["scan", "extract"]) Object.assign(byId(id), { hidden: !sources.length, ariaDisabled: Boolean(running) });
   reconcile(byId("attachments"), attachments.map((attachment) => chipOf(conversation, attachment)));
   const privacy = conversation.private ? [t("Messages about a file with a password are not kept after you leave the page.")] : [];
-  showLines(byId("warnings"), [...attachments.flatMap(({ warnings }) => warnings ?? []), ...privacy]);
+  showLines(byId("warnings"), [...attachments.flatMap(({ warnings }) => warnings ?? []).map(fromServer), ...privacy]);
   showLines(byId("problem"), conversation.problems);
 }
 
@@ -81,21 +82,23 @@ input.oninput = () => {
   current.change({ fields: { draft: input.value } });
   fitInput();
 };
+// Safari ends a composition before the keydown of the Enter that confirms it, and marks that key only by 229.
+const isComposing = (event) => event.isComposing || event.keyCode === 229;
 input.onkeydown = (event) => {
-  // Safari ends a composition before the keydown of the Enter that confirms it, and marks that key only by 229.
-  if (event.isComposing || event.keyCode === 229) return;
-  if (event.key === "Escape") stop(current);
-  if (event.key !== "Enter" || event.shiftKey) return;
+  if (isComposing(event) || event.key !== "Enter" || event.shiftKey) return;
   event.preventDefault();
   sendDraft(current);
+};
+byId("composer").onkeydown = (event) => {
+  if (event.key === "Escape" && !isComposing(event)) stop(current);
 };
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
   sendDraft(current);
 };
 byId("stop").onclick = () => stop(current);
-byId("scan").onclick = () => startScan(current);
-byId("extract").onclick = () => startExtraction(current);
+byId("scan").onclick = () => current.running || startScan(current);
+byId("extract").onclick = () => current.running || startExtraction(current);
 byId("think").onchange = ({ target }) => {
   current.change({ fields: { thinking: target.checked } });
   readAhead(current);

@@ -76,6 +76,7 @@ export class Conversation {
       this.#deleted = true;
       for (const work of [this.running, this.reading, ...this.transfers.values()]) work?.controller.abort();
     }
+    for (const id of removed ?? []) this.transfers.get(id)?.controller.abort(); // or its arrival would bring it back
     Object.assign(this.fields, fields);
     this.turns = merged(this.turns, turns, removed);
     this.attachments = merged(this.attachments, attachments, removed);

@@ -12,6 +12,8 @@ export const byId = (id) => document.getElementById(id);
 
 export const button = (label, onclick, properties = {}) => el("button", { type: "button", onclick, ...properties }, [label]);
 
+export const fold = (label, contents) => el("details", {}, [el("summary", {}, [label]), el("div", {}, contents)]);
+
 // Makes `nodes` the children of `parent`. Those that stay are not moved, so they keep their focus and selection.
 export function reconcile(parent, nodes) {
   const wanted = new Set(nodes);

@@ -41,7 +41,7 @@ export function redo(conversation, turn, question = turn.question) {
 }
 
 export function stop(conversation) {
-  if (!conversation.running) return;
+  if (!conversation.running && !conversation.transfers.size) return;
   for (const work of [conversation.running, conversation.reading, ...conversation.transfers.values()]) work?.controller.abort();
 }
 
@@ -71,9 +71,9 @@ async function start(conversation, prepare) {
 async function run(conversation, { task: { crowded, ...task }, undo }, signal) {
   const sources = conversation.sources.map(({ id, kind, name }) => ({ id, kind, name }));
   const turn = { id: newId(), ...task, sources, model: modelOf(conversation), text: "", reasoning: "", state: "unfinished" };
-  const fields = { updated: Date.now() };
   if (conversation.private) turn.private = true;
-  else fields.title = conversation.fields.title || [...turn.question.split("\n")[0]].slice(0, TITLE_LETTERS).join("");
+  const topic = turn.private ? (sources[0]?.name ?? "") : turn.question.split("\n")[0];
+  const fields = { updated: Date.now(), title: conversation.fields.title || [...topic].slice(0, TITLE_LETTERS).join("") };
   conversation.running.turn = turn;
   conversation.change({ fields, turns: [turn] });
   navigator.storage?.persist(); // or the browser may clear the store when its disk is short of room

@@ -1,7 +1,7 @@
 // A conversation as Markdown. No text in it can become HTML, or an image that a viewer would fetch.
 import { download } from "./dom.js";
-import { t } from "./language.js";
-import { answerOf, cautions, citationsOf, coverageNote, oneLine, place, supportNote, unreadNotes, valueText } from "./wording.js";
+import { fromServer, t } from "./language.js";
+import { answerOf, cautions, citationsOf, coverageNote, filesOf, oneLine, place, quoteWithPlace, supportNote, unreadNotes, valueText } from "./wording.js";
 
 const literal = (text) => text.replace(/[\\`*_[\]<>#|~&]/g, "\\$&");
 
@@ -23,14 +23,14 @@ function defused(text) {
 
 const quoted = (citation) => `> ${literal(oneLine(citation.quote))}\n>\n> — ${literal(place(citation))}`;
 
-function table({ file, fields }) {
-  const rows = Object.entries(fields).map(([name, field]) => [
+function table(record) {
+  const rows = Object.entries(record.fields).map(([name, field]) => [
     name,
-    valueText(field.value) + (field.corrected ? [t("Corrected by you")] : field.doubts).map((remark) => ` (${remark})`).join(""),
-    citationsOf(field).map((citation) => `“${citation.quote}” — ${place(citation)}`).join(" "),
+    valueText(field.value) + (field.corrected ? [t("Corrected by you")] : field.doubts.map(fromServer)).map((remark) => ` (${remark})`).join(""),
+    citationsOf(field).map(quoteWithPlace).join(" "),
   ]);
   const lines = [[t("Field"), t("Value"), t("Source")], ["-", "-", "-"], ...rows];
-  return `### ${literal(file)}\n\n${lines.map((cells) => `| ${cells.map((cell) => literal(oneLine(cell))).join(" | ")} |`).join("\n")}`;
+  return `### ${literal(filesOf(record))}\n\n${lines.map((cells) => `| ${cells.map((cell) => literal(oneLine(cell))).join(" | ")} |`).join("\n")}`;
 }
 
 function blocks(turn) {

@@ -83,8 +83,12 @@ export async function startExtraction(conversation) {
       problem.textContent = t("{name} is not a JSON Schema with properties.", { name });
     }
   });
-  fill(lastOptions(conversation, "extract")?.schema ?? { properties: { "": KINDS[0][1] } });
-  const fields = [rows, el("div", { className: "row" }, [button(t("Add a field"), () => addRow().focus()), load]), problem];
+  const last = lastOptions(conversation, "extract");
+  fill(last?.schema ?? { properties: { "": KINDS[0][1] } });
+  const several = Boolean(conversation.library) || conversation.documents.length > 1;
+  const together = el("input", { type: "checkbox", checked: several && last?.together });
+  const option = several && el("label", { className: "option" }, [together, t("Make one record of all, as for a contract and its amendments")]);
+  const fields = [rows, el("div", { className: "row" }, [button(t("Add a field"), () => addRow().focus()), load]), option, problem];
   const question = { title: t("Extract fields"), note: t("Each document gives one record, with a quote for each value.") };
   while (await ask({ ...question, fields, actions: { start: t("Start") } })) {
     const named = [...rows.children].map((row) => readers.get(row)()).filter(([name]) => name);
@@ -92,6 +96,6 @@ export async function startExtraction(conversation) {
     problem.textContent = t("Name at least one field, and each only once.");
     if (!named.length || names.length < named.length) continue;
     const schema = { type: "object", ...rest, properties: Object.fromEntries(named) };
-    return review(conversation, "extract", t("Extract: {what}", { what: names.join(", ") }), { schema });
+    return review(conversation, "extract", t("Extract: {what}", { what: names.join(", ") }), { schema, together: together.checked });
   }
 }

@@ -5,7 +5,7 @@ import { openPanel } from "./dialogs.js";
 import { byId, el } from "./dom.js";
 import { t } from "./language.js";
 import { showPages } from "./pages.js";
-import { showText } from "./text.js";
+import { changedNote, indexOf, showText } from "./text.js";
 import { place } from "./wording.js";
 
 const [panel, view, toggle] = ["source", "source-view", "source-toggle"].map(byId);
@@ -21,7 +21,7 @@ class SourceFile {
   #pdf = null;
 
   constructor(conversation, source, name) {
-    this.key = `${source.id} ${name}`;
+    Object.assign(this, { source, name });
     this.#conversation = conversation;
     this.#document = source.kind === "document" ? source : null;
     this.#body = { library: source.name, file: name };
@@ -44,7 +44,14 @@ class SourceFile {
     return this.#pdf;
   }
 
-  async isPdf(name) {
+  // A library's file may have been replaced, and then the citation's boxes would mark other words.
+  async hasLost(citation, signal) {
+    if (this.#document || !citation.boxes?.length) return false;
+    return indexOf(await this.passages(signal), citation) < 0;
+  }
+
+  async isPdf() {
+    const { name } = this;
     if (!this.#document) return /\.pdf$/i.test(name);
     const start = await this.#document.blob.slice(0, 1024).text();
     return /\.pdf$/i.test(name) ? start.includes("%PDF-") : start.startsWith("%PDF-");
@@ -60,7 +67,8 @@ export async function openSource(conversation, citation, sources = conversation.
   const source = sources.find(({ kind, name }) => (kind === "document" ? name === citation.file : citation.file.startsWith(`${name}/`)));
   const attached = source?.kind === "library" ? source : conversation.documents.find(({ id }) => id === source?.id);
   const file = attached && new SourceFile(conversation, attached, citation.file);
-  if (file?.key !== shown?.key) {
+  // Each turn has `sources` of its own, so a library's file is fetched anew for a later answer.
+  if (file?.source !== shown?.source || file?.name !== shown?.name) {
     shown?.release();
     shown = file;
   }
@@ -68,7 +76,7 @@ export async function openSource(conversation, citation, sources = conversation.
   const opener = document.activeElement;
   openPanel(panel);
   opener.scrollIntoView({ block: "nearest" }); // the conversation has become narrower
-  const isPdf = Boolean(await shown?.isPdf(citation.file));
+  const isPdf = Boolean(await shown?.isPdf());
   toggle.hidden = !isPdf;
   show(shown, citation, isPdf);
 }
@@ -82,8 +90,10 @@ async function show(file, citation, asPages) {
   view.replaceChildren(el("p", { className: "waiting" }, [t("Opening…")]));
   try {
     if (!file) throw new Error(t("This file has been removed from the conversation, so only the passage is shown."));
-    if (asPages) await showPages(view, file, citation, signal);
-    else showText(view, await file.passages(signal), citation);
+    if (!asPages) return showText(view, await file.passages(signal), citation);
+    const lost = await file.hasLost(citation, signal);
+    await showPages(view, file, lost ? { page: citation.page } : citation, signal);
+    if (lost) view.prepend(changedNote());
   } catch (error) {
     if (signal.aborted) return;
     showText(view, citation.passage ? [{ ...citation, text: citation.passage }] : [], citation);

@@ -8,6 +8,8 @@ const MARKDOWN_ROW = /^\s*\|.*\|\s*$/;
 const MARKDOWN_RULE = /^[\s|:-]+$/;
 const HEADING = /^#{1,6} +/;
 
+export const changedNote = () => el("p", { className: "caution" }, [t("The file has changed, and no longer holds this passage.")]);
+
 export function showText(view, passages, citation) {
   const at = indexOf(passages, citation);
   const section = (index) => {
@@ -32,14 +34,14 @@ export function showText(view, passages, citation) {
   });
   earlier.hidden = !first;
   later.hidden = end === passages.length;
-  const gone = at < 0 && citation.passage && el("p", { className: "caution" }, [t("The file has changed, and no longer holds this passage.")]);
+  const gone = at < 0 && citation.passage && changedNote();
   view.replaceChildren(el("div", { className: "text" }, [gone, earlier, ...sections(first, end), later]));
   view.scrollTop = 0;
   view.querySelector("mark")?.scrollIntoView({ block: "center", inline: "nearest" });
 }
 
 // A citation's passage may be only a piece of the document's, and the same words may stand in several places.
-function indexOf(passages, { passage, quote, location }) {
+export function indexOf(passages, { passage, quote, location }) {
   if (!passage) return -1;
   const words = quote || passage.slice(-200);
   const isThere = (one) => location.endsWith(one.location); // a finding's location starts with its clause

@@ -1,7 +1,7 @@
 // How a turn looks. While it runs, its parts grow in place; what stands under it is made when it ends.
 import { citationButton, list, passageButton } from "./citations.js";
 import { ask, labelled } from "./dialogs.js";
-import { button, copyButton, el } from "./dom.js";
+import { button, copyButton, el, fold } from "./dom.js";
 import { answered, redo } from "./exchange.js";
 import { t } from "./language.js";
 import { renderMarkdown } from "./markdown.js";
@@ -57,13 +57,13 @@ export class TurnView {
   get summary() {
     const turn = this.#turn;
     const found = turn.findings && t("Findings: {count}", { count: turn.findings.length });
-    return [this.#body.textContent, found, ...cautions(turn), ...this.#facts()].filter(Boolean).join(" ");
+    const filled = turn.records && t("Records: {count}", { count: turn.records.length });
+    return [this.#body.textContent, found, filled, ...cautions(turn), ...this.#facts()].filter(Boolean).join(" ");
   }
 
   #evidence() {
     const { result, scan, problem } = this.#turn;
     const passages = (label, hits) => list(label, hits.map((hit) => passageButton(hit, this.#open)));
-    const fold = (label, contents) => el("details", {}, [el("summary", {}, [label]), el("div", {}, contents)]);
     const notes = cautions(this.#turn).map((note) => el("p", { className: "caution" }, [note]));
     // What a clause that was wrongly cited does say, and the clause that was meant.
     const wrong = result?.references?.filter(({ verdict }) => verdict !== "found") ?? [];

@@ -1,12 +1,11 @@
 // The sentences about a turn that the screen, the clipboard and an export have in common.
-import { plainWarning } from "./attachments.js";
-import { t } from "./language.js";
+import { fromServer, t } from "./language.js";
 
 export const WEAK_SUPPORT = 0.7; // an answer with less than 0.5 is not given at all
 
 export function place({ file, page, location }) {
-  const rest = page ? location?.replace(/^page \d+(, |$)/, "") : location;
-  return [file, page && t("page {page}", { page: String(page) }), rest].filter(Boolean).join(", ");
+  const rest = (location ?? "").split(", ").filter((part) => part !== `page ${page}`);
+  return [file, page && t("page {page}", { page: String(page) }), ...rest.map(fromServer)].filter(Boolean).join(", ");
 }
 
 export const oneLine = (text) => text.replaceAll("\t", " | ").replace(/\s*\n\s*/g, " ");
@@ -24,7 +23,7 @@ export function supportNote(support) {
   return support < WEAK_SUPPORT ? t("Weak support ({score}): check the source", { score }) : t("Support {score}", { score });
 }
 
-export const unreadNotes = (unread) => unread.map((note) => t("Not read: {note}", { note: plainWarning(note) }));
+export const unreadNotes = (unread) => unread.map((note) => t("Not read: {note}", { note: fromServer(note) }));
 
 // All that a reader must know before relying on a turn.
 export function cautions(turn) {
@@ -60,7 +59,13 @@ export function progressNote({ transfers, progress }) {
 }
 
 // Those of a field's value or of its items, and then those of other values that the document gives for it.
-export const citationsOf = (field) => [...(field.items.length ? field.items : [field]), ...field.conflicts].flatMap(({ citation }) => citation ?? []);
+export function citationsOf(field) {
+  const own = (field.items.length ? field.items : [field]).map(({ citation }) => citation);
+  const rivals = field.conflicts.map(({ citation, value }) => citation && { ...citation, remark: t("Conflicting: {value}", { value: valueText(value) }) });
+  return [...own, ...rivals].filter(Boolean);
+}
+
+export const filesOf = ({ file, files }) => (files?.length ? files.join(", ") : file);
 
 export function valueText(value) {
   if (value === null) return "";
@@ -68,7 +73,12 @@ export function valueText(value) {
   return typeof value === "object" ? JSON.stringify(value) : String(value);
 }
 
+export function quoteWithPlace(citation) {
+  const remark = citation.remark ? ` (${citation.remark})` : "";
+  return `“${oneLine(citation.quote)}” — ${place(citation)}${remark}`;
+}
+
 export function withSources(turn) {
-  const citations = (turn.result?.citations ?? []).map((citation) => `“${oneLine(citation.quote)}” — ${place(citation)}`);
+  const citations = (turn.result?.citations ?? []).map(quoteWithPlace);
   return [answerOf(turn), turn.result?.working, ...citations, ...cautions(turn)].filter(Boolean).join("\n\n");
 }
