@@ -23,7 +23,9 @@ def chromium():
     program = shutil.which("chromium")
     assert program, "Chromium is not on PATH; .ci/tools installs it."
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        # No other host can be reached. A route that refused them would send every request through Python.
+        sealed = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        yield playwright.chromium.launch(executable_path=program, args=[*sealed, "--disable-gpu"])
 
 
 @contextmanager
@@ -36,7 +38,6 @@ def visit(browser, url: str, key: str | None = KEY, **options):
     faults = []
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as context:
         context.set_default_timeout(PATIENCE)
-        context.route(lambda address: not is_own(address), lambda route: route.abort())
         context.on("request", lambda request: is_own(request.url) or faults.append(request.url))
         context.on("weberror", lambda error: faults.append(error.error))
         context.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
