@@ -51,6 +51,7 @@ LIMITS = {
     "Levels of a schema's references, summed over their different targets": "grammar.schemas:MOST_REFERENCE_LEVELS",
     "Possible values of an item under uniqueItems": "grammar.values:MOST_SET_VALUES",
     "Characters in a grammar": "grammar.gbnf:MOST_GRAMMAR_CHARACTERS",
+    "References, groups and repetitions in a grammar": "grammar.gbnf:MOST_GRAMMAR_PARTS",
     "Rules and groups of a grammar that recurs or nests deeply": "grammar.gbnf:MOST_GRAMMAR_RULES",
     "Comparisons to tell a schema's oneOf branches apart": "grammar.schemas:_MOST_PROOFS",
     "Tokens of a constrained reply that repeat a cycle, and the cycle's length": (
@@ -120,6 +121,9 @@ LIMITS = {
     "A request's body, --max-body": "server.settings:Settings.most_body_bytes",
     "Idle seconds of a model that was loaded on demand, --keep-alive": "server.settings:IDLE_SECONDS",
     "Characters in the name of a request's model": "server.catalog:_LONGEST_NAME",
+    "Seconds for which a client may leave a stream unread, once the buffers are full": (
+        "server.settings:STALLED_SECONDS"
+    ),
     "Nesting of its JSON": "server.settings:MOST_NESTING",
     "Images in a request, --max-images": "server.settings:Settings.most_images",
     "Texts to embed or rerank in one request": "server.settings:MOST_TEXTS",

@@ -82,7 +82,7 @@ class Work(Response):
         left, give_way = (stop.is_set, stop.set) if stop else (self._left, None)
         with self._service.hold(self.model_name, left=left, give_way=give_way) as (_, model):
             scoped = model.scoped(tenant=self._tenant, on_disk=False)
-            self._entry.fields["model"], scoped.started = model.name, self._entry.replies
+            self._entry.fields["model"], scoped.started = self.model_name, self._entry.replies
             yield scoped
 
     @contextmanager
