@@ -168,7 +168,8 @@ def test_each_file_gives_a_record_and_the_records_give_a_sheet(http, model):
     assert sum("unread" in event for event in got) == 2
 
 
-def test_a_sheet_refuses_what_is_not_a_result(http):
+def test_a_sheet_needs_no_disk_and_refuses_what_is_not_a_result(http, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
     record = {"file": "a", "fields": {"gate code": {"value": {"odd": ["\ud800\0"]}, "quote": "=1"}}}
     assert http.post("/documents/sheet", content=json.dumps({"records": [record], "schema": SCHEMA})).status_code == 200
     for bad in ({}, {"records": [record]}, {"records": [{}], "schema": SCHEMA}, {"findings": [{"score": "high"}]}):

@@ -6,13 +6,16 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from zipfile import ZIP_DEFLATED, ZipFile
 
 from openpyxl import Workbook
 from openpyxl.comments import Comment
 from openpyxl.styles import Alignment, Font, PatternFill
 from openpyxl.utils import get_column_letter
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet._writer import WorksheetWriter
 from openpyxl.worksheet.datavalidation import DataValidation
+from openpyxl.writer.excel import ExcelWriter
 
 from gemlet.documents.qa.checklists import Check
 from gemlet.documents.qa.records import WELL_SUPPORTED, as_text
@@ -37,6 +40,17 @@ class _Cell(NamedTuple):
     value: object
     colour: str = ""
     note: str = ""
+
+
+class _MemoryWriter(ExcelWriter):  # type: ignore[misc]
+    """openpyxl's own puts each sheet in a temporary file, but quotes from private documents must stay off the disk."""
+
+    def write_worksheet(self, sheet: Any) -> None:
+        writer = WorksheetWriter(sheet, io.BytesIO())
+        writer.write()
+        sheet._rels = writer._rels  # noqa: SLF001 (as in the method that this replaces)
+        self._archive.writestr(sheet.path[1:], writer.read())
+        self.manifest.append(sheet)
 
 
 def records_sheet(rows: Sequence[Json], schema: Json, notes: Sequence[str] = ()) -> bytes:
@@ -187,5 +201,5 @@ def _saved(book: Any, about: Json) -> bytes:
     for number, start in enumerate(range(0, len(text), _CELL_CHARACTERS), 1):
         _put(hidden.cell(number, 1), text[start : start + _CELL_CHARACTERS])
     book.properties.creator = "gemlet"
-    book.save(saved := io.BytesIO())
+    _MemoryWriter(book, ZipFile(saved := io.BytesIO(), "w", ZIP_DEFLATED)).save()
     return saved.getvalue()
