@@ -28,7 +28,7 @@ from gemlet.documents.qa.results import Answer, Citation, Method, Reference
 from gemlet.documents.qa.signals import shared
 from gemlet.documents.qa.sources import BUDGET, Sources, cost_of, fitting, hits_of, pack
 from gemlet.documents.qa.statements import NUMBERING, Statement
-from gemlet.documents.qa.verification import Verifier, articles_in, referred_to
+from gemlet.documents.qa.verification import Verifier, is_repeated
 from gemlet.documents.sentences import bounds
 
 MOST_TURNS = 8  # of a conversation, that a question sees
@@ -180,11 +180,8 @@ class Answerer:
             return verdict
         said = subject_terms(claim)
         quotes = [one.quote for one in verdict.citations if shared(said, subject_terms(one.quote)) >= _REPEATED]
-        repeated = set().union(*map(referred_to, quotes))
         found = [
-            one
-            for one in self._verifier.references(claim)
-            if not articles_in(one.cited) <= repeated or one.verdict == "found"
+            one for one in self._verifier.references(claim) if one.verdict == "found" or not is_repeated(one, quotes)
         ]
         self._references += found
         wrong = [one.cited for one in found if one.verdict != "found"]

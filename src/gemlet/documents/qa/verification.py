@@ -234,23 +234,23 @@ def _abbreviates(short: str, name: str) -> bool:
     return all(character in rest for character in short if character.isalnum())
 
 
-def articles_in(text: str) -> set[str]:
-    """The numbers of those that it refers to."""
+def is_repeated(reference: Reference, quotes: Iterable[str]) -> bool:
+    """Whether a quote makes the same reference. A number that starts one of its lines is its own, and no reference."""
+    lines = (NUMBERING.sub("", line, count=1) for quote in quotes for line in quote.split("\n"))
+    return bool(_numbers_in(reference.cited) & set().union(*map(_numbers_in, lines)))
+
+
+def _numbers_in(text: str) -> set[str]:
     return {readings[-1].key for mention in mentions(fold(text)) for readings in mention.clauses}
-
-
-def referred_to(quote: str) -> set[str]:
-    """The numbers of the clauses that a quote refers to, without those that start its lines and are its own."""
-    return set().union(*(articles_in(NUMBERING.sub("", line, count=1)) for line in quote.split("\n")))
 
 
 def _with_cross_references(references: Sequence[Reference]) -> Iterator[Reference]:
     """A sentence that rightly reports one clause may repeat that clause's own references."""
     quotes = [one.citation.quote for one in references if one.verdict == "found" and one.citation]
-    repeated = set().union(*map(referred_to, quotes))
     for one in references:
-        is_repeated = one.verdict == "mismatch" and articles_in(one.cited) <= repeated
-        yield Reference(one.cited, one.sentence, "found", "", 0.5, one.citation) if is_repeated else one
+        if one.verdict == "mismatch" and is_repeated(one, quotes):
+            one = Reference(one.cited, one.sentence, "found", "", 0.5, one.citation)
+        yield one
 
 
 def verify(
