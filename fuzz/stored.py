@@ -135,7 +135,7 @@ def _run_index(case: Case, files: Path, scratch: Path) -> None:
 
 def _journal_seeds(tiny: Any, files: Path) -> Iterator[Any]:
     for fixture in sorted(FIXTURES.glob("documents/qa/journal-v*.jsonl")):
-        yield json.loads(fixture.read_bytes()) | {"check": "sound"}
+        yield from (json.loads(line) | {"check": "sound"} for line in fixture.read_bytes().strip().splitlines())
 
 
 def _run_journal(case: Case, files: Path, scratch: Path) -> None:
@@ -143,7 +143,7 @@ def _run_journal(case: Case, files: Path, scratch: Path) -> None:
         check = hashlib.sha256(json.dumps(case.value.get("record")).encode()).hexdigest()[:32]
     (path := home() / "journal").write_bytes(_json(case, case.value).replace(b'"sound"', f'"{check}"'.encode()))
     if row := Journal(path).find("a.txt", "ab" * 32):
-        record_rows.csv_record(row)
+        record_rows.csv_record(record_rows.row_of(record_rows.record_of(row)))
         json_text([row, row["coverage"]["method"]])
 
 

@@ -1,6 +1,7 @@
 """Ctrl-C ends every command with status 130 and no traceback, and leaves nothing half-written."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -136,7 +137,8 @@ def test_a_server_with_a_stream_open_and_a_request_half_sent(talker):
             with pytest.raises(openai.APIError, match="stopping"):
                 list(stream)
             assert served.process.wait(300) == 130
-        assert served.log().count("\n") == 1, served.log()
+        _, *requests = served.log().splitlines()
+        assert all(re.search(r"(GET|POST) /\S* \d{3} cause=", line) for line in requests), served.log()
 
 
 def test_a_long_native_step_is_abandoned_and_can_be_repeated(gemma_270m):

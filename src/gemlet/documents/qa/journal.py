@@ -92,10 +92,11 @@ def _line(entry: Entry) -> bytes:
 
 def _is_row(row: object) -> bool:
     match row:
-        case {"file": str(), "fields": dict(fields), "coverage": {"method": str()}, "warnings": list(notes)}:
-            return all(map(_is_field, fields.values())) and all(isinstance(note, str) for note in notes)
-        case {"file": str(), "findings": list(findings), "warnings": list(notes)}:
-            return all(map(_is_finding, findings)) and all(isinstance(note, str) for note in notes)
+        case {"file": str(), "fields": dict(fields), "coverage": coverage, "warnings": notes, **rest}:
+            texts = [rest.get("model", ""), rest.get("title", "")], rest.get("files", []), notes
+            return all(map(_is_field, fields.values())) and _is_coverage(coverage) and all(map(_are_texts, texts))
+        case {"file": str(), "findings": list(findings), "warnings": notes}:
+            return all(map(_is_finding, findings)) and _are_texts(notes)
     return False
 
 
@@ -116,11 +117,37 @@ def _is_finding(finding: object) -> bool:
     return False
 
 
-def _is_field(field: object) -> bool:
-    match field:
-        case {"value": _, "quote": str() | None, "page": _, "location": _, "check": list(check), "cut": bool(), **rest}:
-            return all(isinstance(item, str) for item in check) and isinstance(rest.get("support", 0.0), float)
+def _is_coverage(coverage: object) -> bool:
+    match coverage:
+        case {
+            "method": str(),
+            "passages": int(),
+            "total_passages": int(),
+            "tokens": int(),
+            "total_tokens": int(),
+            **rest,
+        }:
+            return rest.keys() <= {"unread", "estimated"} and _are_texts(rest.get("unread", []))
     return False
+
+
+def _is_field(field: object, inner: bool = False) -> bool:
+    """An `inner` one is an item of a list, or a conflicting value."""
+    match field:
+        case {"value": _, "quote": str() | None, "page": _, "location": str() | None, **rest}:
+            texts = [rest.get(key) or "" for key in ("file", "passage")], rest.get("doubts", []), rest.get("check", [])
+            lists = rest.get("items", []), rest.get("conflicts", [])
+            return (
+                (inner or ("check" in rest and isinstance(rest.get("cut"), bool)))
+                and all(map(_are_texts, texts))
+                and isinstance(rest.get("support", 0.0), float)
+                and all(isinstance(one, list) and all(_is_field(item, inner=True) for item in one) for one in lists)
+            )
+    return False
+
+
+def _are_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _digest(value: object) -> str:
