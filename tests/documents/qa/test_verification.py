@@ -6,6 +6,7 @@ import pytest
 
 from gemlet.documents import Reader, read_bytes, verify
 from gemlet.documents.qa.judge import Judge
+from tests.documents.qa.conftest import EXAMPLES
 
 PARKS = """# 青岚市公园法
 
@@ -94,6 +95,11 @@ def test_a_sentence_in_the_other_language_is_judged_by_its_meaning(documents, em
     memo = "\n".join(f"Article {n} of parks.md says that dogs must be kept on a lead." for n in (5, 1))
     found = verify(memo, documents, embedder=embedder)
     assert [(one.verdict, one.fits) for one in found] == [("found", ""), ("mismatch", "第5条")]
+
+
+def test_a_partys_name_is_not_enough_in_common(embedder):
+    found = verify("Section 4 requires the Supplier to carry insurance.", EXAMPLES / "contract.md", embedder=embedder)
+    assert (found[0].verdict, found[0].fits) == ("mismatch", "")
 
 
 def test_a_trusted_models_firm_no_overrules_the_words(documents, noise, monkeypatch):

@@ -38,7 +38,7 @@ _NEAR_BEST = 0.76  # the share of another clause's fit that the cited one must h
 _LEAST_FIT = 0.3
 _LEAST_FIT_BY_WORDS = 0.1
 _MANY = 300  # clauses
-_NO_WORD = 0.1  # by which a clause falls short, at least, if it has none of the sentence's words
+_NO_WORD = 0.1  # by which a clause falls short, at least, if it lacks the sentence's words
 _STEEPNESS = 2.5
 _DENIED = -3.0  # the log-odds at which the model's no overrules a fit
 
@@ -158,7 +158,7 @@ class Verifier:
         claim = citing.claims[0]
         fits = [self._fits(claim, at, []) for at in documents] if claim and len(documents) <= _DOCUMENTS else []
         fit, best = max(((fit, one) for found in fits for one, fit in found.items()), default=(0.0, None))
-        if not best or fit < self._least_fit(claim, best, 0):
+        if not best or not self._is_worth_naming(claim, best, fit):
             return Reference(cited, citing.sentence, "missing", reason, 0.0, None)
         fitting = self._articles(best.document).cite(best, claim)
         return Reference(cited, citing.sentence, "missing", reason, 0.0, None, best.name, fitting)
@@ -171,11 +171,11 @@ class Verifier:
         own, closest = max((fit, one) for one, fit in fits.items() if one.overlaps(article))
         other, rival = max(((fit, one) for one, fit in fits.items() if not one.overlaps(article)), default=(0.0, None))
         lead = own / max(_NEAR_BEST * other, self._least_fit(claim, article)) - 1
-        if language_of(claim) == language_of(article.text) and not subject_terms(claim) & subject_terms(article.text):
+        if _lacks_words(claim, article):
             lead = min(lead, -_NO_WORD)
         support = round(0.5 + 0.5 * math.tanh(_STEEPNESS * lead), 3)
         if support < 0.5:
-            better = rival if rival and other > max(own, self._least_fit(claim, rival, 0)) else None
+            better = rival if rival and other > own and self._is_worth_naming(claim, rival, other) else None
             return _Weighed(support, article, claim, better, "It says something else.")
         if reason := contradiction(claim, article.text, articles.has) or self._denial(claim, closest):
             is_right = rival and other > _NEAR_BEST * own and not contradiction(claim, rival.text)
@@ -189,6 +189,9 @@ class Verifier:
         if self._judge.knows(language) and self._judge.log_odds(text, [claim], language)[0] < _DENIED:
             return "It is on that subject, but the model finds that it does not say this."
         return ""
+
+    def _is_worth_naming(self, claim: str, article: Article, fit: float) -> bool:
+        return fit >= self._least_fit(claim, article, 0) and not _lacks_words(claim, article)
 
     def _least_fit(self, claim: str, article: Article, rivals: int | None = None) -> float:
         """To be the best of a few clauses shows little, so with fewer `rivals` it takes up to twice as much."""
@@ -217,6 +220,13 @@ class Verifier:
         texts = sentences[:_SENTENCES] + ([tidy(article.text)[:_JUDGED_CHARACTERS]] if len(sentences) > 1 else [])
         low, high = self._range(language_of(claim), language_of(article.text))
         return _NEARNESS_WEIGHT * (max(self._signals.cosines(claim, texts)) - low) / max(high - low, 1e-3)
+
+
+def _lacks_words(claim: str, article: Article) -> bool:
+    """One word in common, out of several, is most often a party's name."""
+    said = subject_terms(claim)
+    common = len(said & subject_terms(article.text))
+    return language_of(claim) == language_of(article.text) and common < min(2, len(said) / 2)
 
 
 def _parts(text: str) -> int:
