@@ -55,11 +55,8 @@ def command(
     form = review.form_of(output, [*filter(None, [own]), *map(Path, paths)])
     forget_deleted()
     files = review.files_in(paths, own, output)
-    loaded, searcher, progress = (
-        loading.load(model, fallback=True),
-        choose_embedder(embedder, loading.threads),
-        Progress(sys.stderr),
-    )
+    loaded = loading.load(model, fallback=True)
+    searcher, progress = choose_embedder(embedder, loading.threads), Progress(sys.stderr)
     settings = [identity_of(loaded), searcher and searcher.fingerprint, loading.kv_type, loading.dtype, encoding]
     journal = Journal.of(["scan", checks, settings, [str(Path(path).resolve()) for path in paths]])
     scanner, scans, failures = Scanner(loaded, searcher, checks, progress), dict[str, Scan](), []

@@ -42,7 +42,9 @@ def list_all(sources: Sources, inquiry: Inquiry) -> Generator[str, None, Answer 
     notes = []
     if asks_how_many(question):
         notes.append(_COUNT[language].format(len(citations)) if counts_clauses(question) else _UNCOUNTED[language])
-    if notes := [*notes, PARTIAL[language]] if partial else notes:
+    if partial:
+        notes.append(PARTIAL[language])
+    if notes:
         yield (piece := f"\n\n{' '.join(notes)}")
         text += piece
     return Answer(

@@ -18,11 +18,8 @@ def resumed(
     scanner: Scanner, sources: Sources, file: Path, sha256: str, journal: Journal, *, may_write: bool
 ) -> Generator[Finding | Scan, None, None]:
     """What `Scanner.run` would give for the one document of `sources`, which was read from `file`."""
-    (summary,), provisions, findings = (
-        sources.corpus.summaries,
-        provisions_in(sources, sources.excerpts),
-        list[Finding](),
-    )
+    (summary,) = sources.corpus.summaries
+    provisions, findings = provisions_in(sources, sources.excerpts), list[Finding]()
     if summary.private:  # the file may have left findings before it was encrypted
         journal.drop({os.path.realpath(file)}.__contains__)
     for first in range(0, len(provisions), _RUN):
